@@ -1,0 +1,55 @@
+"""Small MLPs as single Triton kernels. docs/api.md lists what is public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusedmlp import functional
+    from fusedmlp.nn.backend import backend
+    from fusedmlp.nn.counting import count
+    from fusedmlp.nn.explanation import explain
+    from fusedmlp.nn.freezing import freeze
+    from fusedmlp.nn.fusing import fuse, unfuse
+    from fusedmlp.nn.module import FusedMLP
+    from fusedmlp.selection.api import select
+    from fusedmlp.shapes.shape import Shape
+
+__version__ = "0.1.0"
+__all__ = [
+    "FusedMLP",
+    "Shape",
+    "backend",
+    "count",
+    "explain",
+    "freeze",
+    "functional",
+    "fuse",
+    "select",
+    "unfuse",
+]
+
+# Names load on first use, so that `import fusedmlp` and the counting commands skip torch.
+_HOMES = {
+    "FusedMLP": "nn.module",
+    "Shape": "shapes.shape",
+    "backend": "nn.backend",
+    "count": "nn.counting",
+    "explain": "nn.explanation",
+    "freeze": "nn.freezing",
+    "fuse": "nn.fusing",
+    "select": "selection.api",
+    "unfuse": "nn.fusing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "functional":
+        return importlib.import_module("fusedmlp.functional")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fusedmlp' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"fusedmlp.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

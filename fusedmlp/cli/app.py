@@ -1,0 +1,65 @@
+"""The `fusedmlp` command: finds the subcommand and turns bad input into one line."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import fusedmlp
+from fusedmlp.errors import InputError
+
+# The command NAME is the function NAME in fusedmlp/cli/NAME.py.
+COMMANDS = ("bench", "check", "count", "cut", "shapes", "transformer", "probe", "select")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(fusedmlp.__version__)
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Benchmark, count and choose the shapes of small MLPs."""
+
+
+def _build(names: Sequence[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in names:
+        module = importlib.import_module(f"fusedmlp.cli.{name}")
+        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        app.command(name, context_settings=settings)(getattr(module, name))
+    return app
+
+
+def _fail(message: str, status: int) -> int:
+    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    return status
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    app = _build(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
+    try:
+        return int(app(arguments, prog_name="fusedmlp", standalone_mode=False) or 0)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except OSError as error:
+        return _fail(str(error), 1)
+    except (typer.Abort, KeyboardInterrupt):
+        return _fail("interrupted", 130)
+    except Exception as error:
+        # Usage errors are Click's in older Typer and Typer's own in newer; both have this method.
+        if not hasattr(error, "format_message"):
+            raise
+        return _fail(error.format_message(), 2)

@@ -1,0 +1,1 @@
+"""The drop-in module: finding chains, planning them, and running the plan."""

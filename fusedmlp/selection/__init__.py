@@ -1,0 +1,1 @@
+"""Choosing a width and depth from data and a latency budget."""

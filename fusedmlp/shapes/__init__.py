@@ -1,0 +1,1 @@
+"""The counting core: exact integer arithmetic, without torch."""
