@@ -1,0 +1,56 @@
+"""What to measure: a network, a row count, a dtype and a mode. Imports no torch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fusedmlp.latency.records import Result
+from fusedmlp.shapes.shape import Shape
+
+MODES = ("inference", "training")
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: Shape
+    rows: int
+    dtype: str = "float32"
+    mode: str = "inference"
+    activation: str = "relu"
+    output_activation: str | None = None
+    layer_norm: bool = False  # after the last layer
+    autocast: bool = False  # float32 weights and inputs, computed in `dtype`
+    source: str | None = None
+    sweep: str = "shapes"
+
+    @property
+    def training(self) -> bool:
+        return self.mode == "training"
+
+    @property
+    def stored_dtype(self) -> str:
+        return "float32" if self.autocast else self.dtype
+
+    @property
+    def parameters(self) -> int:
+        return self.shape.parameters + 2 * self.shape.sizes[-1] * self.layer_norm
+
+    def result(self, implementation: str, **measured: Any) -> Result:
+        described = {name: value for name, value in vars(self).items() if name != "shape"}
+        return Result(
+            sizes=self.shape.sizes,
+            bias=self.shape.bias,
+            parameters=self.parameters,
+            implementation=implementation,
+            **described,
+            **measured,
+        )
+
+
+def case_of(result: Result) -> Case:
+    """The case that a result measured. Results that can be compared have equal cases."""
+    names = Case.__dataclass_fields__
+    return Case(**{name: getattr(result, name) for name in names})
+
+
+def element_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2

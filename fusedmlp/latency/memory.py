@@ -1,0 +1,77 @@
+"""How much memory a step takes, and whether there is that much."""
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from fusedmlp.latency.cases import Case, element_bytes
+from fusedmlp.latency.timing import Call
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """The most that tensors made by one call hold at a time; weights and inputs exist before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    # The CPU allocator keeps no statistics, but it tells the profiler of every block.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop to stderr
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(trace))
+        events = json.loads(trace.read_bytes())["traceEvents"]
+    held = peak = 0
+    for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
+        held += event["args"]["Bytes"]
+        peak = max(peak, held)
+    return peak
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU allocator and cuBLAS raise a plain RuntimeError."""
+    signs = "can't allocate memory|not enough memory|out of memory|ALLOC_FAILED"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
+        re.search(signs, str(error))
+    )
+
+
+def require_host_memory(case: Case, device: torch.device) -> None:
+    """Raise MemoryError if the case cannot fit. Linux would grant the memory, then kill us."""
+    # The network is drawn on the CPU in float32. There it also has a float64 twin and a copy for
+    # each variant, and training gives each of those gradients.
+    needed = case.parameters * 8
+    if device.type == "cpu":
+        sizes = case.shape.sizes
+        per_row = sizes[0] + 2 * max(sizes[1:]) + sizes[-1]
+        per_row += sum(sizes[1:]) + sizes[-1] if case.training else 0
+        needed *= 10 if case.training else 3
+        needed += case.rows * per_row * element_bytes(case.stored_dtype)
+    available = available_host_bytes()
+    if available is not None and needed > available:
+        raise MemoryError(f"needs about {needed / 1e9:,.1f} GB of {available / 1e9:,.1f} GB free")
+
+
+def available_host_bytes() -> int | None:
+    """The lesser of the machine's free memory and a container's limit; None outside Linux."""
+    found = re.search(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"))
+    limits = [int(found[1]) * 1024] if found else []
+    resident = re.search(r"RssAnon:\s*(\d+) kB", _read("/proc/self/status"))
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        if (limit := _read(f"/sys/fs/cgroup/{name}").strip()).isdigit():
+            limits.append(int(limit) - (int(resident[1]) * 1024 if resident else 0))
+    return min(limits, default=None)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

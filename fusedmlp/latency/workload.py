@@ -1,0 +1,103 @@
+"""A case made real: its network, its data, and the step that is timed."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+import fusedmlp
+from fusedmlp.latency.cases import Case
+from fusedmlp.latency.environment import resolve_dtype
+
+# An inference step returns the output; a training step, the output and each parameter's gradient.
+Step = Callable[[], Tensor | tuple[Tensor, ...]]
+
+# Inputs rotate through enough buffers to overflow a last-level cache (50 MB on an H100).
+_ROTATED_BYTES = 128 * 2**20
+_MOST_BUFFERS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    case: Case
+    device: torch.device
+    model: nn.Sequential  # plain PyTorch
+    inputs: tuple[Tensor, ...]
+    output_gradient: Tensor | None
+
+    def copy_of_model(self) -> nn.Sequential:
+        return copy.deepcopy(self.model)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if not self.case.autocast:
+            return nullcontext()
+        # Graph capture does not allow the cache of cast weights, and one pass has no use for it.
+        return torch.autocast(self.device.type, resolve_dtype(self.case.dtype), cache_enabled=False)
+
+    def step(
+        self,
+        model: Callable[[Tensor], Tensor],
+        parameters: Sequence[Tensor],
+        x: Tensor,
+        output_gradient: Tensor | None,
+    ) -> Step:
+        def under_autocast() -> Tensor:
+            with self.autocast():
+                return model(x)
+
+        forward = under_autocast if self.case.autocast else partial(model, x)
+
+        def train() -> tuple[Tensor, ...]:
+            output = forward()
+            # Detached: a live autograd graph would tie the next step to this one's stream.
+            return output.detach(), *torch.autograd.grad(output, parameters, output_gradient)
+
+        return forward if output_gradient is None else train
+
+    def steps(self, model: nn.Module) -> tuple[Step, ...]:
+        """One step for each input buffer."""
+        parameters = list(model.parameters())
+        return tuple(self.step(model, parameters, x, self.output_gradient) for x in self.inputs)
+
+
+def build_workload(case: Case, device: torch.device) -> Workload:
+    """The same case always gets the same numbers, and the caller's random state is left alone."""
+    stored = resolve_dtype(case.stored_dtype)
+    model = _network(case).to(device, stored).train(case.training)
+    generator = torch.Generator(device).manual_seed(0)
+    draw = partial(torch.randn, generator=generator, device=device)
+    size = (case.rows, case.shape.sizes[0])
+    buffers = min(_MOST_BUFFERS, math.ceil(_ROTATED_BYTES / (math.prod(size) * stored.itemsize)))
+    inputs = tuple(draw(size, dtype=stored) for _ in range(buffers))
+    output_gradient = None
+    if case.training:
+        output_gradient = draw((case.rows, case.shape.sizes[-1]), dtype=resolve_dtype(case.dtype))
+        # Small enough that a sum over the rows stays finite in float16, yet not subnormal there.
+        output_gradient *= case.rows**-0.25
+    return Workload(case, device, model, inputs, output_gradient)
+
+
+def _network(case: Case) -> nn.Sequential:
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        layers = list(
+            fusedmlp.FusedMLP(
+                case.shape.sizes,
+                activation=case.activation,
+                output_activation=case.output_activation,
+                bias=case.shape.bias,
+                init="he",
+            )
+        )
+        for layer in layers:
+            # He leaves biases at zero, where a path that dropped them would pass the check.
+            if isinstance(layer, nn.Linear) and layer.bias is not None:
+                nn.init.normal_(layer.bias, std=0.1)
+        if case.layer_norm:
+            layers.append(nn.LayerNorm(case.shape.sizes[-1]))
+    return nn.Sequential(*layers)
