@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
@@ -68,7 +69,9 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return sum(layer.parameters for layer in self.layers)
+        # Equal layers are counted together: the solvers try many shapes, some very deep.
+        repeats = Counter(itertools.pairwise(self.sizes))
+        return sum(n * Layer(a, b, self.bias).parameters for (a, b), n in repeats.items())
 
     @property
     def macs(self) -> int:
@@ -103,4 +106,6 @@ def _checked(sizes: Any) -> tuple[int, ...]:
         )
     if len(given) > MAX_DEPTH + 2:
         raise InputError(f"sizes may hold at most {MAX_DEPTH:,} hidden layers")
+    if set(map(type, given)) == {int} and min(given) >= 1 and max(given) <= MAX_COUNT:
+        return given
     return tuple(whole_number(size, f"sizes[{place}]") for place, size in enumerate(given))

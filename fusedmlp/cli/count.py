@@ -1,0 +1,172 @@
+"""`fusedmlp count`: where the parameters of a shape or a checkpoint are."""
+
+import itertools
+import os
+import re
+from typing import Annotated, Any
+
+import typer
+
+from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, typed_shape
+from fusedmlp.cli.counting_display import bar, byte_size, plural, say, show_table
+from fusedmlp.cli.output import JsonFlag, print_json
+from fusedmlp.errors import InputError
+from fusedmlp.nn.checkpoints import Checkpoint, count_checkpoint
+from fusedmlp.shapes.shape import Shape
+from fusedmlp.shapes.tally import (
+    BYTES_PER_PARAMETER,
+    Count,
+    Part,
+    dense_chain,
+    percent,
+    tally_shape,
+)
+
+CONTEXT_SETTINGS = SHAPE_SETTINGS
+_MOST_ROWS = 40
+_LARGEST_ROWS = 15
+
+
+def count(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SHAPE|CHECKPOINT",
+            help="Sizes such as 40-1024-1024-250 or 32-64x16-4; or a safetensors file, "
+            "a saved state_dict, or a folder that holds one.",
+            show_default=False,
+        ),
+    ] = None,
+    bias: BiasFlag = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Count the parameters of an MLP or a checkpoint, layer by layer."""
+    text = joined(words, "fusedmlp count 40-1024-1024-250")
+    try:
+        shape = typed_shape(text, bias)
+    except InputError:
+        if not (os.path.exists(text) or re.search(r"[/\\]|\.[A-Za-z]\w+$", text)):
+            raise
+        if not bias:
+            raise InputError("--no-bias is for a shape; a checkpoint is counted as it is") from None
+    else:
+        return _report_shape(shape, as_json)
+    _report_checkpoint(text, count_checkpoint(text), as_json)
+
+
+def _report_shape(shape: Shape, as_json: bool) -> None:
+    tally = tally_shape(shape)
+    if as_json:
+        return print_json(_document(tally, shape))
+    biases = "" if shape.bias else ", without biases"
+    say(f"{shape}: {plural(shape.depth, 'hidden layer')}{biases}", "")
+    _show_layers(tally, [(run[0], _label(run), len(run)) for run in _runs(tally)], kinds=False)
+    _show_totals(tally, shape)
+
+
+def _report_checkpoint(name: str, checkpoint: Checkpoint, as_json: bool) -> None:
+    tally, chain = checkpoint.count, dense_chain(checkpoint.count)
+    if as_json:
+        extra = {"buffers": checkpoint.buffers, "section": checkpoint.section}
+        return print_json(_document(tally, chain) | extra)
+    section = f', under "{checkpoint.section}"' if checkpoint.section else ""
+    say(f"{name}{section}" + (f": its dense layers chain as {chain}" if chain else ""), "")
+    rows = [(layer, layer.name or "(top level)", 1) for layer in tally.layers]
+    _show_layers(tally, rows, kinds=True)
+    total = tally.parameters
+    if max(tally.breakdown.values()) < total:
+        show_table(
+            ["kind", ">parameters", ">share", ""],
+            [[k, f"{n:,}", percent(n, total), bar(n, total)] for k, n in tally.breakdown.items()],
+        )
+    _show_totals(tally, chain)
+    if tied := sum(layer.tied for layer in tally.layers):
+        say(f"Tied: {tied:,} parameters appear again and are counted once")
+    if checkpoint.buffers:
+        say(f"Left out: {plural(checkpoint.buffers, 'value')} in buffers (statistics, masks)")
+
+
+def _runs(tally: Count) -> list[list[Part]]:
+    """Layers in order, with a long run of equal ones together."""
+    runs = [list(run) for _, run in itertools.groupby(tally.layers, lambda layer: layer.weight)]
+    return [group for run in runs for group in ([run] if len(run) > 3 else [[one] for one in run])]
+
+
+def _label(run: list[Part]) -> str:
+    return run[0].name if len(run) == 1 else f"{run[0].name}-{run[-1].name}"
+
+
+def _show_layers(tally: Count, rows: list[tuple[Part, str, int]], *, kinds: bool) -> None:
+    """Each row is a layer, its label, and how many such layers it stands for."""
+    cells = []
+    for layer, label, repeats in rows:
+        weights = _weights(layer) + (f", {repeats:,} times" if repeats > 1 else "")
+        weights += ", tied" if layer.tied else ""
+        cells.append((label, layer.kind if kinds else "", weights, layer.parameters * repeats))
+    if len(cells) > _MOST_ROWS:
+        cells.sort(key=lambda cell: -cell[3])
+        rest = cells[_LARGEST_ROWS:]
+        label = f"{len(rest):,} more, listed by --json"
+        cells[_LARGEST_ROWS:] = [(label, "", "", sum(cell[3] for cell in rest))]
+    total = tally.parameters
+    show_table(
+        ["layer", *["kind"] * kinds, "weights", ">parameters", ">share", ""],
+        [
+            [label, *[kind] * kinds, weights, f"{n:,}", percent(n, total), bar(n, total)]
+            for label, kind, weights, n in cells
+        ],
+    )
+
+
+def _weights(layer: Part) -> str:
+    """A dense layer reads inputs × outputs, as a shape does; PyTorch stores the transpose."""
+    dimensions = layer.weight[::-1] if layer.kind == "dense" else layer.weight
+    return " × ".join(map(str, dimensions))
+
+
+def _dominant(tally: Count) -> Part | None:
+    dense = [layer for layer in tally.layers if layer.kind == "dense" and layer.parameters]
+    return max(dense, key=lambda layer: layer.parameters, default=None)
+
+
+def _show_totals(tally: Count, shape: Shape | None) -> None:
+    total = tally.parameters
+    say(f"Total: {plural(total, 'parameter')}")
+    if layer := _dominant(tally):
+        equals = sum(other.weight == layer.weight for other in tally.layers)
+        say(
+            f"Dominant product: {_weights(layer)} in layer {layer.name or '(top level)'}, "
+            f"{percent(layer.parameters, total)} of the total"
+            + (f" (one of {equals:,} such layers)" if equals > 1 else "")
+        )
+    if shape:
+        say(f"Per row: {shape.macs:,} MACs, {shape.flops:,} FLOP")
+    sizes = {name: byte_size(total * size) for name, size in BYTES_PER_PARAMETER.items()}
+    say(
+        f"Memory: {sizes['float32']} in float32, {sizes['float16']} in float16 or bfloat16, "
+        f"{sizes['int8']} in int8"
+    )
+
+
+def _document(tally: Count, shape: Shape | None) -> dict[str, Any]:
+    total, dominant = tally.parameters, _dominant(tally)
+    return {
+        "parameters": total,
+        "sizes": shape and shape.sizes,
+        "macs": shape and shape.macs,
+        "flops": shape and shape.flops,
+        "bytes": {name: total * size for name, size in BYTES_PER_PARAMETER.items()},
+        "breakdown": tally.breakdown,
+        "dominant": dominant and dominant.name,
+        "layers": [
+            {
+                "name": layer.name,
+                "kind": layer.kind,
+                "weight": layer.weight,
+                "parameters": layer.parameters,
+                "tied": layer.tied,
+                "share": layer.parameters / total,
+            }
+            for layer in tally.layers
+        ],
+    }

@@ -1,0 +1,60 @@
+"""Counting the parameters of any module."""
+
+from collections.abc import Hashable
+
+import torch
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from fusedmlp.errors import InputError
+from fusedmlp.nn.layer_parts import Entry, layer_name, tally_entries
+from fusedmlp.shapes.tally import Count, Kind
+
+_CLASSES: dict[Kind, tuple[type[nn.Module], ...]] = {
+    "dense": (nn.Linear, nn.Bilinear, nn.MultiheadAttention),
+    "convolution": (_ConvNd,),
+    "embedding": (nn.Embedding, nn.EmbeddingBag),
+}
+
+
+def count(model: nn.Module) -> Count:
+    """The parameters of `model`, split into dense, convolution, embedding and other.
+
+    Tied weights count once and buffers not at all. No values are read, so a model on the meta
+    device works too.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"count takes an nn.Module, not {type(model).__name__}; "
+            "for a list of sizes, use Shape(sizes).parameters"
+        )
+    modules = dict(model.named_modules())
+    entries = []
+    for path, module in modules.items():
+        for leaf, tensor in module.named_parameters(path, recurse=False):
+            if nn.parameter.is_lazy(tensor):
+                raise InputError(f"{leaf} has no size yet; run the lazy model once, then count it")
+            entries.append(Entry(leaf, tuple(tensor.shape), memory_of(tensor)))
+    layers = {layer_name(entry.name) for entry in entries}
+    return tally_entries(entries, {name: _kind(modules.get(name)) for name in layers})
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors over the same elements, such as a weight and its transpose."""
+    if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
+        return tensor  # hashed by identity
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    # The storage object, since every address on the meta device is zero.
+    return tensor.untyped_storage(), tensor.storage_offset(), tensor.numel(), reach
+
+
+def _kind(module: nn.Module | None) -> Kind:
+    # A TorchScript module keeps only the name of its class.
+    name = getattr(module, "original_name", type(module).__name__)
+    if name == "Conv1D":  # Hugging Face's transposed Linear, in GPT-2
+        return "dense"
+    scripted = getattr(nn, name, None) if isinstance(module, torch.jit.ScriptModule) else None
+    for kind, classes in _CLASSES.items():
+        if issubclass(scripted or type(module), classes):
+            return kind
+    return "other"

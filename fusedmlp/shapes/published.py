@@ -1,0 +1,69 @@
+"""Published transformers, by name."""
+
+import re
+from dataclasses import dataclass
+
+from fusedmlp.errors import InputError
+from fusedmlp.shapes.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Published:
+    name: str
+    model: Transformer
+    # False where no implementation is public, so that only the paper's sizes can be counted.
+    exact: bool = True
+    aliases: tuple[str, ...] = ()
+
+
+def _bert(layers: int, width: int, heads: int) -> Transformer:
+    return Transformer.of_family(
+        "bert", layers=layers, width=width, heads=heads, vocabulary=30_522, positions=512
+    )
+
+
+def _gpt(layers: int, width: int, heads: int, positions: int = 1024) -> Transformer:
+    return Transformer(layers, width, 50_257, positions, heads=heads)
+
+
+def _llama(layers: int, width: int, heads: int, mlp_width: int) -> Transformer:
+    sizes = {"layers": layers, "width": width, "heads": heads, "mlp_width": mlp_width}
+    return Transformer.of_family("llama", vocabulary=128_256, kv_heads=8, **sizes)
+
+
+def _palm() -> Transformer:
+    sizes = {"layers": 118, "width": 18_432, "mlp_width": 73_728, "vocabulary": 256_000}
+    return Transformer.of_family("llama", heads=48, kv_heads=1, head_width=256, tied=True, **sizes)
+
+
+PUBLISHED = (
+    Published("bert-base", _bert(12, 768, 12), aliases=("bert", "bert-base-uncased")),
+    Published("bert-large", _bert(24, 1024, 16), aliases=("bert-large-uncased",)),
+    Published("gpt2-small", _gpt(12, 768, 12), aliases=("gpt2",)),
+    Published("gpt2-medium", _gpt(24, 1024, 16)),
+    Published("gpt2-large", _gpt(36, 1280, 20)),
+    Published("gpt2-xl", _gpt(48, 1600, 25)),
+    Published("llama3-8b", _llama(32, 4096, 32, 14_336), aliases=("llama3.1-8b",)),
+    Published("llama3-70b", _llama(80, 8192, 64, 28_672), aliases=("llama3.1-70b",)),
+    Published("llama3.1-405b", _llama(126, 16_384, 128, 53_248), aliases=("llama3-405b",)),
+    Published("gpt3-175b", _gpt(96, 12_288, 96, 2048), exact=False, aliases=("gpt3",)),
+    Published("palm-540b", _palm(), exact=False, aliases=("palm",)),
+)
+
+
+def published_model(name: str) -> Published:
+    """Look a model up, ignoring case and punctuation: "GPT-2 XL" finds gpt2-xl."""
+    for entry in PUBLISHED:
+        if _key(name) in map(_key, (entry.name, *entry.aliases)):
+            return entry
+    if _key(name).startswith("vgg"):
+        raise InputError(
+            f"{name} is not a transformer; give its checkpoint to `fusedmlp count`, "
+            "or the module to fusedmlp.count"
+        )
+    names = ", ".join(entry.name for entry in PUBLISHED)
+    raise InputError(f"there is no model named {name!r:.60}; give a config.json or one of {names}")
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
