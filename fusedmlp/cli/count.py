@@ -60,7 +60,8 @@ def _report_shape(shape: Shape, as_json: bool) -> None:
         return print_json(_document(tally, shape))
     biases = "" if shape.bias else ", without biases"
     say(f"{shape}: {plural(shape.depth, 'hidden layer')}{biases}", "")
-    _show_layers(tally, [(run[0], _label(run), len(run)) for run in _runs(tally)], kinds=False)
+    rows = [(run[0], _label(run), len(run)) for run in _runs(tally)]
+    _show_layers(tally, shape, rows, kinds=False)
     _show_totals(tally, shape)
 
 
@@ -72,18 +73,20 @@ def _report_checkpoint(name: str, checkpoint: Checkpoint, as_json: bool) -> None
     section = f', under "{checkpoint.section}"' if checkpoint.section else ""
     say(f"{name}{section}" + (f": its dense layers chain as {chain}" if chain else ""), "")
     rows = [(layer, layer.name or "(top level)", 1) for layer in tally.layers]
-    _show_layers(tally, rows, kinds=True)
+    _show_layers(tally, chain, rows, kinds=True)
     total = tally.parameters
-    if max(tally.breakdown.values()) < total:
+    if len(kinds := {kind: n for kind, n in tally.breakdown.items() if n}) > 1:
         show_table(
             ["kind", ">parameters", ">share", ""],
-            [[k, f"{n:,}", percent(n, total), bar(n, total)] for k, n in tally.breakdown.items()],
+            [[k, f"{n:,}", percent(n, total), bar(n, total)] for k, n in kinds.items()],
         )
     _show_totals(tally, chain)
     if tied := sum(layer.tied for layer in tally.layers):
         say(f"Tied: {tied:,} parameters appear again and are counted once")
     if checkpoint.buffers:
-        say(f"Left out: {plural(checkpoint.buffers, 'value')} in buffers (statistics, masks)")
+        say(
+            f"Left out: {plural(checkpoint.buffers, 'value')} that are not parameters, such as statistics or masks"
+        )
 
 
 def _runs(tally: Count) -> list[list[Part]]:
@@ -96,11 +99,13 @@ def _label(run: list[Part]) -> str:
     return run[0].name if len(run) == 1 else f"{run[0].name}-{run[-1].name}"
 
 
-def _show_layers(tally: Count, rows: list[tuple[Part, str, int]], *, kinds: bool) -> None:
+def _show_layers(
+    tally: Count, shape: Shape | None, rows: list[tuple[Part, str, int]], *, kinds: bool
+) -> None:
     """Each row is a layer, its label, and how many such layers it stands for."""
     cells = []
     for layer, label, repeats in rows:
-        weights = _weights(layer) + (f", {repeats:,} times" if repeats > 1 else "")
+        weights = _weights(layer, shape) + (f", {repeats:,} times" if repeats > 1 else "")
         weights += ", tied" if layer.tied else ""
         cells.append((label, layer.kind if kinds else "", weights, layer.parameters * repeats))
     if len(cells) > _MOST_ROWS:
@@ -110,7 +115,14 @@ def _show_layers(tally: Count, rows: list[tuple[Part, str, int]], *, kinds: bool
         cells[_LARGEST_ROWS:] = [(label, "", "", sum(cell[3] for cell in rest))]
     total = tally.parameters
     show_table(
-        ["layer", *["kind"] * kinds, "weights", ">parameters", ">share", ""],
+        [
+            "layer",
+            *["kind"] * kinds,
+            "in × out" if shape else "stored weight",
+            ">parameters",
+            ">share",
+            "",
+        ],
         [
             [label, *[kind] * kinds, weights, f"{n:,}", percent(n, total), bar(n, total)]
             for label, kind, weights, n in cells
@@ -118,15 +130,14 @@ def _show_layers(tally: Count, rows: list[tuple[Part, str, int]], *, kinds: bool
     )
 
 
-def _weights(layer: Part) -> str:
-    """A dense layer reads inputs × outputs, as a shape does; PyTorch stores the transpose."""
-    dimensions = layer.weight[::-1] if layer.kind == "dense" else layer.weight
-    return " × ".join(map(str, dimensions))
+def _weights(layer: Part, shape: Shape | None) -> str:
+    """An MLP's layers read inputs × outputs, as its shape does; PyTorch stores the transpose."""
+    return " × ".join(map(str, layer.weight[::-1] if shape else layer.weight))
 
 
 def _dominant(tally: Count) -> Part | None:
-    dense = [layer for layer in tally.layers if layer.kind == "dense" and layer.parameters]
-    return max(dense, key=lambda layer: layer.parameters, default=None)
+    products = [layer for layer in tally.layers if layer.kind in ("dense", "convolution")]
+    return max(products, key=lambda layer: layer.parameters, default=None)
 
 
 def _show_totals(tally: Count, shape: Shape | None) -> None:
@@ -135,7 +146,7 @@ def _show_totals(tally: Count, shape: Shape | None) -> None:
     if layer := _dominant(tally):
         equals = sum(other.weight == layer.weight for other in tally.layers)
         say(
-            f"Dominant product: {_weights(layer)} in layer {layer.name or '(top level)'}, "
+            f"Dominant product: {_weights(layer, shape)} in layer {layer.name or '(top level)'}, "
             f"{percent(layer.parameters, total)} of the total"
             + (f" (one of {equals:,} such layers)" if equals > 1 else "")
         )

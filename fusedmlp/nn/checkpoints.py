@@ -19,13 +19,16 @@ from fusedmlp.shapes.tally import Count, Kind
 _PATTERNS = ("*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "pytorch_model.bin")
 _OTHER_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
-_NOT_MODEL = re.compile(r"optim|^opt(_|$)|_opt$|sched|scaler|rng|callback", re.IGNORECASE)
+_NOT_MODEL = re.compile(
+    r"optim|^opt(_|$)|_opt$|sched|scaler|rng|callback|_extra_state", re.IGNORECASE
+)
 # A file does not say which tensors are parameters or what kind a layer is; names must do.
 _BUFFER = re.compile(
     r"(^|\.)(running_(mean|var)|inv_freq|weight_u|(weight|bias)_mask|_[uv]"
     r"|(attn|attention)\.(masked_)?bias)$"
 )
 _EMBEDDING = re.compile(r"(emb[^.]*|(^|\.)(wte|wpe|shared))(\.\d+)*$", re.IGNORECASE)
+_PACKED = re.compile(r"(^|\.)(_packed_params|qweight|weight_packed|quant_state)(\.|$)")
 _FLOATING = ("F", "BF", "C")  # how safetensors' dtype names begin
 _NEITHER = "it is neither a safetensors file nor a state_dict saved by torch.save, or is damaged"
 
@@ -113,6 +116,8 @@ def _read_safetensors(file: Path) -> list[Entry]:
             ]
     except SafetensorError as error:
         raise InputError(f"it is a damaged or incomplete safetensors file ({error})") from None
+    for entry in entries:
+        _refuse_packed(entry.name)
     return sorted(entries, key=_natural_order)
 
 
@@ -125,8 +130,6 @@ def _natural_order(entry: Entry) -> list[Any]:
 def _read_state_dict(file: Path, zipped: bool) -> tuple[list[Entry], str | None]:
     import torch
 
-    from fusedmlp.nn.counting import memory_of
-
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
@@ -134,12 +137,8 @@ def _read_state_dict(file: Path, zipped: bool) -> tuple[list[Entry], str | None]
         raise InputError(_load_failure(error)) from None
     if not isinstance(content, Mapping):
         raise InputError(f"it holds a {type(content).__name__}; save model.state_dict() instead")
-    section = next((key for key in _MODEL_KEYS if any(_tensors(content.get(key)))), None)
-    entries = []
-    for name, tensor in _tensors(content[section] if section else content):
-        floating = tensor.is_floating_point() or tensor.is_complex()
-        entries.append(Entry(name, tuple(tensor.shape), memory_of(tensor), floating))
-    return entries, section
+    section = next((key for key in _MODEL_KEYS if any(_entries(content.get(key)))), None)
+    return list(_entries(content[section] if section else content)), section
 
 
 def _load_failure(error: Exception) -> str:
@@ -152,29 +151,42 @@ def _load_failure(error: Exception) -> str:
     return _NEITHER
 
 
-def _tensors(content: Any, prefix: str = "", levels: int = 8) -> Iterator[tuple[str, Any]]:
+def _entries(content: Any, prefix: str = "", levels: int = 8) -> Iterator[Entry]:
     """The tensors of a state_dict, or of all those that a dictionary holds."""
     import torch
 
-    if not isinstance(content, Mapping) or not levels:
+    from fusedmlp.nn.counting import memory_of
+
+    # Only an optimizer's state has param_groups.
+    if not isinstance(content, Mapping) or "param_groups" in content or not levels:
         return
     nested = [
-        found
+        entry
         for key, value in content.items()
         if not _NOT_MODEL.search(str(key))
-        for found in _tensors(value, f"{prefix}{key}.", levels - 1)
+        for entry in _entries(value, f"{prefix}{key}.", levels - 1)
     ]
     for key, value in content.items():
-        # Beside whole state_dicts, a tensor that belongs to no layer is a loss or the like.
-        if isinstance(value, torch.Tensor) and (not nested or layer_name(str(key))):
-            yield f"{prefix}{key}", value
+        _refuse_packed(str(key))
+        if isinstance(value, torch.Tensor):
+            # Beside whole state_dicts, a tensor that belongs to no layer is a loss or the like.
+            loose = nested and not layer_name(str(key))
+            learnable = (value.is_floating_point() or value.is_complex()) and not loose
+            yield Entry(f"{prefix}{key}", tuple(value.shape), memory_of(value), learnable)
     yield from nested
+
+
+def _refuse_packed(name: str) -> None:
+    if _PACKED.search(name):
+        raise InputError(
+            f"{name} is quantised and packed, which hides its size; count the original model"
+        )
 
 
 def _is_buffer(entry: Entry, names: set[str]) -> bool:
     if entry.leaf == "weight_v":  # weight_norm's parameter, but spectral_norm's buffer
         return entry.name.removesuffix("v") + "u" in names
-    return bool(_BUFFER.search(entry.name)) or not (entry.floating or "weight" in entry.leaf)
+    return bool(_BUFFER.search(entry.name)) or not (entry.learnable or entry.is_weight)
 
 
 def _kind(name: str, members: list[Entry]) -> Kind:

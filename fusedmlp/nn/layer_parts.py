@@ -18,7 +18,7 @@ class Entry:
     name: str
     dimensions: tuple[int, ...]
     memory: Hashable  # equal for tied tensors
-    floating: bool = True
+    learnable: bool = True  # False where its dtype or its place in a file says it is data
 
     @property
     def size(self) -> int:
