@@ -7,6 +7,7 @@ from fusedmlp.latency.records import Result
 from fusedmlp.shapes.shape import Shape
 
 MODES = ("inference", "training")
+DEFAULT_SECONDS = 0.2  # of timed calls behind each result
 
 
 @dataclass(frozen=True)

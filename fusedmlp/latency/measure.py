@@ -1,24 +1,29 @@
-"""From cases to results: build each implementation, check it, then time them in turns."""
+"""From cases to results: build each implementation, check it, then time them all in turns."""
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import torch
 
 from fusedmlp.errors import InputError
 from fusedmlp.latency.agreement import Reference
-from fusedmlp.latency.cases import Case
+from fusedmlp.latency.cases import DEFAULT_SECONDS, Case
 from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory, peak_bytes, require_host_memory
-from fusedmlp.latency.records import Result
-from fusedmlp.latency.timing import DEFAULT_SECONDS, Call, time_calls
-from fusedmlp.latency.variants import BUILDERS, Variant
+from fusedmlp.latency.opponents import BUILDERS
+from fusedmlp.latency.records import OUT_OF_MEMORY, Result
+from fusedmlp.latency.timing import Call, time_calls
+from fusedmlp.latency.variants import Builder, NotApplicable, Variant
 from fusedmlp.latency.workload import Workload, build_workload
 from fusedmlp.shapes.shape import Shape, whole_number
 
-Builders = Mapping[str, Callable[[Workload], Variant]]
+Builders = Mapping[str, Builder]
+
+# The cases of a heat are in memory together.
+_LARGEST_HEAT = 16
 
 
 def measure_shapes(
@@ -34,74 +39,132 @@ def measure_shapes(
     rows, name = whole_number(rows, "rows"), dtype_name(resolve_dtype(dtype))
     device = resolve_device(device)
     builders = {implementation: BUILDERS[implementation] for implementation in implementations}
-    for shape in shapes:
-        yield from measure_case(Case(shape, rows, name), device, builders, seconds)
+    for heat in heats(Case(shape, rows, name) for shape in shapes):
+        yield from measure_cases(heat, device, builders, seconds)
 
 
-def measure_case(
-    case: Case, device: torch.device, builders: Builders, seconds: float = DEFAULT_SECONDS
+def heats(cases: Iterable[Case]) -> Iterator[list[Case]]:
+    """Groups of cases that compete, and so should be timed under the same conditions."""
+    rivals: dict[object, list[Case]] = {}
+    for case in cases:
+        # Exact and rounded widths are there to be compared with each other.
+        sweep = "parameters" if case.sweep == "rounded" else case.sweep
+        rivals.setdefault((sweep, case.source, case.rows, case.mode, case.dtype), []).append(case)
+    for group in rivals.values():
+        for start in range(0, len(group), _LARGEST_HEAT):
+            yield group[start : start + _LARGEST_HEAT]
+
+
+def measure_cases(
+    cases: Sequence[Case],
+    device: torch.device,
+    builders: Builders,
+    seconds: float = DEFAULT_SECONDS,
+    on_progress: Callable[[float], None] = lambda share: None,
 ) -> list[Result]:
-    """A result for each builder. One that fails gets its `error`, and the others go on."""
+    """A result for each case, all of one mode, and each builder.
+
+    One that fails gets its `error`, and the others go on.
+    """
+    (training,) = {case.training for case in cases}
     on_gpu = device.type == "cuda"
     with (
         torch.cuda.device(device) if on_gpu else nullcontext(),
         torch.inference_mode(False),
-        torch.set_grad_enabled(case.training),
+        torch.set_grad_enabled(training),
     ):
         try:
-            results = _measure(case, device, builders, seconds)
+            results = _measure(cases, device, builders, seconds, on_progress)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            results = {name: case.result(name, error=_describe(error)) for name in builders}
+            results = [[c.result(name, error=_describe(error)) for name in builders] for c in cases]
         if on_gpu:
-            torch.cuda.empty_cache()  # or the blocks of one case could starve the next one's graphs
-    return [results[name] for name in builders]
+            gc.collect()  # a graph that was freed during a later capture would break it
+            torch.cuda.empty_cache()
+    for index, case in enumerate(cases):
+        # The others' memory must not count against a case, so it gets a second try alone.
+        if len(cases) > 1 and any(result.out_of_memory for result in results[index]):
+            results[index] = measure_cases([case], device, builders, seconds)
+    return list(itertools.chain.from_iterable(results))
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    """One implementation of one case: checked and ready to time, or with its failure."""
+
+    case: Case
+    name: str
+    variant: Variant | None = None
+    path: str | None = None
+    error: str | None = None
 
 
 def _measure(
-    case: Case, device: torch.device, builders: Builders, seconds: float
-) -> dict[str, Result]:
-    require_host_memory(case, device)
-    workload = build_workload(case, device)
-    reference = Reference(workload, workload.model)
-    results: dict[str, Result] = {}
-    ready: dict[str, Variant] = {}
-    for name, build in builders.items():
-        path = None
-        try:
-            variant = build(workload)
-            path, problem = variant.path, _disagreement(variant, workload, reference)
-        except InputError:
-            raise
-        except Exception as error:  # a compiler or another library can raise anything
-            problem = _describe(error)
-        if problem is None:
-            ready[name] = variant
-        else:
-            results[name] = case.result(name, path=path, error=problem)
-    timings = time_calls([_rotating(variant) for variant in ready.values()], device, seconds)
-    for (name, variant), timing in zip(ready.items(), timings, strict=True):
+    cases: Sequence[Case],
+    device: torch.device,
+    builders: Builders,
+    seconds: float,
+    on_progress: Callable[[float], None],
+) -> list[list[Result]]:
+    entrants = []
+    for index, case in enumerate(cases, start=1):
+        entrants.append(_enter(case, device, builders))
+        on_progress(index / len(cases) / 2)
+    calls = [rotating(one.variant) for row in entrants for one in row if one.variant]
+    timings = iter(time_calls(calls, device, seconds, lambda share: on_progress((1 + share) / 2)))
+
+    def result(one: _Entrant) -> Result:
+        if one.variant is None:
+            return one.case.result(one.name, path=one.path, error=one.error)
         # On the CPU it takes a profiler run, which is worth its cost only for training.
-        countable = not variant.replayed and (case.training or device.type == "cuda")
-        peak = peak_bytes(variant.steps[0], device) if countable else None
-        results[name] = case.result(name, path=variant.path, peak_bytes=peak, **asdict(timing))
-    return results
+        countable = not one.variant.own_memory and (one.case.training or device.type == "cuda")
+        peak = peak_bytes(one.variant.steps[0], device) if countable else None
+        return one.case.result(one.name, path=one.path, peak_bytes=peak, **asdict(next(timings)))
+
+    return [[result(one) for one in row] for row in entrants]
 
 
-def _disagreement(variant: Variant, workload: Workload, reference: Reference) -> str | None:
-    if variant.twin is None:
-        return reference.disagreement(variant.steps[0])
-    return Reference(workload, variant.twin).disagreement(variant.steps[0], gradients=False)
+def _enter(case: Case, device: torch.device, builders: Builders) -> list[_Entrant]:
+    try:
+        require_host_memory(case, device)
+        workload = build_workload(case, device)
+        reference = Reference(workload, workload.model)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return [_Entrant(case, name, error=_describe(error)) for name in builders]
+    return [_checked(name, build, workload, reference) for name, build in builders.items()]
 
 
-def _rotating(variant: Variant) -> Call:
+def _checked(name: str, build: Builder, workload: Workload, reference: Reference) -> _Entrant:
+    path = None
+    try:
+        variant = build(workload)
+        path, step = variant.path, variant.steps[0]
+        if variant.twin is None:
+            problem = reference.disagreement(step)
+        else:
+            problem = Reference(workload, variant.twin).disagreement(step, gradients=False)
+    except InputError:
+        raise
+    except Exception as error:  # a compiler or another library can raise anything
+        problem = _describe(error)
+    return _Entrant(workload.case, name, None if problem else variant, path, problem)
+
+
+def rotating(variant: Variant) -> Call:
+    """A call that takes the next input buffer each time."""
     steps = itertools.cycle(variant.steps)
     return lambda: next(steps)()
 
 
 def _describe(error: Exception) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")[:200]
+    if isinstance(error, NotApplicable):
+        return f"not applicable: {error}"
     if isinstance(error, MemoryError) and first_line:
-        return f"out of memory: {first_line}"
-    return "out of memory" if is_out_of_memory(error) else f"{type(error).__name__}: {first_line}"
+        return f"{OUT_OF_MEMORY}: {first_line}"
+    if is_out_of_memory(error):
+        return OUT_OF_MEMORY
+    return f"failed: {type(error).__name__}: {first_line}"

@@ -22,7 +22,9 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no statistics, but it tells the profiler of every block.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop to stderr
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+    ) as profiler:
         call()
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
@@ -54,6 +56,8 @@ def require_host_memory(case: Case, device: torch.device) -> None:
         per_row += sum(sizes[1:]) + sizes[-1] if case.training else 0
         needed *= 10 if case.training else 3
         needed += case.rows * per_row * element_bytes(case.stored_dtype)
+    elif case.rows * max(case.shape.sizes) >= 2**60:
+        raise MemoryError  # PyTorch would call this an overflow
     available = available_host_bytes()
     if available is not None and needed > available:
         raise MemoryError(f"needs about {needed / 1e9:,.1f} GB of {available / 1e9:,.1f} GB free")

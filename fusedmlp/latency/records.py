@@ -20,6 +20,7 @@ from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-bench"
 FORMAT_VERSION = 1
+OUT_OF_MEMORY = "out of memory"
 _LARGEST_FILE = 256 * 2**20
 
 _Record = TypeVar("_Record")
@@ -97,6 +98,10 @@ class Result:
     @property
     def shape(self) -> Shape:
         return Shape(self.sizes, self.bias)
+
+    @property
+    def out_of_memory(self) -> bool:
+        return (self.error or "").startswith(OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True, kw_only=True)

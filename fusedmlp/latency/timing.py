@@ -10,14 +10,16 @@ from time import perf_counter
 
 import torch
 
+from fusedmlp.latency.cases import DEFAULT_SECONDS
+
 Call = Callable[[], object]
 
-DEFAULT_SECONDS = 0.2
-_ROUNDS = 7  # also the fewest samples behind a median
-_MOST_PER_TURN = 1000
+_ROUNDS = 28
+_FEWEST_SAMPLES = 7
+_MOST_SAMPLES = 10_000
 _WARM_UP_CALLS = 3
 # After another variant's turn, a short call finds cold caches; for a long one they do not matter.
-_SHORT_CALL_SECONDS = 0.01
+_SHORT_CALL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -33,27 +35,34 @@ class Timing:
 
 
 def time_calls(
-    calls: Sequence[Call], device: torch.device, seconds: float = DEFAULT_SECONDS
+    calls: Sequence[Call],
+    device: torch.device,
+    seconds: float = DEFAULT_SECONDS,
+    on_progress: Callable[[float], None] | None = None,
 ) -> list[Timing]:
     """Time each call for about `seconds`, in turns, so that drift falls on all of them alike."""
     on_gpu = device.type == "cuda"
     # Waiting on the stream skips the device guard that torch.cuda.synchronize pays in Python.
     wait = torch.cuda.current_stream(device).synchronize if on_gpu else lambda: None
-    turn = seconds / _ROUNDS
     walls: list[list[float]] = [[] for _ in calls]
     on_device: list[list[float]] = [[] for _ in calls]
     with torch.cuda.device(device) if on_gpu else nullcontext(), _collector_paused():
-        costs = [_warm_up(call, wait, turn) for call in calls]
+        costs = [_warm_up(call, wait, seconds / 10) for call in calls]
+        totals = [max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(seconds / cost))) for cost in costs]
         for round_number in range(_ROUNDS):
             for place in range(len(calls)):
                 index = (place + round_number) % len(calls)
-                call, cost = calls[index], costs[index]
-                count = max(1, min(_MOST_PER_TURN, int(turn / cost)))
-                if cost < _SHORT_CALL_SECONDS:
+                call = calls[index]
+                count = totals[index] * (round_number + 1) // _ROUNDS - len(walls[index])
+                if count == 0:
+                    continue  # a long call sits out some rounds
+                if costs[index] < _SHORT_CALL_SECONDS:
                     _wall_seconds(call, wait)
                 walls[index] += [_wall_seconds(call, wait) for _ in range(count)]
                 if on_gpu:
                     on_device[index].append(_device_seconds(call, math.ceil(count / 4)))
+            if on_progress:
+                on_progress((round_number + 1) / _ROUNDS)
     return [summarise(wall, events) for wall, events in zip(walls, on_device, strict=True)]
 
 
@@ -83,7 +92,7 @@ def _warm_up(call: Call, wait: Call, seconds: float) -> float:
     _wall_seconds(call, wait)  # may compile, so it says nothing about the rest
     costs = [_wall_seconds(call, wait)]
     if costs[0] < _SHORT_CALL_SECONDS:
-        count = max(_WARM_UP_CALLS, min(_MOST_PER_TURN, int(seconds / costs[0])))
+        count = max(_WARM_UP_CALLS, min(_MOST_SAMPLES, int(seconds / costs[0])))
         costs = [_wall_seconds(call, wait) for _ in range(count)]
     return statistics.median(costs)
 

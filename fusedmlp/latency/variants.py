@@ -1,13 +1,18 @@
-"""The implementations that can be timed: this package's, and its opponents."""
+"""The ways to run a workload with this package or plain PyTorch, eagerly or in a CUDA graph."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency.workload import Step, Workload
+
+# Compiling, tuning and cuBLAS's workspace for a new stream must all be over before a capture.
+_WARM_UP_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -16,8 +21,15 @@ class Variant:
 
     path: str
     steps: tuple[Step, ...]  # one for each input buffer
-    replayed: bool = False  # a graph's memory is set aside at capture, so a call shows none
+    own_memory: bool = False  # set aside beforehand, as a graph's is, so that a call shows none
     twin: nn.Sequential | None = None  # what it computes, if that is not the workload's model
+
+
+Builder = Callable[[Workload], Variant]
+
+
+class NotApplicable(Exception):
+    """An implementation cannot run this case. The message says why."""
 
 
 def path_of(model: nn.Module, workload: Workload) -> str:
@@ -31,13 +43,52 @@ def path_of(model: nn.Module, workload: Workload) -> str:
     return path
 
 
-def _eager(workload: Workload) -> Variant:
-    return Variant("torch", workload.steps(workload.model))
+def eager(workload: Workload) -> Variant:
+    return Variant("torch", workload.steps(workload.model, workload.model.parameters()))
 
 
-def _fused(workload: Workload) -> Variant:
+def fused(workload: Workload) -> Variant:
     model = fusedmlp.fuse(workload.copy_of_model())
-    return Variant(path_of(model, workload), workload.steps(model))
+    return Variant(path_of(model, workload), workload.steps(model, model.parameters()))
 
 
-BUILDERS: dict[str, Callable[[Workload], Variant]] = {"fused": _fused, "eager": _eager}
+def frozen(workload: Workload) -> Variant:
+    model = fusedmlp.fuse(workload.copy_of_model())
+    path = path_of(model, workload)
+    replayed = workload.device.type == "cuda"
+    with workload.autocast():
+        model = fusedmlp.freeze(model, rows=workload.case.rows if replayed else None)
+    return Variant(path, workload.steps(model, ()), own_memory=replayed)
+
+
+def in_graph(build: Builder) -> Builder:
+    """The same implementation replayed from CUDA graphs.
+
+    Each input buffer gets a graph of its own, so that a call is a replay and copies nothing.
+    """
+
+    def build_in_graph(workload: Workload) -> Variant:
+        variant = build(workload)
+        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        stream.wait_stream(torch.cuda.current_stream())
+        replays = []
+        # torch.cuda.graph enters the stream too, but does not leave it when a capture fails.
+        with torch.cuda.stream(stream):
+            for step in variant.steps * _WARM_UP_PASSES:
+                step()
+            for step in variant.steps:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool=pool, stream=stream):
+                    outputs = step()
+                replays.append(partial(_replay, graph, outputs, step))
+        return replace(variant, steps=tuple(replays), own_memory=True)
+
+    return build_in_graph
+
+
+def _replay(
+    graph: torch.cuda.CUDAGraph, outputs: Tensor | tuple[Tensor, ...], captured: Step
+) -> Tensor | tuple[Tensor, ...]:
+    """A graph holds only addresses, so `captured` is here to keep the weights alive."""
+    graph.replay()
+    return outputs

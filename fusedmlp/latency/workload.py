@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -59,10 +59,12 @@ class Workload:
 
         return forward if output_gradient is None else train
 
-    def steps(self, model: nn.Module) -> tuple[Step, ...]:
+    def steps(
+        self, model: Callable[[Tensor], Tensor], parameters: Iterable[Tensor]
+    ) -> tuple[Step, ...]:
         """One step for each input buffer."""
-        parameters = list(model.parameters())
-        return tuple(self.step(model, parameters, x, self.output_gradient) for x in self.inputs)
+        listed = list(parameters)
+        return tuple(self.step(model, listed, x, self.output_gradient) for x in self.inputs)
 
 
 def build_workload(case: Case, device: torch.device) -> Workload:
