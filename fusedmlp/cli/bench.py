@@ -244,13 +244,8 @@ def _report(run: Run, records: Path, json: bool, *, saved: bool = False) -> None
 
 
 def _exit_on_failure(run: Run) -> None:
-    """A missing opponent or a shape too large is news. A fault in this package is a failure."""
     failed = [result for result in run.results if result.error]
-    faults = [
-        result
-        for result in failed
-        if result.implementation in ("fused", "fused-graph", "frozen") and not result.out_of_memory
-    ]
+    faults = [result for result in failed if result.is_fault]
     if faults or len(failed) == len(run.results):
         first = (faults or failed)[0]
         where = f"{first.implementation} {first.shape} at {rows_label(first.rows)}"

@@ -84,10 +84,11 @@ def print_results(run: Run) -> None:
         # Rich would cut digits off to fit a narrow terminal. A long line is the lesser harm.
         table.width = screen.measure(table, options=screen.options.update_width(10_000)).maximum
         screen.print(table, crop=False)
-        for result in results:
-            if result.error and ": " in result.error:
-                where = f"{network_label(result)}, {rows_label(result.rows)}"
-                screen.print(f"{where}, {implementation_label(result)}: {result.error}")
+        explained = [result for result in results if ": " in (result.error or "")]
+        for alike in grouped(explained, lambda result: (case_of(result), result.error)).values():
+            where = f"{network_label(alike[0])}, {rows_label(alike[0].rows)}"
+            names = " and ".join(map(implementation_label, alike))
+            screen.print(f"{where}, {names}: {alike[0].error}", soft_wrap=True)
     if timed(run.results):
         screen.print(
             "\nWall time per call. The middle half of the calls lies within ±.", style="dim"

@@ -17,6 +17,8 @@ _ROUNDING = {"float32": 1e-5, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16":
 # Wide enough for a single output, whose error can be several times the typical one.
 _OUTPUT_SLACK = 8
 _GRADIENT_SLACK = 3
+# Of 441 correct steps that rounded differently from eager, one needed more than 1.
+_KINK_SLACK = 2
 
 
 class Reference:
@@ -68,7 +70,8 @@ class Reference:
         # A ReLU whose input is within rounding of zero may open or close, and either is right.
         kinks = _distance(*(self._gradients(self._shifted(side)) for side in (-1, 1)))
         eager = _distance(self._gradients(self._model), exact)
-        limit = max(_GRADIENT_SLACK * eager, kinks) + _OUTPUT_SLACK * self._rounding * _size(exact)
+        limit = max(_GRADIENT_SLACK * eager, _KINK_SLACK * kinks)
+        limit += _OUTPUT_SLACK * self._rounding * _size(exact)
         error = _distance(found, exact)
         if error <= limit:
             return None

@@ -60,7 +60,9 @@ def require_host_memory(case: Case, device: torch.device) -> None:
         raise MemoryError  # PyTorch would call this an overflow
     available = available_host_bytes()
     if available is not None and needed > available:
-        raise MemoryError(f"needs about {needed / 1e9:,.1f} GB of {available / 1e9:,.1f} GB free")
+        raise MemoryError(
+            f"needs about {needed / 1e9:,.1f} GB, with {available / 1e9:,.1f} GB free"
+        )
 
 
 def available_host_bytes() -> int | None:

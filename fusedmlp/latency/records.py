@@ -20,6 +20,7 @@ from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-bench"
 FORMAT_VERSION = 1
+OURS = ("fused", "fused-graph", "frozen")  # the other implementations are opponents
 OUT_OF_MEMORY = "out of memory"
 _LARGEST_FILE = 256 * 2**20
 
@@ -102,6 +103,11 @@ class Result:
     @property
     def out_of_memory(self) -> bool:
         return (self.error or "").startswith(OUT_OF_MEMORY)
+
+    @property
+    def is_fault(self) -> bool:
+        """A missing opponent or a shape too large is news. This package failing is a fault."""
+        return bool(self.error) and self.implementation in OURS and not self.out_of_memory
 
 
 @dataclass(frozen=True, kw_only=True)

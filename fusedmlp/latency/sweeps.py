@@ -1,9 +1,11 @@
 """The sets of networks that the benchmark knows. Imports no torch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fusedmlp.latency.cases import Case
+from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family
 from fusedmlp.shapes.shape import Shape
 
 DEFAULT_BUDGET = 20_000
@@ -13,20 +15,29 @@ DEFAULT_ROWS = {"cpu": (1, 256, 8_192), "cuda": (1, 256, 8_192, 262_144)}
 DEFAULT_FIXED_WIDTH = 64
 DEFAULT_FIXED_DEPTH = 4
 DEFAULT_WIDTHS = (16, 32, 64, 128, 256)
+TENSOR_CORE_MULTIPLE = 16
 
 
 def uniform(inputs: int, width: int, depth: int, outputs: int) -> Shape:
     return Shape([inputs, *[width] * depth, outputs])
 
 
-def cases_for(
-    shapes: Iterable[Shape],
-    rows: Sequence[int],
-    sweep: str,
-    dtype: str = "float32",
-    mode: str = "inference",
-) -> list[Case]:
-    return [Case(shape, count, dtype, mode, sweep=sweep) for shape in shapes for count in rows]
+def default_cases(dtype: str, rows: Sequence[int]) -> list[Case]:
+    """Inference in every generated sweep at its defaults, with widths exact and rounded."""
+    family = partial(equal_parameter_family, DEFAULT_BUDGET, DEFAULT_INPUTS, DEFAULT_OUTPUTS)
+    sized = partial(uniform, DEFAULT_INPUTS, outputs=DEFAULT_OUTPUTS)
+    shapes = {
+        "parameters": family().shapes,
+        "rounded": family(multiple=TENSOR_CORE_MULTIPLE).shapes,
+        "depth": [sized(DEFAULT_FIXED_WIDTH, depth) for depth in DEFAULT_DEPTHS],
+        "width": [sized(width, DEFAULT_FIXED_DEPTH) for width in DEFAULT_WIDTHS],
+    }
+    return [
+        Case(shape, count, dtype, sweep=sweep)
+        for sweep, listed in shapes.items()
+        for shape in listed
+        for count in rows
+    ]
 
 
 @dataclass(frozen=True)
