@@ -11,7 +11,6 @@ from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, ty
 from fusedmlp.cli.counting_display import bar, byte_size, plural, say, show_table
 from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.errors import InputError
-from fusedmlp.nn.checkpoints import Checkpoint, count_checkpoint
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import (
     BYTES_PER_PARAMETER,
@@ -51,7 +50,7 @@ def count(
             raise InputError("--no-bias is for a shape; a checkpoint is counted as it is") from None
     else:
         return _report_shape(shape, as_json)
-    _report_checkpoint(text, count_checkpoint(text), as_json)
+    _report_checkpoint(text, as_json)
 
 
 def _report_shape(shape: Shape, as_json: bool) -> None:
@@ -65,7 +64,10 @@ def _report_shape(shape: Shape, as_json: bool) -> None:
     _show_totals(tally, shape)
 
 
-def _report_checkpoint(name: str, checkpoint: Checkpoint, as_json: bool) -> None:
+def _report_checkpoint(name: str, as_json: bool) -> None:
+    from fusedmlp.nn.checkpoints import count_checkpoint  # a shape need not wait for it
+
+    checkpoint = count_checkpoint(name)
     tally, chain = checkpoint.count, dense_chain(checkpoint.count)
     if as_json:
         extra = {"buffers": checkpoint.buffers, "section": checkpoint.section}
@@ -84,9 +86,7 @@ def _report_checkpoint(name: str, checkpoint: Checkpoint, as_json: bool) -> None
     if tied := sum(layer.tied for layer in tally.layers):
         say(f"Tied: {tied:,} parameters appear again and are counted once")
     if checkpoint.buffers:
-        say(
-            f"Left out: {plural(checkpoint.buffers, 'value')} that are not parameters, such as statistics or masks"
-        )
+        say(f"Left out: {plural(checkpoint.buffers, 'value')} in buffers, such as statistics")
 
 
 def _runs(tally: Count) -> list[list[Part]]:

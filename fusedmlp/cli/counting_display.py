@@ -1,39 +1,43 @@
-"""The tables, bars and sentences of the counting commands."""
+"""The tables, bars and sentences of the counting commands.
 
+They are plain text: Rich is slow to import for so quick a command, and in a narrow terminal it
+cuts digits off numbers.
+"""
+
+import shutil
+import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich.table import Table
-
-from fusedmlp.cli.output import console
 from fusedmlp.shapes.shape import Shape
 
 _BAR_CELLS = 20
 _EIGHTHS = ("", *"▏▎▍▌▋▊▉")
 _ASCII = str.maketrans({"×": "x", "→": ">", "·": "*", "²": "^2"} | dict.fromkeys("█▏▎▍▌▋▊▉", "#"))
-_UNLIMITED = 10**6
 
 
 def say(*lines: str) -> None:
     """Print lines, wrapped for a terminal and whole for a pipe."""
-    out = console()
-    for line in lines:
-        out.print(_printable(line, out.encoding), soft_wrap=not out.is_terminal)
+    for line in map(_printable, lines):
+        if sys.stdout.isatty():
+            indent = "  " if line.startswith(("- ", "* ")) else ""
+            columns = shutil.get_terminal_size().columns
+            line = textwrap.fill(line, columns, subsequent_indent=indent, break_on_hyphens=False)
+        print(line)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print a table and a blank line. A header that begins with ">" aligns its column right."""
-    out = console()
-    out.width = _UNLIMITED  # in a narrow terminal Rich would cut digits off the numbers
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        title = _printable(header.removeprefix(">"), out.encoding)
-        table.add_column(title, justify="right" if header.startswith(">") else "left")
-    for row in rows:
-        table.add_row(*(_printable(cell, out.encoding) for cell in row))
-    with out.capture() as captured:
-        out.print(table)
-    print(*(line.rstrip() for line in captured.get().splitlines()), "", sep="\n")
+    titles = [header.removeprefix(">") for header in headers]
+    lines = [[_printable(cell) for cell in row] for row in (titles, *rows)]
+    formats = [
+        f"{'>' if header.startswith('>') else '<'}{max(map(len, column))}"
+        for header, column in zip(headers, zip(*lines, strict=True), strict=True)
+    ]
+    for line in lines:
+        print("  ".join(map(format, line, formats)).rstrip())
+    print()
 
 
 def bar(part: int, whole: int) -> str:
@@ -59,8 +63,9 @@ def shape_record(shape: Shape) -> dict[str, Any]:
     return {"sizes": list(shape.sizes), "parameters": shape.parameters}
 
 
-def _printable(text: str, encoding: str) -> str:
+def _printable(text: str) -> str:
     """A redirected stream on Windows has no block characters."""
-    if encoding.startswith("utf"):
+    encoding = sys.stdout.encoding or "utf-8"
+    if encoding.lower().startswith("utf"):
         return text
     return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)

@@ -92,7 +92,7 @@ def _round_verdict(option: Shape, layer: int, plan: CutPlan) -> str:
 
 def _show_wider_cuts(plan: CutPlan) -> None:
     shape = plan.shape
-    best = min(plan.widths, key=lambda width: _left_at_one(width, shape))
+    best = max(plan.widths, key=lambda width: (width.current - 1) * width.unit_cost)
     say(
         f"No single cut is enough: even hidden width {best.layer} at 1 leaves "
         f"{_left_at_one(best, shape):,} parameters. Cut several widths:",
@@ -128,7 +128,8 @@ def _show_reasons(plan: CutPlan) -> None:
         f"The input and output sizes, {shape.sizes[0]} and {shape.sizes[-1]}, belong to the task."
     ]
     if plan.single:
-        losers = [width for width in plan.widths if width.ratio < plan.widths[0].ratio]
+        best = plan.widths[0].ratio
+        losers = [width for width in plan.widths if width.ratio < best]
         reasons += [_why_it_loses(width, plan) for width in losers[:3]]
     tempting = plan.proportional.shape
     if shape.depth > 1 and 10 * tempting.parameters < 9 * plan.uniform.shape.parameters:

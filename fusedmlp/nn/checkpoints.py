@@ -46,7 +46,7 @@ def count_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     try:
         if file.is_dir():
             file = _only_checkpoint(file)
-        entries, section = _read_shards(file) if file.suffix == ".json" else _read(file)
+        entries, section = _read_shards(file) if file.suffix.lower() == ".json" else _read(file)
     except OSError as error:
         problem = error.strerror or error
         raise InputError(f"cannot read {error.filename or file}: {problem}") from None
@@ -64,7 +64,9 @@ def count_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 def _only_checkpoint(folder: Path) -> Path:
     groups = [sorted(folder.glob(pattern)) for pattern in _PATTERNS]
-    groups.append(sorted(file for file in folder.iterdir() if file.suffix in _OTHER_SUFFIXES))
+    groups.append(
+        sorted(file for file in folder.iterdir() if file.suffix.lower() in _OTHER_SUFFIXES)
+    )
     found = next(filter(None, groups), [])
     if not found:
         raise InputError("the folder holds no .safetensors, .pt, .pth, .ckpt or .bin file")
@@ -102,6 +104,8 @@ def _read(file: Path) -> tuple[list[Entry], str | None]:
     zipped = start.startswith(b"PK\x03\x04")
     if not zipped and not start.startswith(b"\x80"):  # how a pickle begins
         raise InputError(_NEITHER)
+    if file.suffix == ".safetensors":  # torch.load would go by the suffix
+        raise InputError("it was written by torch.save, not safetensors; rename it to end in .pt")
     return _read_state_dict(file, zipped)
 
 
@@ -148,6 +152,8 @@ def _load_failure(error: Exception) -> str:
     refused = re.search(r"GLOBAL (\S+)", str(error))
     if isinstance(error, pickle.UnpicklingError) and refused:
         return f"it holds a pickled {refused[1]}, which is not safe to load; {remedy}"
+    if "Unsupported operand" in str(error):
+        return "it is damaged, or its pickle_protocol is not torch.save's default"
     return _NEITHER
 
 

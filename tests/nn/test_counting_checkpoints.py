@@ -80,6 +80,14 @@ def test_a_training_checkpoint_counts_only_the_model(file, keys, section, parame
     assert (checkpoint.section, checkpoint.count.parameters) == (section, parameters)
 
 
+def test_files_that_torch_cannot_load_safely_say_why(file):
+    torch.save(mlp(3, 4).state_dict(), file, pickle_protocol=4)
+    with pytest.raises(InputError, match="pickle_protocol"):
+        count_checkpoint(file)
+    with pytest.raises(InputError, match="rename it"):
+        count_checkpoint(file.rename(file.with_suffix(".safetensors")))
+
+
 def test_a_folder_of_shards(tmp_path):
     state = mlp(3, 4, 2).state_dict()
     homes = {name: f"part-{name[0]}.safetensors" for name in state}
