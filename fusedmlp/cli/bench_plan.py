@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields
 
 from fusedmlp.errors import InputError
 from fusedmlp.latency import sweeps
-from fusedmlp.latency.cases import MODES, Case
+from fusedmlp.latency.cases import Case
+from fusedmlp.latency.records import MODES
 from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family
 from fusedmlp.shapes.parsing import parse_count, parse_counts, parse_shape
 from fusedmlp.shapes.shape import MAX_DEPTH, Shape, whole_number

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from fusedmlp.cli.bench_table import duration, network_label, rows_label, sweep_title, times
 from fusedmlp.cli.output import console
-from fusedmlp.latency.records import Result, Run
+from fusedmlp.latency.records import OURS, Result, Run
 from fusedmlp.latency.verdict import grouped, growth, median, rank, speed_ups, timed
 
 _COMPARED = ("fused", "eager")
@@ -31,7 +31,10 @@ def verdict(results: Sequence[Result]) -> Iterator[str]:
         if lines:
             yield sweep_title(sweep) + (f" ({mode}, {dtype}):" if mixed else ":")
             yield from lines
-    yield from _fused_against_eager(compared)
+    yield from _fused_against("eager", {"eager"}, results)
+    opponents = {result.implementation for result in timed(results)} - set(OURS)
+    if len(opponents) > 1:
+        yield from _fused_against("the fastest opponent", opponents, results)
 
 
 def _sweep_lines(sweep: str, results: Sequence[Result]) -> Iterator[str]:
@@ -65,13 +68,14 @@ def _growth(sweep: str, rivals: Sequence[Result]) -> str | None:
     return f"latency is {found.word} in {sweep} {span} (power {found.exponent:.2f})"
 
 
-def _fused_against_eager(results: Sequence[Result]) -> Iterator[str]:
-    ratios = {r: ratio for r, ratio in speed_ups(results).items() if r.implementation == "fused"}
+def _fused_against(name: str, opponents: set[str], results: Sequence[Result]) -> Iterator[str]:
+    everyone = speed_ups(results, opponents)
+    ratios = {r: ratio for r, ratio in everyone.items() if r.implementation == "fused"}
     if len(ratios) == 1:
-        yield f"Fused runs at {times(*ratios.values())} the speed of eager."
+        yield f"Fused runs at {times(*ratios.values())} the speed of {name}."
     elif ratios:
         typical = times(statistics.geometric_mean(ratios.values()))
-        yield f"Fused runs at {typical} the speed of eager (geometric mean)."
+        yield f"Fused runs at {typical} the speed of {name} (geometric mean)."
         for word, pick in (("Best", max), ("Worst", min)):
             result = pick(ratios, key=ratios.__getitem__)
             where = f"{network_label(result)} at {rows_label(result.rows)}"

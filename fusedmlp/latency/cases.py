@@ -6,7 +6,6 @@ from typing import Any
 from fusedmlp.latency.records import Result
 from fusedmlp.shapes.shape import Shape
 
-MODES = ("inference", "training")
 DEFAULT_SECONDS = 0.2  # of timed calls behind each result
 
 

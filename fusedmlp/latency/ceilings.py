@@ -6,8 +6,10 @@ from functools import partial
 
 import torch
 
+from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case, case_of, element_bytes
 from fusedmlp.latency.environment import resolve_dtype
+from fusedmlp.latency.memory import is_out_of_memory
 from fusedmlp.latency.records import Ceiling, Result
 from fusedmlp.latency.timing import Call, time_calls
 
@@ -19,6 +21,16 @@ _LONG_ENOUGH_US = 20_000
 
 
 def measure_ceiling(dtype: str, device: torch.device, seconds: float = DEFAULT_SECONDS) -> Ceiling:
+    try:
+        return _measure(dtype, device, seconds)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        needed = 2 * _COPY_BYTES[device.type] / 2**30
+        raise InputError(f"measuring the ceilings needs {needed:g} GiB free on {device}") from None
+
+
+def _measure(dtype: str, device: torch.device, seconds: float) -> Ceiling:
     generator = torch.Generator(device).manual_seed(0)
     # Random data: tensor cores run faster on zeros than they ever will on real work.
     draw = partial(torch.randn, generator=generator, device=device, dtype=resolve_dtype(dtype))

@@ -20,6 +20,7 @@ from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-bench"
 FORMAT_VERSION = 1
+MODES = ("inference", "training")
 OURS = ("fused", "fused-graph", "frozen")  # the other implementations are opponents
 OUT_OF_MEMORY = "out of memory"
 _LARGEST_FILE = 256 * 2**20
@@ -73,7 +74,7 @@ class Result:
     sizes: tuple[int, ...]
     parameters: int
     rows: int
-    mode: str  # "inference" or "training"
+    mode: str
     implementation: str
     path: str | None = None
     median_us: float | None = None
@@ -182,6 +183,7 @@ def _run(document: Any) -> Run:
             "upgrade fusedmlp"
         )
     run = _record(Run, document, "")
+    _one_of(("cpu", "cuda"), run.environment.device, "environment.device")
     for index, result in enumerate(run.results):
         try:
             _validate(result)
@@ -190,7 +192,15 @@ def _run(document: Any) -> Run:
     return run
 
 
+def _one_of(names: tuple[str, ...], given: str, where: str) -> None:
+    """Readers filter on these fields, and would pass over a misspelt one in silence."""
+    if given not in names:
+        raise InputError(f"{where} must be one of {', '.join(names)}, not {given!r:.40}")
+
+
 def _validate(result: Result) -> None:
+    _one_of(MODES, result.mode, "mode")
+    _one_of(("float32", "float16", "bfloat16"), result.dtype, "dtype")
     if result.parameters < result.shape.parameters:
         raise InputError(f"{result.shape} has more than {result.parameters:,} parameters")
     if result.rows == 0:

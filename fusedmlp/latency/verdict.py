@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,11 +29,13 @@ def median(result: Result) -> float:
     return result.median_us
 
 
-def speed_ups(results: Iterable[Result], over: str = "eager") -> dict[Result, float]:
-    """How many times faster each result is than the implementation `over` on the same case."""
-    measured = timed(results)
-    base = {case_of(result): median(result) for result in measured if result.implementation == over}
-    return {r: base[case_of(r)] / median(r) for r in measured if case_of(r) in base}
+def speed_ups(results: Iterable[Result], over: Container[str] = ("eager",)) -> dict[Result, float]:
+    """How many times faster each result is than the fastest of `over` on the same case."""
+    ratios = {}
+    for same_case in grouped(timed(results), case_of).values():
+        if bases := [median(result) for result in same_case if result.implementation in over]:
+            ratios.update({result: min(bases) / median(result) for result in same_case})
+    return ratios
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,14 @@ def test_growth_is_read_from_the_larger_sizes(power, word):
     ]
 
 
+def test_with_baselines_fused_is_also_held_against_the_fastest_opponent():
+    medians = {"fused": 10, "frozen": 2, "eager": 40, "compile": 20, "eager-graph": 5}
+    assert list(verdict([result(64, 4, us, name) for name, us in medians.items()])) == [
+        "Fused runs at 4.00× the speed of eager.",
+        "Fused runs at 0.50× the speed of the fastest opponent.",
+    ]
+
+
 def test_one_size_shows_no_growth():
     assert not list(verdict([result(64, 4, 10, sweep="depth")]))
 

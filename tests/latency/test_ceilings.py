@@ -5,9 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusedmlp.latency import ceilings
-from fusedmlp.latency.cases import MODES, Case
+from fusedmlp.latency.cases import Case
 from fusedmlp.latency.ceilings import least_bytes, least_flops, measure_ceiling, with_shares
-from fusedmlp.latency.records import Ceiling
+from fusedmlp.latency.records import MODES, Ceiling
 from fusedmlp.latency.timing import summarise
 from fusedmlp.latency.variants import eager
 from fusedmlp.latency.workload import build_workload

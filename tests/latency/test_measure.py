@@ -8,9 +8,10 @@ from torch import nn
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency import measure, memory
-from fusedmlp.latency.cases import MODES, Case, case_of
+from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.measure import heats, measure_cases, measure_shapes
 from fusedmlp.latency.memory import peak_bytes
+from fusedmlp.latency.records import MODES
 from fusedmlp.latency.sweeps import default_cases, real_cases
 from fusedmlp.latency.variants import Variant, eager, fused
 from fusedmlp.latency.workload import build_workload

@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch import nn
 
-from fusedmlp.latency.cases import MODES, Case
+from fusedmlp.latency.cases import Case
 from fusedmlp.latency.measure import measure_cases
 from fusedmlp.latency.opponents import BUILDERS, builders_for
+from fusedmlp.latency.records import MODES
 from fusedmlp.latency.variants import Variant, in_graph
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.shapes.shape import Shape

@@ -54,6 +54,7 @@ def test_notes_that_a_user_added_are_ignored(tmp_path):
         (lambda d: d.update(environment=None), "environment must be an object"),
         (lambda d: d.update(results={}), "results must be a list"),
         (lambda d: d["results"][1].pop("rows"), r"results\[1\].rows is missing"),
+        (lambda d: d["results"][0].update(mode="Inference"), "mode must be one of"),
         (lambda d: d["results"][0].update(rows=1.5), "rows must be a whole number"),
         (lambda d: d["results"][0].update(sizes=[2]), "at least the inputs and the outputs"),
         (lambda d: d["results"][0].update(median_us="12,5"), "median_us must be a number"),
