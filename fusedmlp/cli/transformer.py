@@ -28,7 +28,7 @@ def transformer(
     model: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL]",
+            metavar="MODEL",
             help="A published model such as gpt2-small or llama3-8b, or a Hugging Face "
             "config.json. Options change it. With no arguments, lists the published models.",
             show_default=False,
