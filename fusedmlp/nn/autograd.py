@@ -1,0 +1,92 @@
+"""The kernels as one differentiable step."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusedmlp.kernels import compat
+from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.layout import training_layout
+from fusedmlp.nn.plain import run_chain
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.program import Program
+
+Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@lru_cache(maxsize=256)
+def _shapes(chain: Chain) -> list[tuple[int, ...]]:
+    return [shape for layer in chain.layers for shape in layer.shapes]
+
+
+def unpack(chain: Chain, flat: Tensor) -> list[Tensor | None]:
+    """One entry per parameter from the kernels' flat gradient."""
+    order, shapes = training_layout(chain).gradients, _shapes(chain)
+    gradients: list[Tensor | None] = [None] * len(shapes)
+    parts = flat.split_with_sizes([size for _, size in order]) if order else ()
+    for (place, _), part in zip(order, parts, strict=True):
+        gradients[place] = part.view(shapes[place]) if len(shapes[place]) > 1 else part
+    return gradients
+
+
+def through_kernels(
+    chain: Chain, backward: Backward, tensors: Sequence[Tensor], dy: Tensor
+) -> list[Tensor | None]:
+    """Gradients of the input and then the parameters. `tensors` is (saved, x, *parameters)."""
+    saved, x, *parameters = tensors
+    dx, flat = backward(x, parameters, saved, dy)
+    return [dx if chain.input_gradient else None, *unpack(chain, flat)]
+
+
+def through_torch(chain: Chain, tensors: Sequence[Tensor], dy: Tensor) -> list[Tensor | None]:
+    """The same by running the chain again, which can be differentiated and batched."""
+    create_graph = torch.is_grad_enabled()
+    asked = (chain.input_gradient, *chain.wanted)
+    with torch.enable_grad():
+        # Each use gets an alias of its own, or a tied weight's gradient would be counted twice.
+        aliases = [
+            tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(wanted)
+            for tensor, wanted in zip(tensors[1:], asked, strict=True)
+        ]
+        y = run_chain(chain, aliases[0], aliases[1:])
+    inputs = [alias for alias, wanted in zip(aliases, asked, strict=True) if wanted]
+    found = iter(torch.autograd.grad(y, inputs, dy, create_graph=create_graph))
+    return [next(found) if wanted else None for wanted in asked]
+
+
+def _as_in_forward(chain: Chain, tensors: Sequence[Tensor], dy: Tensor) -> bool:
+    """`p.data = ...` between the passes changes what was saved, and autograd does not notice."""
+    _, x, *parameters = tensors
+    dtype, device = chain.parameter_dtype, dy.device
+    return (
+        (x.dtype, x.device, x.shape) == (chain.dtype, device, (*dy.shape[:-1], chain.sizes[0]))
+        and [parameter.shape for parameter in parameters] == _shapes(chain)
+        and all(each.dtype == dtype and each.device == device for each in parameters)
+    )
+
+
+class FusedChain(torch.autograd.Function):
+    """In the older style, as one with `setup_context` costs several times as much per call."""
+
+    @staticmethod
+    def forward(ctx: Any, program: "Program", x: Tensor, *parameters: Tensor) -> Tensor:
+        y, saved = program.forward(x, parameters)
+        ctx.program = program
+        ctx.save_for_backward(saved, x, *parameters)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        program, tensors = ctx.program, ctx.saved_tensors
+        if (
+            torch.is_grad_enabled()
+            or compat.observer()
+            or not compat.is_plain(dy)
+            or not _as_in_forward(program.chain, tensors, dy)
+        ):
+            return None, *through_torch(program.chain, tensors, dy)
+        return None, *through_kernels(program.chain, program.backward, tensors, dy)

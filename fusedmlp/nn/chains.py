@@ -1,0 +1,91 @@
+"""Finding the chains among a Sequential's modules. torch.compile traces all of this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fusedmlp.kernels import compat
+from fusedmlp.kernels.chain import IDENTITY, Activation
+from fusedmlp.nn.activations import describe
+
+# On a class: its forward runs its children as chains. On an instance, False switches that off.
+FUSED = "_fusedmlp_fused"
+DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
+
+
+@dataclass
+class Run:
+    """Linear layers in a row, each with at most one activation after it."""
+
+    modules: list[nn.Module]  # with the activations, and what was stepped over
+    linears: list[nn.Module]
+    activations: list[Activation]
+
+
+def role(module: Any) -> str | Activation | None:
+    """ "linear", "idle", "nested", an activation, or None for a module that must be called."""
+    kind = type(module)
+    found: str | Activation | None
+    if kind is nn.Linear:
+        found = "linear" if compat.owns_weight_and_bias(module) else None
+    elif kind is nn.Identity:
+        found = "idle"
+    elif kind in DROPOUTS:
+        found = "idle" if not module.training or module.p == 0 else None
+    elif kind is nn.Sequential:
+        found = "nested"
+    elif isinstance(module, nn.Sequential):
+        plain_call = kind.__call__ is nn.Module.__call__
+        found = "nested" if plain_call and is_fused(module) else None
+    else:
+        found = describe(module)
+    return None if found is None or compat.customised([module]) else found
+
+
+def is_fused(module: nn.Module) -> bool:
+    """A subclass that brings its own forward may call the fused one, but is not fused itself."""
+    return getattr(type(module).forward, FUSED, False) and module.__dict__.get(FUSED, True)
+
+
+def flatten(modules: Sequence[Any]) -> list[Any]:
+    flat = []
+    for module in modules:
+        flat += flatten(compat.children(module)) if role(module) == "nested" else [module]
+    return flat
+
+
+def find_steps(modules: Sequence[Any]) -> list[Any]:
+    """Runs, and between them the modules that have to be called."""
+    steps: list[Any] = []
+    run = None
+    for module in flatten(modules):
+        found = role(module)
+        if found == "linear":
+            if run is None:
+                run = Run([], [], [])
+                steps.append(run)
+            run.linears.append(module)
+            run.activations.append(IDENTITY)
+        elif run is not None and isinstance(found, Activation) and run.activations[-1].name == "identity":
+            run.activations[-1] = found
+        elif run is None or found != "idle":
+            run = None
+            steps.append(module)
+        if run is not None:
+            run.modules.append(module)
+    return steps
+
+
+def why_called(linear: nn.Module) -> str:
+    """Why a Linear is in no run."""
+    if isinstance(linear, nn.modules.lazy.LazyModuleMixin):
+        return "it is a lazy layer that has not run yet"
+    if nn.utils.parametrize.is_parametrized(linear):
+        return "it has a parametrization"
+    if type(linear) is not nn.Linear:
+        return f"it is a {type(linear).__name__}, a subclass of Linear"
+    if compat.customised([linear]):
+        return "it has hooks or a forward of its own"
+    return "its weight or bias is not a parameter"

@@ -1,0 +1,201 @@
+"""Comparing a compiled kernel with PyTorch, since Triton has miscompiled chains of products."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fusedmlp.kernels.chain import Activation, Chain
+from fusedmlp.nn.activations import apply
+from fusedmlp.nn.autograd import unpack
+from fusedmlp.nn.samples import Sample, integer_sample, random_sample
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.program import Program
+
+_EXACT_UP_TO = 256  # integers in bf16
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    message: str
+    slight: bool = False  # too imprecise, as opposed to wrong
+
+
+@dataclass(frozen=True)
+class _Result:
+    y: Tensor
+    dx: Tensor | None
+    gradients: list[Tensor]  # those asked for, one flat tensor per layer
+    z: Sequence[Tensor] = ()  # pre-activations
+    dz: Sequence[Tensor] = ()
+
+
+class PoisonedOutputs(TorchFunctionMode):
+    """Fresh buffers hold NaN. Recycled memory may hold the right answer from an earlier run."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.new_empty and result.is_floating_point():
+            result.fill_(math.nan)
+        return result
+
+
+def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> Mismatch | None:
+    """Exact integer data finds wrong results, and random data finds imprecise ones.
+
+    Call it through `isolated`. By default there are just enough rows for a program to meet a
+    second tile and a ragged one. Races need more rows, and repeats.
+    """
+    chain, device = program.chain, program.device
+    tilings = [program.configuration.forward, program.configuration.backward]
+    tile = max(tiling.rows for tiling in tilings if tiling)
+    on_gpu = device.kind == "gpu"
+    programs = None if rows else 1 + on_gpu
+    rows = rows or (max(4 * tile, 512) if on_gpu else max(tile, 64)) + 3
+
+    def run(sample: Sample) -> _Result | Mismatch:
+        first = _run_kernels(program, sample, programs)
+        for repeat in range(1, repeats):
+            if _difference(_run_kernels(program, sample, programs), first):
+                return Mismatch(f"run {repeat + 1} gave other bits than the first")
+        return first
+
+    if all(layer.activation.name in ("relu", "identity") for layer in chain.layers):
+        if mismatch := _check_integers(chain, integer_sample(chain, rows, device.tensors), run):
+            return mismatch
+    return _check_random(chain, random_sample(chain, rows, device.tensors), run)
+
+
+def _per_layer(chain: Chain, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+    grouped = []
+    for index, layer in enumerate(chain.layers):
+        own = gradients[chain.place(index) :][: 1 + layer.bias]
+        if layer.learns:
+            grouped.append(torch.cat([part.flatten() for part in own if part is not None]))
+    return grouped
+
+
+def _run_kernels(program: "Program", sample: Sample, programs: int | None) -> _Result:
+    chain = program.chain
+    with PoisonedOutputs():
+        y, saved = program.forward(sample.x, sample.parameters, remember=False)
+        if not chain.training:
+            return _Result(y, None, [])
+        dx, flat = program.backward(
+            sample.x, sample.parameters, saved, sample.dy, remember=False, programs=programs
+        )
+    return _Result(y, dx if chain.input_gradient else None, _per_layer(chain, unpack(chain, flat)))
+
+
+def _run_torch(chain: Chain, sample: Sample, dtype: torch.dtype) -> _Result:
+    x, *parameters = (
+        tensor.detach().to(dtype).requires_grad_(chain.training)
+        for tensor in (sample.x, *sample.parameters)
+    )
+    h, z, given = x, [], iter(parameters)
+    for layer in chain.layers:
+        z.append(F.linear(h, next(given), next(given) if layer.bias else None))
+        h = apply(layer.activation, z[-1])
+    if not chain.training:
+        return _Result(h, None, [], z)
+    dx, *rest = torch.autograd.grad(h, [x, *parameters, *z], sample.dy.to(dtype))
+    wanted = [g if asked else None for g, asked in zip(rest, chain.wanted, strict=False)]
+    return _Result(
+        h.detach(),
+        dx if chain.input_gradient else None,
+        _per_layer(chain, wanted),
+        [each.detach() for each in z],
+        [dx, *rest[len(parameters) :]],
+    )
+
+
+def _named(result: _Result) -> list[tuple[str, Tensor]]:
+    named = [("the output", result.y), ("the input's gradient", result.dx)]
+    named += [("a layer's gradient", gradient) for gradient in result.gradients]
+    return [(name, tensor) for name, tensor in named if tensor is not None]
+
+
+def _difference(result: _Result, expected: _Result) -> str | None:
+    for (name, got), (_, wanted) in zip(_named(result), _named(expected), strict=True):
+        if not torch.allclose(got, wanted.to(got.dtype), rtol=0, atol=0, equal_nan=True):
+            return name
+    return None
+
+
+def _only(sample: Sample, usable: Tensor) -> Sample:
+    """The same number of rows, with usable ones standing in for the rest."""
+    good = usable.nonzero()[:, 0]
+    chosen = good[torch.arange(len(usable), device=good.device) % len(good)]
+    return replace(sample, x=sample.x[chosen], dy=sample.dy[chosen])
+
+
+def _check_integers(
+    chain: Chain, sample: Sample, run: Callable[[Sample], _Result | Mismatch]
+) -> Mismatch | None:
+    truth = _run_torch(chain, sample, torch.float64)
+    largest = torch.stack([each.abs().amax(1) for each in (*truth.z, *truth.dz)]).amax(0)
+    if not (usable := largest <= _EXACT_UP_TO).any():
+        return None
+    if not usable.all():
+        sample = _only(sample, usable)
+        truth = _run_torch(chain, sample, torch.float64)
+    if isinstance(result := run(sample), Mismatch):
+        return result
+    name = _difference(result, truth)
+    return Mismatch(f"{name} is wrong on exact integer data") if name else None
+
+
+def _kink(activation: Activation) -> float | None:
+    """Where the value or the slope jumps."""
+    if activation.name == "softplus":
+        return activation.b / activation.a
+    return 0.0 if activation.name in ("relu", "leaky_relu", "elu") else None
+
+
+def _clear_of_kinks(chain: Chain, truth: _Result, eager: _Result) -> Tensor:
+    """Rows in which rounding cannot flip a unit. One flip outweighs all other error in a gradient."""
+    clear = torch.ones(len(truth.y), dtype=torch.bool, device=truth.y.device)
+    for layer, exact, rounded in zip(chain.layers, truth.z, eager.z, strict=True):
+        if (kink := _kink(layer.activation)) is not None:
+            noise = (rounded - exact).square().mean(1, keepdim=True).sqrt()
+            clear &= ((exact - kink).abs() >= 3 * (noise + noise.mean())).all(1)
+    return clear
+
+
+def _check_random(
+    chain: Chain, sample: Sample, run: Callable[[Sample], _Result | Mismatch]
+) -> Mismatch | None:
+    # cuBLAS is free to ignore the TF32 setting, so fp16, which keeps as many bits, stands for it.
+    dtype = torch.float16 if chain.tf32 else chain.dtype
+    truth, eager = _run_torch(chain, sample, torch.float64), _run_torch(chain, sample, dtype)
+    # Where most rows may flip, both sides have so many flips that they can be compared.
+    clear = _clear_of_kinks(chain, truth, eager)
+    if 0.1 < clear.float().mean() < 1:
+        sample = _only(sample, clear)
+        truth, eager = _run_torch(chain, sample, torch.float64), _run_torch(chain, sample, dtype)
+    if isinstance(result := run(sample), Mismatch):
+        return result
+
+    # Twice eager's error, and a floor for when that is small by luck. An fp32 sum loses more in
+    # order than cuBLAS may in a tree.
+    floor = torch.finfo(dtype).eps
+    if dtype == torch.float32:
+        floor *= 8 * max(1.0, math.sqrt(max(chain.sizes) / 256))
+    for (name, got), (_, theirs), (_, exact) in zip(*map(_named, (result, eager, truth)), strict=True):
+        # In one layer's gradient a few sums can dominate, which makes the ratio less steady.
+        slack = 2 if name == "a layer's gradient" else 1
+        size, error = float(exact.norm()), float((got - exact).norm())
+        allowed = slack * (2 * float((theirs - exact).norm()) + floor * size)
+        allowed += torch.finfo(got.dtype).smallest_normal * floor * math.sqrt(got.numel())
+        if math.isfinite(allowed) and not error <= allowed:
+            message = f"{name} is off by {error:.1e} on random data, where {allowed:.1e} is allowed"
+            return Mismatch(message, slight=error <= 16 * allowed)
+    return None

@@ -1,0 +1,122 @@
+"""`explain`: which path each chain of a model takes for an input, and why."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedmlp.kernels import compat
+from fusedmlp.nn import chains
+from fusedmlp.nn.backend import settings
+from fusedmlp.nn.fusing import require_module
+from fusedmlp.nn.reports import Note
+from fusedmlp.shapes.shape import Shape
+
+
+@dataclass(frozen=True)
+class ChainReport:
+    layers: tuple[str, ...]  # the names of its Linear layers, where the model has names for them
+    sizes: tuple[int, ...]
+    path: str  # "triton", "interpreter", "cpu-blocked" or "torch"
+    reason: str
+
+    def __str__(self) -> str:
+        shape = str(Shape(self.sizes)) if min(self.sizes) > 0 else "-".join(map(str, self.sizes))
+        ends = " to ".join(dict.fromkeys(self.layers[:1] + self.layers[-1:]))
+        where = f" (layer{'s' * (len(self.layers) > 1)} {ends})" if ends else ""
+        return f"{shape}{where}: {self.path}, {self.reason}"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    chains: tuple[ChainReport, ...]
+
+    @property
+    def path(self) -> str:
+        """Every path that was taken, joined by "+"."""
+        return "+".join(dict.fromkeys(chain.path for chain in self.chains)) or "torch"
+
+    def __repr__(self) -> str:
+        nothing = "No chain ran. Layers that your own code calls can use fusedmlp.functional.mlp."
+        return "\n".join(map(str, self.chains)) or nothing
+
+
+def explain(model: nn.Module, x: Any) -> Explanation:
+    """Run `model(x)` once, in the present grad mode, autocast state and backend, and report.
+
+    The model's buffers, the input and the random state are left as they were.
+    """
+    require_module(model)
+    notes: list[Note] = []
+    earlier, settings.recorder = settings.recorder, notes
+    try:
+        with _restored(model, x):
+            model(x)
+    finally:
+        settings.recorder = earlier
+
+    # By address as well, since a frozen model runs on aliases of its parameters.
+    names: dict[object, str] = {}
+    for name, module in model.named_modules():
+        names[module] = name
+        for key, parameter in module.named_parameters(recurse=False):
+            names.setdefault(_identity(parameter), name if key == "weight" else f"{name}.{key}".lstrip("."))
+    reports = [_report(note, names) for note in notes + _not_fused(model)]
+    return Explanation(tuple(dict.fromkeys(reports)))
+
+
+def _identity(layer: Any) -> object:
+    if isinstance(layer, nn.Module):
+        return layer
+    return ("address", layer.data_ptr()) if compat.is_plain(layer) and not layer.is_meta else id(layer)
+
+
+def _report(note: Note, names: dict[object, str]) -> ChainReport:
+    shapes = [
+        (each.out_features, each.in_features) if isinstance(each, nn.Linear) else tuple(each.shape)
+        for each in note.weights
+    ]
+    layers = tuple(names[key] for key in map(_identity, note.weights) if key in names)
+    sizes = (shapes[0][-1], *(shape[0] for shape in shapes))
+    return ChainReport(layers, sizes, note.path, note.reason)
+
+
+def _not_fused(model: nn.Module) -> list[Note]:
+    notes, covered = [], set[nn.Module]()
+    for module in model.modules():  # outer ones first
+        if not isinstance(module, nn.Sequential):
+            continue
+        own_forward = type(module).forward is not nn.Sequential.forward
+        reason = "it is not fused: call fusedmlp.fuse"
+        if own_forward and not getattr(type(module).forward, chains.FUSED, False):
+            reason = f"{type(module).__name__} has its own forward: see fuse's trust="
+        fused = chains.is_fused(module) or "_fusedmlp_schedule" in module.__dict__
+        for step in chains.find_steps(compat.children(module)):
+            if isinstance(step, chains.Run) and not covered.issuperset(step.linears):
+                covered.update(step.linears)
+                notes += [] if fused else [Note(step.linears, "torch", reason)]
+    return notes
+
+
+@contextlib.contextmanager
+def _restored(model: nn.Module, x: Any) -> Iterator[None]:
+    tensors = [each for each in (x, *model.buffers()) if compat.is_plain(each)]
+    copies = [each.detach().clone() for each in tensors]
+    places = {each.device for each in itertools.chain(tensors, model.parameters())}
+    try:
+        with torch.random.fork_rng([place.index for place in places if place.type == "cuda"]):
+            yield
+    finally:
+        for tensor, before in zip(tensors, copies, strict=True):
+            if not tensor.is_meta and not _same(tensor, before):
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.resize_(before.shape) if tensor.shape != before.shape else None
+                    tensor.copy_(before)
+
+
+def _same(tensor: Tensor, before: Tensor) -> bool:
+    return tensor.shape == before.shape and bool(((tensor == before) | (before != before)).all())

@@ -1,0 +1,126 @@
+"""`freeze`: a copy of a model that does inference and nothing else."""
+
+import copy
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedmlp.kernels import compat
+from fusedmlp.nn import planning
+from fusedmlp.nn.backend import settings
+from fusedmlp.nn.chains import is_fused
+from fusedmlp.nn.fusing import fuse_quietly, require_module
+from fusedmlp.nn.sequential import SCHEDULE, Schedule
+from fusedmlp.shapes.shape import whole_number
+
+_WARM_UP_CALLS = 3  # checks, races and cuBLAS's workspace must all be over before the capture
+
+
+def freeze(model: nn.Module, *, rows: int | None = None) -> nn.Module:
+    """An inference-only, fused copy whose weights are laid out once and not looked at again.
+
+    With `rows`, CUDA inputs of that many rows replay a CUDA graph. Others run as usual.
+    """
+    require_module(model)
+    if rows is not None:
+        rows = whole_number(rows, "rows")
+    # The copy outlives an inference_mode block that it may have been made in.
+    with torch.inference_mode(False):
+        return Frozen(copy.deepcopy(model), rows)
+
+
+@dataclass(frozen=True)
+class _Graph:
+    graph: torch.cuda.CUDAGraph
+    x: Tensor
+    y: Tensor
+    lock: threading.Lock
+
+
+class Frozen(compat.AwareOfMoves):
+    def __init__(self, model: nn.Module, rows: int | None) -> None:
+        super().__init__()
+        self.model, self.rows = model, rows
+        self.eval()
+        self.register_load_state_dict_post_hook(_pack_again)
+        self.moved()
+
+    def moved(self) -> None:
+        self._graphs: dict[object, _Graph] = {}
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(False).grad = None
+            if compat.is_plain(parameter) and not parameter.is_meta:
+                if not parameter.is_contiguous() or parameter.data_ptr() % 16:
+                    parameter.data = parameter.clone(memory_format=torch.contiguous_format)
+        fuse_quietly(self.model)
+        for module in self.model.modules():
+            if is_fused(module):
+                module.__dict__[SCHEDULE] = Schedule(module, frozen=True)
+        # One Module.__call__ is enough, and looking up a child module is slow.
+        self._call = (self.model if compat.customised([self.model]) else self.model.forward,)
+
+    def train(self, mode: bool = True) -> "Frozen":
+        """It stays in eval mode, also inside a model that trains."""
+        return super().train(False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_graphs": {}, "_call": ()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.moved()
+
+    def forward(self, x: Any, *others: Any, **options: Any) -> Any:
+        if others or options or type(x) is not Tensor:
+            return self._call[0](x, *others, **options)
+        if x.requires_grad:
+            x = x.detach()
+        if self.rows and x.is_cuda and self._replays(x):
+            return self._replay(x)
+        return self._call[0](x)
+
+    def _replays(self, x: Tensor) -> bool:
+        return (
+            not torch.compiler.is_compiling()
+            and x.shape[:-1].numel() == self.rows
+            and settings.recorder is None
+            and not compat.observer()
+            and not torch.cuda.is_current_stream_capturing()
+        )
+
+    def _replay(self, x: Tensor) -> Tensor:
+        # Each stream has its own graph, since the graph's buffers are used in stream order.
+        index = x.get_device()
+        state = (settings.now, planning.autocast_dtype("cuda"), compat.matmul_precision())
+        key = (x.shape, x.dtype, index, compat.current_stream(index), state)
+        if (captured := self._graphs.get(key)) is None:
+            captured = self._graphs[key] = self._capture(x)
+        with captured.lock:
+            captured.x.copy_(x)
+            captured.graph.replay()
+            return captured.y.clone()  # or the next call would overwrite it
+
+    def _capture(self, x: Tensor) -> _Graph:
+        dtype = planning.autocast_dtype("cuda")
+        # A cast that autocast has cached would be freed while the graph still reads it.
+        uncached = torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False)
+        with torch.cuda.device(x.device), torch.inference_mode(False), torch.no_grad(), uncached:
+            fixed = x.clone(memory_format=torch.contiguous_format)
+            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                for _ in range(_WARM_UP_CALLS):
+                    y = self._call[0](fixed)
+            torch.cuda.current_stream().wait_stream(side)
+            if not isinstance(y, Tensor):
+                raise TypeError(f"rows= needs a model that returns a tensor, not {type(y).__name__}")
+            with torch.cuda.graph(graph, stream=side):
+                y = self._call[0](fixed)
+        return _Graph(graph, fixed, y, threading.Lock())
+
+
+def _pack_again(frozen: Frozen, incompatible_keys: object) -> None:
+    frozen.moved()

@@ -1,0 +1,27 @@
+"""Running a check or a race in the middle of someone else's forward pass."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+from fusedmlp.kernels.devices import Device
+
+Result = TypeVar("Result")
+
+
+def isolated(device: Device, work: Callable[[], Result]) -> Result:
+    """Run `work` in a new thread, and wait for it.
+
+    Grad mode, autocast, dispatch modes and the saved-tensor hooks of activation checkpointing are
+    all per thread. So none of them affects the work, and none of them sees it.
+    """
+
+    def alone() -> Result:
+        # The caller may be autograd's own thread for this device, and it is waiting for us.
+        with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(device.index):
+            return work()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(alone).result()

@@ -1,0 +1,66 @@
+"""Generated weights and inputs for a chain. The caller's random state is never touched."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusedmlp.kernels.chain import Chain, Layer
+
+
+@dataclass(frozen=True)
+class Sample:
+    x: Tensor
+    parameters: Sequence[Tensor]
+    dy: Tensor
+
+
+def _sample(
+    chain: Chain, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], list[Tensor]]
+) -> Sample:
+    # Under autocast the values are rounded first, so that every path starts from the same ones.
+    def placed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(chain.dtype).to(device, dtype)
+
+    drawn = [tensor for layer in chain.layers for tensor in draw(layer)[: 1 + layer.bias]]
+    parameters = [placed(tensor, chain.parameter_dtype) for tensor in drawn]
+    return Sample(placed(x, chain.input_dtype), parameters, placed(dy, chain.dtype))
+
+
+def random_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0) -> Sample:
+    """He's scale: with PyTorch's default, a deep chain's output all but ignores its input."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    def draw(layer: Layer) -> list[Tensor]:
+        gain = 1 if layer.activation.name in ("identity", "tanh", "elu") else 2
+        weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs) ** 0.5
+        return [weight, 0.1 + 0.2 * normal(layer.outputs)]
+
+    # The gradient has a mean, so that sums over rows do not cancel down to their rounding errors.
+    x, dy = normal(rows, chain.sizes[0]), (1 + normal(rows, chain.sizes[-1])) / 2
+    return _sample(chain, device, x, dy, draw)
+
+
+def integer_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0) -> Sample:
+    """Sparse small integers, on which a ReLU chain is exact in any order of summation."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def between(least: int, most: int, *shape: int) -> Tensor:
+        return torch.randint(least, most + 1, shape, generator=generator, device="cpu").float()
+
+    def draw(layer: Layer) -> list[Tensor]:
+        weight = torch.zeros(layer.outputs, layer.inputs, dtype=torch.float32, device="cpu")
+        count = max(weight.shape)
+        # Every row and column is used. The first sign is fixed, or a narrow layer might be dead.
+        for sign in (between(1, 1, count), between(0, 3, count).clamp(max=1) * -2 + 1):
+            order = [torch.randperm(count, generator=generator, device="cpu") for _ in range(2)]
+            at = (order[0] % layer.outputs, order[1] % layer.inputs)
+            weight.index_put_(at, sign, accumulate=True)
+        return [weight, between(-1, 1, layer.outputs)]
+
+    x, dy = between(-3, 3, rows, chain.sizes[0]), between(-2, 2, rows, chain.sizes[-1])
+    return _sample(chain, device, x, dy, draw)

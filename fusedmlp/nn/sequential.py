@@ -1,0 +1,168 @@
+"""The forward pass of a fused Sequential."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedmlp.kernels import compat
+from fusedmlp.nn import chains, tracing
+from fusedmlp.nn.activations import WITH_CONSTANTS
+from fusedmlp.nn.backend import settings
+from fusedmlp.nn.chains import FUSED, Run, role
+from fusedmlp.nn.dispatch import Site
+from fusedmlp.nn.reports import note
+
+SCHEDULE = "_fusedmlp_schedule"
+_ORDINARY = (Tensor, nn.Parameter)
+
+
+class _LiveRun:
+    """Looks at its modules and their weights on every call: neither announces a change."""
+
+    def __init__(self, run: Run, schedule: "Schedule") -> None:
+        self._modules, self._linears = run.modules, run.linears
+        self._types = list(map(type, run.modules))
+        changeable = (*WITH_CONSTANTS, *chains.DROPOUTS)
+        self._roles = [(each, role(each)) for each in run.modules if isinstance(each, changeable)]
+        self._site = Site(run.activations)
+        self._outdated = schedule.outdated
+
+    def __call__(self, x: Any) -> Any:
+        if type(x) not in _ORDINARY:
+            return call_each(self._modules, x, "the input is no ordinary tensor")
+        modules = self._modules
+        try:
+            pairs = compat.weights_and_biases(self._linears)
+        except KeyError:
+            pairs = []
+        if (
+            pairs
+            and self._types == list(map(type, modules))
+            and not compat.customised(modules)
+            and not (self._roles and any(role(each) != was for each, was in self._roles))
+        ):
+            return self._site(x, pairs)
+        self._outdated.append(True)
+        return Schedule(nn.Sequential(*modules)).run(x)
+
+
+class _PackedRun:
+    def __init__(self, run: Run) -> None:
+        # Aliases, so that the memory stays valid whatever becomes of the parameters.
+        pairs = compat.weights_and_biases(run.linears)
+        self._pairs = [None if each is None else each.detach() for each in pairs]
+        self._modules, self._site = run.modules, Site(run.activations, frozen=True)
+
+    def __call__(self, x: Any) -> Any:
+        if type(x) not in _ORDINARY:
+            return call_each(self._modules, x, "the input is no ordinary tensor")
+        return self._site(x, self._pairs)
+
+
+class Schedule:
+    """A Sequential's steps, and what they were found from."""
+
+    def __init__(self, sequential: nn.Module, *, frozen: bool = False) -> None:
+        self.outdated: list[bool] = []
+        self._frozen, self._children = frozen, compat.children(sequential)
+        self._nested = [(each, compat.children(each)) for each in _nested(self._children)]
+        self._roles = [(each, role(each)) for each, _ in self._nested]
+        self.steps: list[Callable[[Any], Any]] = []
+        for step in chains.find_steps(self._children):
+            if isinstance(step, Run):
+                self.steps.append(_PackedRun(step) if frozen else _LiveRun(step, self))
+                continue
+            self.steps.append(_noted(step) if isinstance(step, nn.Linear) else step)
+            self._roles.append((step, role(step)))
+
+    def holds_for(self, sequential: nn.Module) -> bool:
+        if self._frozen:
+            return True
+        if self.outdated or self._children != compat.children(sequential):
+            return False
+        for module, was in self._roles:
+            if role(module) != was:
+                return False
+        return not self._nested or all(compat.children(each) == was for each, was in self._nested)
+
+    def run(self, x: Any) -> Any:
+        for step in self.steps:
+            x = step(x)
+        return x
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # a copy finds its own steps
+
+
+def _nested(modules: list[Any]) -> list[Any]:
+    found = [each for each in modules if role(each) == "nested"]
+    return found + [inner for each in found for inner in _nested(compat.children(each))]
+
+
+def _noted(linear: nn.Module) -> Callable[[Any], Any]:
+    def call(x: Any) -> Any:
+        if settings.recorder is not None or settings.now.strict:
+            note([linear], "torch", chains.why_called(linear))
+        return linear(x)
+
+    return call
+
+
+def call_each(modules: list[Any], x: Any, reason: str) -> Any:
+    """nn.Sequential's own loop."""
+    # A tracer is after the plain chain, so strict mode has nothing to object to.
+    excused = not isinstance(x, Tensor) or torch.jit.is_tracing()
+    for module in modules:
+        if isinstance(module, nn.Linear):
+            note([module], "torch", reason, excused=excused)
+        x = module(x)
+    return x
+
+
+def run(sequential: nn.Module, x: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return tracing.run_sequential(sequential, x)
+    own = sequential.__dict__
+    if FUSED in own:
+        for module in compat.children(sequential):
+            x = module(x)
+        return x
+    if settings.now.name == "torch":
+        return call_each(compat.children(sequential), x, "the backend is 'torch'")
+    if reason := compat.observer() or (compat.has_global_hooks() and "global hooks are set"):
+        return call_each(compat.children(sequential), x, reason)
+    schedule = own.get(SCHEDULE)
+    if not (schedule and schedule.holds_for(sequential)):
+        schedule = own[SCHEDULE] = Schedule(sequential)
+    for step in schedule.steps:
+        x = step(x)
+    return x
+
+
+def _marked(forward: compat.Function) -> compat.Function:
+    setattr(forward, FUSED, True)
+    return forward
+
+
+# TorchScript compiles only the loops of these two, and reads no annotation but a tensor's.
+
+
+@_marked
+def forward(self, input):  # type: ignore[no-untyped-def]
+    if not torch.jit.is_scripting():
+        return run(self, input)
+    for module in self:
+        input = module(input)
+    return input
+
+
+@_marked
+def forward_of_x(self, x):  # type: ignore[no-untyped-def]
+    """For trusted subclasses that call their argument `x`."""
+    if not torch.jit.is_scripting():
+        return run(self, x)
+    for module in self:
+        x = module(x)
+    return x

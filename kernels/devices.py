@@ -1,0 +1,47 @@
+"""The facts about a device that planning needs."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+import torch
+
+# Shared memory that one program may use, by architecture.
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    architecture: int  # 90 for sm_90
+    multiprocessors: int
+    shared_memory: int
+    # An absent device takes CPU tensors and launches nothing: it is for the compiler and for
+    # timing the host.
+    kind: Literal["gpu", "interpreter", "absent"]
+    index: int = -1
+
+    @property
+    def tensors(self) -> torch.device:
+        return torch.device("cuda", self.index) if self.kind == "gpu" else torch.device("cpu")
+
+
+@cache
+def gpu(index: int) -> Device:
+    facts = torch.cuda.get_device_properties(index)
+    return Device(
+        facts.name,
+        facts.major * 10 + facts.minor,
+        facts.multi_processor_count,
+        facts.shared_memory_per_block_optin,
+        "gpu",
+        index,
+    )
+
+
+def absent(architecture: int) -> Device:
+    return Device(f"sm_{architecture}", architecture, 1, SHARED_KB[architecture] * 1024, "absent")
+
+
+# It gets an H100's configurations.
+INTERPRETER = replace(absent(90), name="Triton's interpreter", kind="interpreter")

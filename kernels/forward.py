@@ -1,0 +1,144 @@
+"""The forward kernel: one program takes a tile of rows through a whole chain.
+
+A hidden layer is a tuple of column tiles. What passes from layer to layer is the fp32
+accumulator and not the activation: carried through a loop, an activation would make a round
+trip through shared memory on every turn.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+
+from fusedmlp.kernels.activations import activate, keep
+from fusedmlp.kernels.chain import Activation
+from fusedmlp.kernels.layout import Stage
+from fusedmlp.kernels.tiles import (
+    clip,
+    dot,
+    load_rows,
+    load_weight,
+    parameters_of,
+    row_tile,
+    start_from_bias,
+    store_rows,
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    size: int
+    activation: Activation
+    saved: int  # as in Step
+    pitch: int
+
+
+@dataclass(frozen=True)
+class Forward:
+    stages: tuple[Stage, ...]
+    output: Output
+
+
+@triton.jit
+def first_layer(x_ptr, inside, w_ptr, b_ptr, first, STEP: tl.constexpr, FORM: tl.constexpr):
+    """Accumulators for the units from `first` on, from an input that is read in chunks."""
+    CHUNK: tl.constexpr = STEP.input_tiles[0][1]
+    z = ()
+    for j in tl.static_range(len(STEP.output_tiles)):
+        z += (start_from_bias(b_ptr, first + STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM),)
+    for source in range(0, STEP.inputs, CHUNK):
+        x = load_rows(x_ptr, inside, source, CHUNK, STEP.inputs, STEP.inputs).to(FORM.dtype)
+        summed = ()
+        for j in tl.static_range(len(z)):
+            unit = first + STEP.output_tiles[j][0]
+            weight = load_weight(w_ptr, unit, source, z[j].shape[1], CHUNK, STEP, FORM)
+            summed += (dot(x, tl.trans(weight), z[j], FORM),)
+        z = summed
+    return z
+
+
+@triton.jit
+def activate_tiles(z, saved_ptr, column, at, STEP: tl.constexpr, FORM: tl.constexpr):
+    """A step's input from the accumulators before it, stored on the way if training needs it."""
+    ACTIVATION: tl.constexpr = STEP.before
+    rows, start, inside = at
+    h = ()
+    for i in tl.static_range(len(z)):
+        kept = keep(clip(z[i], STEP.input_tiles[i][0], STEP.inputs), ACTIVATION, FORM)
+        if STEP.saved >= 0:
+            tile_ptr = saved_ptr + tl.multiple_of(rows * (STEP.saved + column) + start * STEP.pitch, 16)
+            store_rows(tile_ptr, kept, inside, STEP.input_tiles[i][0], STEP.pitch, STEP.pitch)
+        h += (activate(kept, ACTIVATION, FORM),)
+    return h
+
+
+@triton.jit
+def linear(h, w_ptr, b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr):
+    z = start_from_bias(b_ptr, first, WIDTH, STEP, FORM)
+    for i in tl.static_range(len(h)):
+        weight = load_weight(w_ptr, first, STEP.input_tiles[i][0], WIDTH, h[i].shape[1], STEP, FORM)
+        z = dot(h[i], tl.trans(weight), z, FORM)
+    return z
+
+
+@triton.jit
+def hidden_layer(z, pointers, turn, at, STAGE: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
+    STEP: tl.constexpr = STAGE.steps[INDEX]
+    w_ptr, b_ptr = parameters_of(pointers[0], pointers[1], turn, STAGE, INDEX, FORM)
+    h = activate_tiles(z, pointers[2], turn * STAGE.saved_stride, at, STEP, FORM)
+    z = ()
+    for j in tl.static_range(len(STEP.output_tiles)):
+        z += (linear(h, w_ptr, b_ptr, STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM),)
+    return z
+
+
+@triton.jit
+def hidden_stage(z, pointers, at, PLAN: tl.constexpr, S: tl.constexpr, FORM: tl.constexpr):
+    STAGE: tl.constexpr = PLAN.stages[S]
+    if STAGE.turns == 1:
+        z = hidden_layer(z, pointers, 0, at, STAGE, 0, FORM)
+    else:
+        # A row count has no sign bit. The term keeps ptxas from unrolling the loop again.
+        for turn in range(STAGE.turns + (at[0] >> 63).to(tl.int32)):
+            for i in tl.static_range(len(STAGE.steps)):
+                z = hidden_layer(z, pointers, turn, at, STAGE, i, FORM)
+    return z
+
+
+@triton.jit
+def store_output(z, y_ptr, saved_ptr, first, at, OUTPUT: tl.constexpr, FORM: tl.constexpr):
+    ACTIVATION: tl.constexpr = OUTPUT.activation
+    rows, start, inside = at
+    kept = keep(z, ACTIVATION, FORM)
+    if OUTPUT.saved >= 0:
+        tile_ptr = saved_ptr + rows * OUTPUT.saved + start * OUTPUT.pitch
+        store_rows(tile_ptr, kept, inside, first, OUTPUT.pitch, OUTPUT.pitch)
+    y = activate(kept, ACTIVATION, FORM)
+    store_rows(y_ptr + start * OUTPUT.size, y, inside, first, OUTPUT.size, OUTPUT.size)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def forward_kernel(
+    x_ptr, y_ptr, saved_ptr, table_ptr, parameters, rows: tl.int64,
+    PLAN: tl.constexpr, FORM: tl.constexpr,
+):
+    FIRST: tl.constexpr = PLAN.stages[0].steps[0]
+    LAST: tl.constexpr = PLAN.stages[len(PLAN.stages) - 1].steps[0]
+    OUTPUT: tl.constexpr = PLAN.output
+    CHUNK: tl.constexpr = LAST.output_tiles[0][1]
+    start, inside = row_tile(tl.program_id(0), rows, FORM)
+    at = (rows, start, inside)
+    x_ptr += start * FIRST.inputs
+    w_ptr, b_ptr = parameters[LAST.place], parameters[LAST.place + LAST.bias]
+
+    if len(PLAN.stages) > 1:
+        z = first_layer(x_ptr, inside, parameters[0], parameters[FIRST.bias], 0, FIRST, FORM)
+        for s in tl.static_range(1, len(PLAN.stages) - 1):
+            z = hidden_stage(z, (parameters, table_ptr, saved_ptr), at, PLAN, s, FORM)
+        h = activate_tiles(z, saved_ptr, 0, at, LAST, FORM)
+    for first in range(0, OUTPUT.size, CHUNK):
+        if len(PLAN.stages) > 1:
+            y = linear(h, w_ptr, b_ptr, first, CHUNK, LAST, FORM)
+        else:
+            y = first_layer(x_ptr, inside, w_ptr, b_ptr, first, LAST, FORM)[0]
+        store_output(y, y_ptr, saved_ptr, first, at, OUTPUT, FORM)

@@ -1,0 +1,84 @@
+"""One specialisation of a kernel: compiled once, then launched with plain addresses.
+
+Triton's own call inspects every argument on every launch, which costs more than a small network
+does. Here the signature is stated once, so the compile tests also build exactly what runs.
+"""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+import triton.language as tl
+
+from fusedmlp.kernels import compat
+from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.configurations import Tiling
+from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.layout import Form
+
+# In a signature, a dtype is a 16-byte aligned pointer, and this is any 64-bit integer: it is too
+# large for 32 bits and odd, so Triton assumes nothing about it.
+INTEGER = 2**40 + 1
+
+_TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
+
+def form_of(chain: Chain, tiling: Tiling, split_fp32: bool) -> Form:
+    precision = "tf32" if chain.tf32 else "tf32x3" if split_fp32 else "ieee"
+    dtypes = _TRITON_DTYPES[chain.dtype], _TRITON_DTYPES[chain.parameter_dtype]
+    return Form(tiling.rows, *dtypes, precision)
+
+
+@dataclass
+class Launch:
+    kernel: Any
+    signature: tuple[Any, ...]
+    constants: tuple[Any, ...]
+    warps: int
+    stages: int
+
+    def compile(self) -> Any:
+        arguments = _map(lambda dtype, _: compat.aligned_pointer(dtype), *[self.signature] * 2)
+        return self.kernel.warmup(
+            *arguments, *self.constants, grid=(1,), num_warps=self.warps, num_stages=self.stages
+        )
+
+    def load(self, device: Device) -> None:
+        """Raises whatever keeps it from compiling or from fitting on the current device."""
+        self._handles: tuple[object, ...] = ()
+        self._run: Callable[..., None]
+        if device.kind == "gpu":
+            self._run, self._handles = compat.load(self.compile())
+        elif device.kind == "interpreter":
+            self._run = self._interpret
+        else:
+            self._run = lambda *arguments: None
+
+    def __call__(self, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
+        self._run(x, y, z, stream, *self._handles, *arguments, *self.constants)
+
+    def _interpret(self, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
+        tensors = _map(_tensor_at, self.signature, arguments)
+        with compat.quick_interpreter(), numpy.errstate(all="ignore"):
+            self.kernel[x, y, z](
+                *tensors, *self.constants, num_warps=self.warps, num_stages=self.stages
+            )
+
+
+def _map(pointer: Callable[[torch.dtype, Any], Any], signature: Any, values: Any) -> Any:
+    """`values`, with `pointer` applied wherever the signature has one."""
+    if isinstance(signature, tuple):
+        return tuple(_map(pointer, *pair) for pair in zip(signature, values, strict=False))
+    return pointer(signature, values) if isinstance(signature, torch.dtype) else values
+
+
+def _tensor_at(dtype: torch.dtype, address: int) -> torch.Tensor:
+    """The interpreter takes only a tensor's address and dtype, so one element will do."""
+    if address % 16:
+        raise ValueError("a kernel was given an address that is not 16-byte aligned")
+    if not address:  # an empty buffer, which no kernel touches
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)

@@ -1,0 +1,126 @@
+"""Loading, storing and multiplying tiles. `FORM` is a `layout.Form` throughout."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def row_tile(tile, rows, FORM: tl.constexpr):
+    """A tile's first row, in 64 bits before anything multiplies it, and which of its rows exist."""
+    start = tl.cast(tile, tl.int64) * FORM.rows
+    left = tl.minimum(rows - start, FORM.rows).to(tl.int32)
+    return start, tl.arange(0, FORM.rows)[:, None] < left
+
+
+@triton.jit
+def load_rows(ptr, inside, first, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PITCH: tl.constexpr):
+    """WIDTH columns from `first` on, of rows that lie PITCH apart and end after COLUMNS."""
+    column = first + tl.arange(0, WIDTH)[None, :]
+    at = tl.arange(0, inside.shape[0])[:, None] * PITCH + column
+    return tl.load(ptr + at, mask=inside & (column < COLUMNS), other=0.0)
+
+
+@triton.jit
+def store_rows(ptr, tile, inside, first, COLUMNS: tl.constexpr, PITCH: tl.constexpr):
+    column = first + tl.arange(0, tile.shape[1])[None, :]
+    at = tl.arange(0, tile.shape[0])[:, None] * PITCH + column
+    tl.store(ptr + at, tile, mask=inside & (column < COLUMNS))
+
+
+@triton.jit
+def clip(tile, first, COLUMNS: tl.constexpr):
+    """Zero the padding, where Inf times a padded weight has left NaN."""
+    if tl.constexpr(COLUMNS) % tile.shape[1] != 0:
+        tile = tl.where(first + tl.arange(0, tile.shape[1])[None, :] < COLUMNS, tile, 0.0)
+    return tile
+
+
+@triton.jit
+def parameters_of(parameters, table_ptr, turn, STAGE: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
+    """Pointers to a step's weight and bias; without a bias, the weight's twice."""
+    STEP: tl.constexpr = STAGE.steps[INDEX]
+    if STAGE.turns == 1:
+        return parameters[STEP.place], parameters[STEP.place + STEP.bias]
+    else:
+        entry_ptr = table_ptr + STEP.place + turn * STAGE.place_stride
+        POINTER: tl.constexpr = tl.pointer_type(FORM.parameter_dtype)
+        w_ptr = tl.multiple_of(tl.load(entry_ptr).to(POINTER), 16)
+        b_ptr = tl.multiple_of(tl.load(entry_ptr + STEP.bias).to(POINTER), 16)
+        return w_ptr, b_ptr
+
+
+@triton.jit
+def load_weight(
+    w_ptr, first_out, first_in, OUT: tl.constexpr, IN: tl.constexpr,
+    STEP: tl.constexpr, FORM: tl.constexpr,
+):
+    """An [OUT, IN] block of a Linear's weight."""
+    unit = first_out + tl.arange(0, OUT)[:, None]
+    source = first_in + tl.arange(0, IN)[None, :]
+    at = w_ptr + unit * STEP.inputs + source
+    if tl.constexpr(STEP.outputs) % OUT == 0 and tl.constexpr(STEP.inputs) % IN == 0:
+        block = tl.load(at)
+    else:
+        block = tl.load(at, mask=(unit < STEP.outputs) & (source < STEP.inputs), other=0.0)
+    return block.to(FORM.dtype)
+
+
+@triton.jit
+def start_from_bias(b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr):
+    """An accumulator for WIDTH of a layer's units."""
+    if STEP.bias:
+        unit = first + tl.arange(0, WIDTH)
+        if tl.constexpr(STEP.outputs) % WIDTH == 0:
+            bias = tl.load(b_ptr + unit)
+        else:
+            bias = tl.load(b_ptr + unit, mask=unit < STEP.outputs, other=0.0)
+        bias = bias.to(FORM.dtype).to(tl.float32)
+        return tl.broadcast_to(bias[None, :], (FORM.rows, WIDTH))
+    else:
+        return tl.full((FORM.rows, WIDTH), 0.0, tl.float32)
+
+
+@triton.jit
+def round_to_tf32(x):
+    """Tensor cores would cut the low bits off, and that bias adds up from layer to layer."""
+    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # a NaN's bits may carry over
+
+
+@triton.jit
+def dot(a, b, total, FORM: tl.constexpr):
+    if FORM.precision == "tf32":
+        a, b = round_to_tf32(a), round_to_tf32(b)
+    return tl.dot(a, b, total, input_precision=FORM.precision)
+
+
+@triton.jit
+def column_sums_zero(WIDTH: tl.constexpr, FORM: tl.constexpr):
+    if FORM.dtype.primitive_bitwidth == 16:
+        return tl.full((WIDTH, 16), 0.0, tl.float32)
+    else:
+        return tl.full((WIDTH, 1), 0.0, tl.float32)
+
+
+@triton.jit
+def add_column_sums(total, tile, FORM: tl.constexpr):
+    """In half precision a product with ones is far cheaper than a sum across rows."""
+    if FORM.dtype.primitive_bitwidth == 16:
+        return tl.dot(tl.trans(tile), tl.full((FORM.rows, 16), 1.0, tl.float32).to(FORM.dtype), total)
+    else:
+        return total + tl.sum(tile, 0)[:, None]
+
+
+@triton.jit
+def store_column_sums(ptr, total, first, columns):
+    unit = first + tl.arange(0, total.shape[0])[:, None]
+    copy = tl.arange(0, total.shape[1])[None, :]
+    tl.store(ptr + unit + copy, total, mask=(unit < columns) & (copy == 0))
+
+
+@triton.jit
+def store_weight_gradient(ptr, block, first_out, first_in, STEP: tl.constexpr):
+    unit = first_out + tl.arange(0, block.shape[0])[:, None]
+    source = first_in + tl.arange(0, block.shape[1])[None, :]
+    inside = (unit < STEP.outputs) & (source < STEP.inputs)
+    tl.store(ptr + unit * STEP.inputs + source, block, mask=inside)
