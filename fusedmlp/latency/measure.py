@@ -14,7 +14,7 @@ from fusedmlp.latency.cases import DEFAULT_SECONDS, Case
 from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory, peak_bytes, require_host_memory
 from fusedmlp.latency.opponents import BUILDERS
-from fusedmlp.latency.records import OUT_OF_MEMORY, Result
+from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result
 from fusedmlp.latency.timing import Call, time_calls
 from fusedmlp.latency.variants import Builder, NotApplicable, Variant
 from fusedmlp.latency.workload import Workload, build_workload
@@ -162,7 +162,7 @@ def rotating(variant: Variant) -> Call:
 def _describe(error: Exception) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")[:200]
     if isinstance(error, NotApplicable):
-        return f"not applicable: {error}"
+        return f"{NOT_APPLICABLE}: {error}"
     if isinstance(error, MemoryError) and first_line:
         return f"{OUT_OF_MEMORY}: {first_line}"
     if is_out_of_memory(error):

@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 MODES = ("inference", "training")
 OURS = ("fused", "fused-graph", "frozen")  # the other implementations are opponents
 OUT_OF_MEMORY = "out of memory"
+NOT_APPLICABLE = "not applicable"
 _LARGEST_FILE = 256 * 2**20
 
 _Record = TypeVar("_Record")

@@ -53,12 +53,9 @@ def fused(workload: Workload) -> Variant:
 
 
 def frozen(workload: Workload) -> Variant:
-    model = fusedmlp.fuse(workload.copy_of_model())
-    path = path_of(model, workload)
     replayed = workload.device.type == "cuda"
-    with workload.autocast():
-        model = fusedmlp.freeze(model, rows=workload.case.rows if replayed else None)
-    return Variant(path, workload.steps(model, ()), own_memory=replayed)
+    model = fusedmlp.freeze(workload.model, rows=workload.case.rows if replayed else None)
+    return Variant(path_of(model, workload), workload.steps(model, ()), own_memory=replayed)
 
 
 def in_graph(build: Builder) -> Builder:

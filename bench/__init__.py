@@ -1,0 +1,1 @@
+"""Benchmarks that run from the checkout. docs/performance.md lists their commands."""

@@ -1,0 +1,174 @@
+"""Tables and a plot from a GPU report's records: `python -m bench.headline FOLDER`."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from bench.journal import read_journal
+from bench.stages import STAGES
+from bench.targets import GPU_TARGETS, HOST_TARGETS, judge, markdown_table, targets_table
+from fusedmlp.cli.bench_plot import LINE_INCHES, finish, speed_up_panel
+from fusedmlp.cli.bench_table import duration, network_label, times
+from fusedmlp.cli.bench_verdict import verdict
+from fusedmlp.errors import InputError
+from fusedmlp.files import write_atomically
+from fusedmlp.latency.cases import case_of
+from fusedmlp.latency.records import OURS, Result, Run, read_run
+from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
+
+_START, _END = "<!-- headline -->", "<!-- /headline -->"
+_PLOT = "headline.png"
+_CASE_COLUMNS = ("Network", "Rows", "Dtype", "Mode")
+# The real networks in the headline: the worst and the best few against eager.
+_EXTREMES = 2
+
+
+def _runs(folder: Path) -> dict[str, Run]:
+    files = {name: folder / f"{name}.json" for name in STAGES}
+    return {name: read_run(file) for name, file in files.items() if file.exists()}
+
+
+def _results(runs: dict[str, Run], *names: str) -> list[Result]:
+    return [result for name in names if name in runs for result in runs[name].results]
+
+
+def headline_results(runs: dict[str, Run]) -> list[Result]:
+    """The targets' cases, then the real networks where fusing did worst and best."""
+    real = _results(runs, "real")
+    ratios = {r: ratio for r, ratio in speed_ups(real).items() if r.implementation == "fused"}
+    ordered = [case_of(result) for result in sorted(ratios, key=ratios.__getitem__)]
+    extremes = dict.fromkeys(ordered[:_EXTREMES] + ordered[-_EXTREMES:])
+    by_case = grouped(real, case_of)
+    return _results(runs, "targets") + [result for case in extremes for result in by_case[case]]
+
+
+def _case_cells(result: Result) -> list[str]:
+    return [network_label(result), f"{result.rows:,}", result.dtype, result.mode]
+
+
+def headline_table(results: Sequence[Result]) -> str:
+    rows = []
+    for same_case in grouped(results, case_of).values():
+        own = next((r for r in same_case if r.implementation == "fused"), None)
+        rivals = {r.implementation: r for r in timed(same_case) if r.implementation not in OURS}
+        if own is None:
+            continue
+        cells = [own.error or duration(median(own)), own.path or "", "", ""]
+        if not own.error and "eager" in rivals:
+            best = min(rivals.values(), key=median)
+            cells[2] = _ratio(rivals["eager"], own)
+            cells[3] = f"{_ratio(best, own)} ({best.implementation})" if len(rivals) > 1 else ""
+        rows.append([*_case_cells(own), *cells])
+    heading = [*_CASE_COLUMNS, "Fused", "Path", "Against eager", "Against the best opponent"]
+    return markdown_table(heading, rows)
+
+
+def _ratio(rival: Result, own: Result) -> str:
+    ratio = median(rival) / median(own)
+    return f"**{times(ratio)}**" if ratio < 1 else times(ratio)
+
+
+def _sweep_table(results: Sequence[Result]) -> str:
+    def spent(result: Result) -> float:
+        return result.device_us or median(result)
+
+    rows = []
+    for same_case in grouped(results, case_of).values():
+        tried = [result for result in same_case if result.configuration]
+        # A configuration that fails its first-use check is timed on PyTorch's path instead.
+        ran = [result for result in timed(tried) if "triton" in str(result.path)]
+        chosen = [r for r in timed(same_case) if r.implementation in OURS and not r.configuration]
+        best = min(ran, key=spent, default=None)
+        rows.append(
+            [
+                *_case_cells(same_case[0]),
+                f"{len(ran)} of {len(tried)}",
+                f"{best.configuration}: {duration(spent(best))}" if best else "",
+                duration(spent(chosen[0])) if chosen else "",
+            ]
+        )
+    return markdown_table([*_CASE_COLUMNS, "Ran", "Fastest configuration", "Chosen by auto"], rows)
+
+
+def write_summary(folder: Path) -> str:
+    """Write summary.md and the plot from what the folder holds so far, and return the text."""
+    journal, runs = read_journal(folder), _runs(folder)
+    title = "Rehearsal on the CPU: no GPU figures" if journal.rehearsal else "GPU report"
+    stages = [[name, e.status, f"{e.seconds:.0f} s"] for name, e in journal.stages.items()]
+    judged = [] if journal.rehearsal else _results(runs, "targets", "real", "host")
+    outcomes = [(target, judge(target, judged)) for target in (*GPU_TARGETS, *HOST_TARGETS)]
+    parts = [f"# {title}", f"{journal.machine}, source {journal.source}."]
+    parts += [markdown_table(["Stage", "Status", "Time"], stages)]
+    parts += ["## Targets", targets_table(outcomes)]
+    if "host" in runs:
+        parts += [f"Host time: {runs['host'].environment.describe_hardware()}."]
+    if "targets" in runs:
+        parts += ["## Headline", _headline(folder, runs, _PLOT)]
+    if lines := list(verdict(_results(runs, "family"))):
+        parts += ["## Wide against deep", "\n".join(["```", *lines, "```"])]
+    if "sweep" in runs:
+        parts += ["## Configurations", _sweep_table(runs["sweep"].results)]
+    if failed := [result for result in _results(runs, *runs) if result.error]:
+        rows = [
+            [*_case_cells(r), r.configuration or r.implementation, str(r.error)] for r in failed
+        ]
+        parts += ["## Not timed", markdown_table([*_CASE_COLUMNS, "Implementation", "Why"], rows)]
+    text = "\n\n".join(parts) + "\n"
+    write_atomically(folder / "summary.md", text.encode())
+    return text
+
+
+def _headline(folder: Path, runs: dict[str, Run], link: str) -> str:
+    results, environment = headline_results(runs), runs["targets"].environment
+    conditions = (
+        f"{environment.describe_hardware()}; {environment.describe_software()}. "
+        "Median wall time per call, and how many times faster that is. Losses are bold."
+    )
+    parts = [headline_table(results), conditions]
+    if speed_ups(results):
+        height = 2 + 1.5 * LINE_INCHES * len(grouped(results, case_of))
+        figure = Figure(figsize=(10, height), layout="constrained")
+        speed_up_panel(figure.subplots(), results)
+        write_atomically(folder / _PLOT, finish(figure, environment))
+        parts.append(f"![Speed of each implementation against eager]({link})")
+    return "\n\n".join(parts)
+
+
+def update_readme(folder: Path, readme: Path) -> None:
+    runs = _runs(folder)
+    if "targets" not in runs or runs["targets"].environment.device != "cuda":
+        raise InputError(f"{folder} holds no targets measured on a GPU")
+    text = readme.read_text(encoding="utf-8")
+    marked = re.search(f"{_START}.*?{_END}", text, re.DOTALL)
+    if not marked:
+        raise InputError(f"{readme} needs the lines {_START} and {_END} where the table goes")
+    link = Path(os.path.relpath(folder / _PLOT, readme.parent)).as_posix()
+    section = f"{_START}\n{_headline(folder, runs, link)}\n{_END}"
+    write_atomically(readme, (text[: marked.start()] + section + text[marked.end() :]).encode())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.headline", description=__doc__)
+    parser.add_argument("folder", type=Path, help="a folder that `make gpu-report` wrote")
+    parser.add_argument(
+        "--readme", type=Path, help=f"put the headline in this file, between {_START} and {_END}"
+    )
+    options = parser.parse_args(arguments)
+    try:
+        summary = write_summary(options.folder)
+        if options.readme:
+            update_readme(options.folder, options.readme)
+    except (InputError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(summary, end="")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""Host time of a fused inference call with the launch left out: `python -m bench.host_time`.
+
+At small batches this, not the kernel, is the latency. It needs no GPU.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import torch
+from fusedmlp.nn.tuning import launch_left_out
+
+from bench.targets import HOST_ONLY, HOST_TARGETS, judge, targets_table
+from fusedmlp.cli.bench_table import print_results
+from fusedmlp.latency.cases import Case
+from fusedmlp.latency.environment import describe_environment
+from fusedmlp.latency.measure import rotating
+from fusedmlp.latency.records import Result, Run
+from fusedmlp.latency.timing import time_calls
+from fusedmlp.latency.variants import Variant, eager, fused
+from fusedmlp.latency.workload import build_workload
+
+CPU = torch.device("cpu")
+CASES = tuple(case for target in HOST_TARGETS for case in target.cases)
+
+
+@contextmanager
+def host_variants(case: Case) -> Iterator[dict[str, Variant]]:
+    """The fused call without its launch, and eager's whole call. The first computes nothing."""
+    workload = build_workload(case, CPU)
+    with torch.no_grad(), launch_left_out():
+        variant = fused(workload)
+        if variant.path != "triton":
+            raise RuntimeError(f"{case.shape} took the path {variant.path}, not the GPU's")
+        yield {HOST_ONLY: variant, "eager": eager(workload)}
+
+
+def measure_host_time(cases: Sequence[Case], seconds: float) -> list[Result]:
+    results = []
+    for case in cases:
+        with host_variants(case) as variants:
+            timings = time_calls([rotating(variant) for variant in variants.values()], CPU, seconds)
+        for (name, variant), timing in zip(variants.items(), timings, strict=True):
+            path = "no launch" if name == HOST_ONLY else variant.path
+            results.append(case.result(name, path=path, **asdict(timing)))
+    return results
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.host_time", description=__doc__)
+    parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each result")
+    seconds = parser.parse_args(arguments).seconds
+    if not 0 < seconds <= 600:
+        parser.error("--seconds must be above 0 and at most 600")
+    results = measure_host_time(CASES, seconds)
+    run = Run(environment=describe_environment(CPU), results=tuple(results))
+    print(run.environment)
+    print_results(run)
+    print("\n" + targets_table((target, judge(target, results)) for target in HOST_TARGETS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""The speed targets, the cases that decide them, and how records are held against them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from fusedmlp.latency.cases import Case, case_of
+from fusedmlp.latency.records import MODES, Result
+from fusedmlp.latency.sweeps import real_cases, uniform
+
+_DEEP, _WIDE, _PAPER = uniform(32, 64, 16, 4), uniform(32, 128, 8, 4), uniform(64, 64, 11, 64)
+DEEP_INFERENCE = Case(_DEEP, 2**20, "float16", sweep="targets")
+DEEP_TRAINING = replace(DEEP_INFERENCE, mode="training")
+DEEP_FLOAT32 = replace(DEEP_INFERENCE, dtype="float32")
+WIDE_INFERENCE = replace(DEEP_INFERENCE, shape=_WIDE)
+PAPER_INFERENCE = replace(DEEP_INFERENCE, shape=_PAPER, rows=2**17)
+PAPER_TRAINING = replace(PAPER_INFERENCE, mode="training")
+LARGE_BATCHES = (
+    DEEP_INFERENCE,
+    WIDE_INFERENCE,
+    DEEP_TRAINING,
+    PAPER_INFERENCE,
+    PAPER_TRAINING,
+    DEEP_FLOAT32,
+)
+SMALL_BATCHES = tuple(replace(DEEP_INFERENCE, rows=rows) for rows in (1, 16, 256))
+REAL = tuple(
+    case for dtype in ("float16", "float32") for mode in MODES for case in real_cases(dtype, mode)
+)
+HOST_DEEP = Case(_DEEP, 1, sweep="host")
+HOST_SHALLOW = Case(uniform(4, 64, 2, 2), 1, sweep="host")
+HOST_ONLY = "fused-host"
+
+_COMPILED = ("compile", "compile-autotune")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure of one implementation that must reach a bound in every one of the cases."""
+
+    subject: str
+    goal: str
+    cases: tuple[Case, ...]
+    bound: float
+    implementation: str = "fused"
+    opponents: tuple[str, ...] = ()  # the figure is the speed-up over the fastest of these,
+    field: str = "median_us"  # or without opponents, this field of the result
+    form: str = "{:.2f}×"
+    at_most: bool = False
+
+
+def _speed_up(
+    subject: str, cases: Iterable[Case], bound: float, opponents: tuple[str, ...] = ("eager",)
+) -> Target:
+    name = "the best torch.compile" if opponents == _COMPILED else "eager"
+    return Target(subject, f"{bound:g}× {name}", tuple(cases), bound, opponents=opponents)
+
+
+def _replay(case: Case, microseconds: int) -> Target:
+    return Target(
+        f"{_PAPER}, 2^17 rows, {case.mode}",
+        f"{microseconds} µs of device time in graph replay",
+        (case,),
+        microseconds,
+        "fused-graph",
+        field="device_us",
+        form="{:.1f} µs",
+        at_most=True,
+    )
+
+
+def _host(case: Case, share: str, bound: int) -> Target:
+    subject = f"{case.shape}, 1 row, float32, host time without the launch"
+    goal = f"{share} of eager's CPU call, so {bound}× as fast"
+    return Target(subject, goal, (case,), bound, HOST_ONLY, ("eager",))
+
+
+HOST_TARGETS = (_host(HOST_DEEP, "a fifth", 5), _host(HOST_SHALLOW, "half", 2))
+GPU_TARGETS = (
+    _speed_up(f"{_DEEP}, 2^20 rows, inference", [DEEP_INFERENCE], 8),
+    _speed_up(f"{_DEEP}, 2^20 rows, inference", [DEEP_INFERENCE], 3, _COMPILED),
+    Target(
+        f"{_WIDE}, 2^20 rows, inference",
+        "half the measured matrix rate",
+        (WIDE_INFERENCE,),
+        0.5,
+        field="matrix_share",
+        form="{:.1%}",
+    ),
+    _speed_up(f"{_DEEP}, 2^20 rows, training", [DEEP_TRAINING], 4),
+    _speed_up(f"{_DEEP}, 2^20 rows, training", [DEEP_TRAINING], 2, _COMPILED),
+    _replay(PAPER_INFERENCE, 50),
+    _replay(PAPER_TRAINING, 250),
+    _speed_up(f"{_DEEP}, 1 to 256 rows, wall time", SMALL_BATCHES, 5),
+    Target(
+        f"{_DEEP}, 1 to 256 rows, wall time, frozen",
+        "2× eager in a CUDA graph",
+        SMALL_BATCHES,
+        2,
+        "frozen",
+        ("eager-graph",),
+    ),
+    _speed_up(f"{_DEEP}, 2^20 rows, inference, full float32", [DEEP_FLOAT32], 2),
+    _speed_up("Every real network, float32 and float16, both modes", REAL, 0.95),
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    measured: str
+    met: bool | None  # None until it can be told
+
+
+def judge(target: Target, results: Iterable[Result]) -> Outcome:
+    """By the worst figure among the target's cases."""
+    found = {(case_of(result), result.implementation): result for result in results}
+    cases = target.cases
+    figures = []
+    for case in cases:
+        own = found.get((case, target.implementation))
+        if own and own.error:
+            return Outcome(f"{case.shape}: {own.error}", False)
+        figure = getattr(own, target.field, None)
+        rivals = [getattr(found.get((case, name)), target.field, None) for name in target.opponents]
+        # With one opponent missing, "the best" of the others would flatter.
+        if figure is not None and all(rivals):
+            figures.append(min(filter(None, rivals)) / figure if rivals else figure)
+    if not figures:
+        return Outcome("not measured", None)
+    worst = max(figures) if target.at_most else min(figures)
+    met = worst <= target.bound if target.at_most else worst >= target.bound
+    text = target.form.format(worst)
+    if len(figures) < len(cases):
+        text += f" (worst of the {len(figures)} measured, out of {len(cases)})"
+        return Outcome(text, None if met else False)
+    return Outcome(text + f" (worst of {len(cases)})" * (len(cases) > 1), met)
+
+
+def markdown_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [heading, ["---"] * len(heading), *rows]
+    return "\n".join(f"| {' | '.join(c.replace('|', '/') for c in line)} |" for line in lines)
+
+
+def targets_table(outcomes: Iterable[tuple[Target, Outcome]]) -> str:
+    words = {True: "met", False: "**missed**", None: ""}
+    return markdown_table(
+        ["Case", "Target", "Measured", ""],
+        [[t.subject, t.goal, outcome.measured, words[outcome.met]] for t, outcome in outcomes],
+    )
