@@ -7,6 +7,7 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
+from fusedmlp.cli.bench_table import rows_label
 from fusedmlp.errors import InputError
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case
@@ -51,7 +52,7 @@ def run_case(benchmark: BenchmarkFixture, pytestconfig: pytest.Config) -> Callab
             assert Reference(workload, workload.model).disagreement(variant.steps[0]) is None
             call = rotating(variant)
             wait = torch.cuda.current_stream(device).synchronize if on_gpu else lambda: None
-            benchmark.group = f"{case.source or case.sweep}, {case.rows:,} rows, {case.mode}"
+            benchmark.group = f"{case.source or case.sweep}, {rows_label(case.rows)}, {case.mode}"
             benchmark.extra_info.update(path=variant.path, parameters=case.parameters)
             benchmark(lambda: (call(), wait()))
 

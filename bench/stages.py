@@ -12,6 +12,7 @@ import torch
 
 import fusedmlp
 from bench import host_time, targets
+from fusedmlp.cli.bench_table import rows_label
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.ceilings import measure_ceiling, with_shares
 from fusedmlp.latency.environment import describe_environment, resolve_device
@@ -151,7 +152,7 @@ def run_stage(
         write_run(records, replace(run, results=(*kept, *marks)))
         first = heat[0]
         others = f" and {len(heat) - 1} more" * (len(heat) > 1)
-        print(f"{first.shape}{others}, {first.rows:,} rows, {first.dtype}, {first.mode}")
+        print(f"{first.shape}{others}, {rows_label(first.rows)}, {first.dtype}, {first.mode}")
         if not stage.on_cpu and first.dtype not in {ceiling.dtype for ceiling in run.ceilings}:
             ceiling = measure_ceiling(first.dtype, device, setting.seconds)
             run = replace(run, ceilings=(*run.ceilings, ceiling))

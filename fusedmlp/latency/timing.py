@@ -50,8 +50,9 @@ def time_calls(
         costs = [_warm_up(call, wait, seconds / 10) for call in calls]
         totals = [max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(seconds / cost))) for cost in costs]
         for round_number in range(_ROUNDS):
-            for place in range(len(calls)):
-                index = (place + round_number) % len(calls)
+            # No call always follows the same other one, even if it runs in every second round.
+            direction = -1 if round_number.bit_count() % 2 else 1
+            for index in range(len(calls))[::direction]:
                 call = calls[index]
                 count = totals[index] * (round_number + 1) // _ROUNDS - len(walls[index])
                 if count == 0:

@@ -79,6 +79,13 @@ def test_a_machine_that_slows_down_slows_all_calls_alike(machine):
     assert first.median_us == pytest.approx(second.median_us, rel=0.05)
 
 
+def test_long_calls_take_turns_at_going_first(machine):
+    order = []
+    calls = [lambda name=name: (order.append(name), machine.call(1.0)()) for name in "ab"]
+    time_calls(calls, CPU, 0.1)
+    assert sorted(order[4::2]) == list("aaaabbb")  # after two warm-up calls each
+
+
 def test_wall_time_waits_for_the_gpu_and_device_time_leaves_the_launch_out(machine):
     (found,) = time_calls([machine.call(host=2e-5, device=3e-4)], torch.device("cuda", 0), 0.05)
     assert (found.median_us, found.device_us) == (320, 300)
