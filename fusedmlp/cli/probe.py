@@ -1,0 +1,62 @@
+"""`fusedmlp probe`: how smooth a target is, from a Chebyshev fit."""
+
+import math
+from typing import TYPE_CHECKING
+
+from fusedmlp.cli import data_options as options
+from fusedmlp.cli.counting_display import bar, plural, say, show_table
+from fusedmlp.cli.output import JsonFlag, print_json
+
+if TYPE_CHECKING:
+    from fusedmlp.selection.smoothness import Smoothness
+
+_DECADES = 12  # that a full bar spans
+
+
+def probe(
+    data: options.DataFile = None,
+    target: options.Target = None,
+    ignore: options.Ignore = None,
+    task: options.Task = None,
+    drop_bad_rows: options.DropBadRows = False,
+    function: options.Function = None,
+    json: JsonFlag = False,
+) -> None:
+    """Test how smooth a target is, by how fast polynomial fits converge to it."""
+    from fusedmlp.selection.origin import open_dataset
+    from fusedmlp.selection.smoothness import probe_smoothness
+
+    dataset = open_dataset(
+        data, function, target=target, ignore=ignore, task=task, drop_bad_rows=drop_bad_rows
+    )
+    assert dataset is not None
+    result = probe_smoothness(dataset)
+    if json:
+        described = {"source": dataset.source, "rows": len(dataset.x), "inputs": dataset.inputs}
+        head = {"format": "fusedmlp-probe", "format_version": 1, "data": described}
+        print_json({**head, **result.to_json(), "notes": dataset.notes})
+        return
+    sizes = f"{plural(len(dataset.x), 'row')}, {plural(dataset.inputs, 'input')}"
+    fitted = f"; fitted on {result.samples:,}" if result.samples else ""
+    say(f"{dataset.source}: {sizes}{fitted}", *dataset.notes, "")
+    for one in result.targets:
+        if one.residuals:
+            _show(one, named=len(result.targets) > 1)
+    say(f"Verdict: {result.verdict} ({result.reason}).")
+    if result.samples:
+        say("This orders the search of `fusedmlp select`. Only training shows if depth pays.")
+
+
+def _show(one: "Smoothness", *, named: bool) -> None:
+    if named:
+        say(f"{one.target!r}: {one.verdict}")
+    rows = []
+    for degree, residual in enumerate(one.residuals):
+        ratio = f"{one.tail_ratios[degree]:.1e}" if degree < len(one.tail_ratios) else "-"
+        height = max(_DECADES + math.log10(max(min(residual, 1), 1e-300)), 0)
+        rows.append(
+            [str(degree), ratio, f"{residual:.1e}", bar(round(height * 100), _DECADES * 100)]
+        )
+    show_table([">degree m", ">tail ratio r_m", ">residual e_m", "e_m, log scale"], rows)
+    top = len(one.residuals) - 1
+    say(f"Residual decay q = e_{top} / e_{top // 2} = {one.decay:.2g}", *[""] * named)

@@ -1,0 +1,288 @@
+"""Data as people save it gives the clean file's result, or a message that names the cause."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fusedmlp.errors import InputError
+from fusedmlp.selection import delimited, table
+from fusedmlp.selection.loading import load_data
+
+VALUES = np.random.default_rng(0).normal(size=(40, 3)) * [1, 1000, 1]
+FRAME = pd.DataFrame(VALUES, columns=["a", "air pressure", "y"])
+CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
+GERMAN = FRAME.to_csv(index=False, sep=";", decimal=",", lineterminator="\n")
+LINES = CLEAN.splitlines()
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(content, name="data.csv", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_data(path, **options)
+
+    return read
+
+
+def with_cell(text, row=4, column=1):
+    lines = [line.split(",") for line in LINES]
+    lines[row][column] = text
+    return "\n".join(map(",".join, lines))
+
+
+def with_labels(labels):
+    return FRAME.assign(y=[labels[row % len(labels)] for row in range(40)]).to_csv(index=False)
+
+
+SAME = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": GERMAN,
+    "tabs and decimal commas": GERMAN.replace(";", "\t"),
+    "quoted decimal commas": FRAME.to_csv(index=False, decimal=","),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
+    "Windows-1252": f"Größe\n{GERMAN}".encode("cp1252"),
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "title": f"Wind tunnel, run 4\n\n{CLEAN}",
+    "title as wide as the data": f"Wind tunnel, run 4, second try\n{CLEAN}",
+    "title padded by a spreadsheet": f"Wind tunnel;;\nYear;2024;\n;;\n{GERMAN}",
+    "title with a stray quote": f'Pipe 5" wide\n{CLEAN}',
+    "separator line": f"sep=;\n{GERMAN}",
+    "blank rows": "\n".join(["", *LINES[:1], "", *LINES[1:9], ",,", "  ", *LINES[9:], "", ""]),
+    "spaces and capitals": CLEAN.replace("a,air pressure,y", " A , Air Pressure , Y "),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "separator at each line's end": CLEAN.replace("\n", ",\n"),
+    "separator at the end of data lines": "\n".join([LINES[0], *(f"{s}," for s in LINES[1:])]),
+    "typographic minus": CLEAN.replace(",-", ",−"),
+    "index": FRAME.to_csv(),
+    "shuffled index": FRAME.set_axis(range(40, 0, -1)).to_csv(),
+    "index saved twice": FRAME.reset_index(names="Unnamed: 0").to_csv(),
+    "named index": FRAME.to_csv(index_label="ID"),
+    "R's row names": FRAME.to_csv(index_label=False),
+    "all at once": ("Title\n\n" + FRAME.to_csv(sep=";", decimal=","))
+    .replace("\n", "\r\n")
+    .encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_a_form_of_the_file_gives_the_same_numbers(load, form):
+    data = load(SAME[form], target="y")
+    assert np.array_equal(np.c_[data.x, data.y], VALUES)
+    assert [name.lower() for name in data.input_names] == ["a", "air pressure"]
+
+
+def test_what_is_left_out_is_said(load):
+    notes = " ".join(load(f"Title\n{FRAME.to_csv()}").notes)
+    assert "above line 2" in notes and "column 1: an index" in notes
+
+
+def test_a_column_that_counts_up_is_an_input_unless_its_name_says_index(load):
+    assert load(FRAME.to_csv(index_label="t")).input_names[0] == "t"
+
+
+def test_thousands_separators(load):
+    rows = "".join(f"1.{row:03},5;{row},25\n" for row in range(40))
+    assert load(f"a;y\n{rows}").x[7, 0] == 1007.5
+
+
+def test_a_comma_that_could_be_either_is_not_guessed(load):
+    with pytest.raises(InputError, match="whether the comma of '1,234'"):
+        load("a\ty\n" + "1,234\t5\n" * 40)
+
+
+def test_numbers_as_names_and_no_names(load):
+    numbered = pd.DataFrame(VALUES[:, :2]).assign(target=VALUES[:, 2])
+    assert np.array_equal(load(numbered.to_csv(index=False)).x, VALUES[:, :2])
+    assert np.array_equal(load(pd.DataFrame(VALUES).to_csv(), target=2).x, VALUES[:, :2])
+    assert np.array_equal(load("\n".join(LINES[1:]), target="3").x, VALUES[:, :2])
+
+
+def test_binary_formats_and_python_objects(tmp_path):
+    x, y = VALUES[:, :2], VALUES[:, 2]
+    FRAME.set_axis(range(100, 140)).to_parquet(tmp_path / "data.parquet")
+    np.savez_compressed(tmp_path / "data.npz", x=x.astype(">f8"), y=y)
+    sources = [
+        *(tmp_path / "data.parquet", str(tmp_path / "data.npz"), FRAME, (x, y), {"x": x, "y": y}),
+        (torch.tensor(x, requires_grad=True), y.tolist()),
+        (FRAME[["a", "air pressure"]], FRAME["y"].set_axis(range(40, 0, -1))),
+    ]
+    for source in sources:
+        data = load_data(source)
+        assert np.array_equal(np.c_[data.x, data.y], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [("", "missing"), ("NaN", "missing"), ("-inf", "infinite"), ("1e200", "large"), ("x", "text")],
+)
+@pytest.mark.parametrize(("column", "name"), [(1, "air pressure"), (2, "y")])
+def test_a_bad_cell_is_named_and_can_be_dropped(load, cell, cause, column, name):
+    text = "Title\n\n" + with_cell(cell, column=column)
+    expected = rf"column '{name}', row 4 \(line 7\).*{cause}.*--drop-bad-rows"
+    with pytest.raises(InputError, match=expected):
+        load(text)
+    data = load(text, drop_bad_rows=True)
+    assert np.array_equal(np.c_[data.x, data.y], np.delete(VALUES, 3, axis=0))
+    assert "Dropped 1 of 40 rows" in data.notes[-1]
+
+
+def test_a_bad_first_row_is_not_taken_for_the_header(load):
+    with pytest.raises(InputError, match=r"'a', row 1 \(line 2\)"):
+        load(with_cell("oops", row=1, column=0))
+
+
+def test_a_bad_cell_far_down_a_file_with_decimal_commas(load):
+    rows = ["0,5;1,25"] * 300_000
+    rows[-2] = "oops;1,25"
+    data = load("a;y\n" + "\n".join(rows), drop_bad_rows=True)
+    assert len(data.x) == 299_999 and (data.x == 0.5).all()
+
+
+def test_a_text_column_can_be_ignored(load):
+    text = FRAME.assign(city="Oslo").to_csv(index=False)
+    with pytest.raises(InputError, match=r"'city', row 1.*'Oslo'.*--ignore 'city'"):
+        load(text, drop_bad_rows=True)
+    assert load(text, ignore="CITY").inputs == 2
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["cat", "dog"], ["NA", "None", "EU"], ["007", "07"], ["False", "True"], ["$x^$", "[red]"]],
+)
+def test_labels_stay_text(load, labels):
+    data = load(with_labels(labels))
+    assert data.classes == (tuple(labels),)
+    assert data.y[:, 0].tolist() == [row % len(labels) for row in range(40)]
+
+
+def test_the_task_follows_the_target_unless_it_is_given(load):
+    assert load(with_labels([3.0, 1.0])).classes == ((3, 1),)
+    assert load(with_labels([3, 1]), task="regression").task == "regression"
+    assert load(with_labels(range(40))).task == "regression"
+    assert load(with_labels(["1", "2", "3+"]), task="classification").classes == (("1", "2", "3+"),)
+
+
+def test_labels_that_look_alike_are_pointed_out(load):
+    assert "look alike: 'cat', 'Cat'" in load(with_labels(["cat", "Cat", "dog"])).notes[0]
+
+
+def test_several_targets(load):
+    assert load(CLEAN, target="a, Y").target_names == load(CLEAN, target=["a", "y"]).target_names
+    assert load(CLEAN, target="a,y").input_names == ("air pressure",)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (CLEAN, {"target": "z"}, "'z' is not a column.*'a', 'air pressure', 'y'"),
+        (CLEAN.replace(",y", ",z"), {}, "--target; its columns are 'a', 'air pressure', 'z'"),
+        (CLEAN.replace("a,", "y,", 1), {"target": "y"}, "matches columns 1 and 3"),
+        (CLEAN, {"ignore": "a,air_pressure"}, "no column left"),
+        ("", {}, "is empty"),
+        (LINES[0], {}, "no rows"),
+        ("\n".join(LINES[:9]), {}, "8 usable rows"),
+        ("1\n2\n3\n", {}, "at least two columns"),
+        (with_cell("1,2", row=1), {}, "line 2 has more cells"),
+        (with_cell("1,2,3,4", row=1), {}, "line 2 has more cells"),
+        (with_cell("1,2,3", row=30), {}, "line 31 has more cells"),
+        (with_cell('"1', row=30), {}, "quote on line 31"),
+        (CLEAN + "1,2", {}, r"'y', row 41 \(line 42\).*missing"),
+        (FRAME.to_csv() + "Total,1,2,3", {}, "row 41.*totals"),
+        (with_labels(["cat"]), {}, "only one class"),
+        (with_labels([f"id{row}" for row in range(40)]), {}, "too many for classes"),
+        (with_labels(["cat", "dog"]), {"target": "a,y"}, "'y' holds labels and 'a'"),
+        (b"PAR1\x15 cut short", {}, "not a readable Parquet"),
+        (b"PK\x03\x04 cut short", {}, "not a readable .npz"),
+        (bytes(range(256)), {}, "NUL bytes"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_unusable_files(load, content, options, message):
+    with pytest.raises(InputError, match=message):
+        load(content, **options)
+
+
+class Touch:
+    """Unpickling this creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_nothing_is_unpickled(tmp_path, load):
+    marker = tmp_path / "unpickled"
+    np.savez(tmp_path / "objects.npz", x=np.array([Touch(marker)] * 40), y=VALUES[:, 2])
+    with pytest.raises(InputError, match="pickled objects"):
+        load_data(tmp_path / "objects.npz")
+    with pytest.raises(InputError, match="a pickle"):
+        load(pickle.dumps(Touch(marker)), name="renamed.npz")
+    assert not marker.exists()
+
+
+def test_faulty_arrays(tmp_path):
+    np.savez(tmp_path / "other.npz", features=VALUES)
+    with pytest.raises(InputError, match="no array 'x': it holds 'features'"):
+        load_data(tmp_path / "other.npz")
+    with pytest.raises(InputError, match="x has 40 rows and y has 39"):
+        load_data((VALUES, VALUES[1:, 0]))
+    with pytest.raises(InputError, match=r"'x1', row 3 \(index 2\).*missing"):
+        load_data((np.where(VALUES[2, 1] == VALUES, np.nan, VALUES), VALUES[:, 0]))
+    with pytest.raises(InputError, match="real numbers"):
+        load_data((VALUES.astype(complex), VALUES[:, 0]))
+
+
+def test_the_size_limit_holds_for_every_format(tmp_path, monkeypatch):
+    for module in (table, delimited):
+        monkeypatch.setattr(module, "MAX_VALUES", 100)
+    FRAME.to_csv(tmp_path / "a.csv", index=False)
+    FRAME.to_parquet(tmp_path / "a.parquet")
+    np.savez(tmp_path / "a.npz", x=VALUES[:, :2], y=VALUES[:, 2])
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match=r"limit of 100 values.*at most 33 rows"):
+            load_data(path)
+
+
+def test_memory_stays_within_a_small_multiple_of_the_data(tmp_path):
+    rows, columns = 100_000, 10
+    path = tmp_path / "large.csv"
+    line = ";".join(["0,123456"] * columns)
+    path.write_text(";".join([*"abcdefghi", "y"]) + f"\n{line}" * rows)
+    tracemalloc.start()
+    try:
+        load_data(path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * rows * columns * 8
+
+
+@settings(max_examples=40)
+@given(
+    cells=st.lists(st.floats(-1e9, 1e9), min_size=3, max_size=12),
+    columns=st.integers(2, 5),
+    style=st.sampled_from([(",", "."), (";", ","), (";", "."), ("\t", "."), ("\t", ",")]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    index=st.booleans(),
+    title=st.sampled_from(["", "Results\n", "Run 3; by A, B\n\n"]),
+)
+def test_whatever_pandas_writes_reads_back(load, cells, columns, style, encoding, index, title):
+    values = np.resize([*cells, 0.5], (25, columns))
+    frame = pd.DataFrame(values, columns=[*"abcd"[: columns - 1], "y"])
+    text = title + frame.to_csv(sep=style[0], decimal=style[1], index=index)
+    data = load(text.encode(encoding), task="regression")
+    assert np.array_equal(np.c_[data.x, data.y], values)
