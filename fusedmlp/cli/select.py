@@ -1,0 +1,187 @@
+"""`fusedmlp select`: from data and a latency budget to a model to ship."""
+
+import math
+from pathlib import Path
+from time import monotonic
+from typing import Annotated, Any
+
+import typer
+
+from fusedmlp.cli import data_options as options
+from fusedmlp.cli.counting_display import say
+from fusedmlp.cli.output import JsonFlag, print_json
+from fusedmlp.cli.select_progress import progress_bars
+from fusedmlp.errors import InputError
+from fusedmlp.files import write_atomically
+from fusedmlp.selection import settings
+from fusedmlp.selection.settings import Recipe
+from fusedmlp.selection.units import parse_seconds
+
+_DEPTHS = "1,2,4,8,16,32,64"
+_NOT_IN_A_STUDY = (
+    *("data", "target", "ignore", "task", "drop_bad_rows", "inputs", "outputs", "rows", "profile"),
+    *("max_latency", "max_p99", "max_memory", "max_error", "min_accuracy"),
+)
+
+
+def _option(panel: str, metavar: str, text: str, default: str | bool = True) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=default, rich_help_panel=panel)
+
+
+def _flag(panel: str, name: str, text: str) -> Any:
+    return typer.Option(name, help=text, rich_help_panel=panel)
+
+
+def select(
+    data: options.DataFile = None,
+    target: options.Target = None,
+    ignore: options.Ignore = None,
+    task: options.Task = None,
+    drop_bad_rows: options.DropBadRows = False,
+    function: options.Function = None,
+    inputs: Annotated[
+        str | None, _option("Data", "N", "With --outputs and no data: take the largest that fits.")
+    ] = None,
+    outputs: Annotated[str | None, _option("Data", "N", "See --inputs.")] = None,
+    params: Annotated[str | None, _option("Limits", "N", "The most parameters.", "20k")] = None,
+    depths: Annotated[str, _option("Limits", "LIST", "Numbers of hidden layers.")] = _DEPTHS,
+    min_width: Annotated[str, _option("Limits", "N", "The narrowest hidden layer.")] = "16",
+    max_latency: Annotated[
+        str | None, _option("Limits", "TIME", "The median time of a call, such as 200us.")
+    ] = None,
+    max_p99: Annotated[
+        str | None, _option("Limits", "TIME", "The 99th percentile of that time.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, _option("Limits", "SIZE", "Weights, input and activations, such as 2MB.")
+    ] = None,
+    max_error: Annotated[
+        str | None, _option("Limits", "X", "The validation RMSE, or the error rate of classes.")
+    ] = None,
+    min_accuracy: Annotated[
+        str | None, _option("Limits", "SHARE", "The validation accuracy, such as 95%.")
+    ] = None,
+    rows: Annotated[str | None, _option("Deployment", "N", "Rows in a call.", "256")] = None,
+    dtype: Annotated[
+        str | None, _option("Deployment", "NAME", "float32, float16 or bfloat16.", "float32")
+    ] = None,
+    device: Annotated[
+        str | None, _option("Deployment", "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one")
+    ] = None,
+    profile: Annotated[
+        Path | None,
+        _option("Deployment", "FILE", "Take latencies from the records of `fusedmlp bench`."),
+    ] = None,
+    steps: Annotated[str, _option("Training", "N", "Steps in a full run.")] = str(Recipe.steps),
+    batch_size: Annotated[str, _option("Training", "N", "Rows in a step.")] = str(
+        Recipe.batch_size
+    ),
+    seeds: Annotated[str, _option("Training", "N", "Runs of each finalist.")] = str(Recipe.seeds),
+    seed: Annotated[int, _option("Training", "N", "Fixes the split and the first run.")] = 0,
+    equal_flop: Annotated[
+        bool, _flag("Training", "--equal-flop", "Give cheaper shapes more steps.")
+    ] = False,
+    mup: Annotated[bool, _flag("Training", "--mup", "Scale learning rates by muP.")] = False,
+    ray: Annotated[
+        str | None, _option("Training", "ADDRESS", "Train on Ray: local, auto or HOST:PORT.")
+    ] = None,
+    time_budget: Annotated[
+        str | None, _option("Training", "TIME", "Finish within this time, such as 90s or 10min.")
+    ] = None,
+    study: Annotated[
+        bool,
+        _flag(
+            "Training",
+            "--study",
+            "Choose nothing: compare depths at equal parameters and FLOP on the built-in targets.",
+        ),
+    ] = False,
+    out: Annotated[
+        Path | None,
+        _option("Output", "FOLDER", "Save the model, report and plot here, and resume from here."),
+    ] = None,
+    overwrite: Annotated[
+        bool, _flag("Output", "--overwrite", "Replace an earlier result in that folder.")
+    ] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Measure which width and depth serve your data best within a latency budget."""
+    given = {name: value for name, value in locals().items() if name not in ("json", "study")}
+    seconds = settings.optional(parse_seconds, time_budget, "--time-budget")
+    ends = monotonic() + (seconds or math.inf)  # from here, since loading torch takes seconds
+    try:
+        if study:
+            _study(given, ends, json)
+        else:
+            _select(given, ends, json)
+    except KeyboardInterrupt:
+        resumes = "; the same command resumes from the finished trials" * bool(out or not study)
+        typer.echo(f"error: interrupted{resumes}", err=True)
+        raise typer.Exit(130) from None
+
+
+def _select(given: dict[str, Any], ends: float, json: bool) -> None:
+    from fusedmlp.cli import select_report
+    from fusedmlp.selection import api
+    from fusedmlp.selection.result import PLOT_FILE, RESULT_FILES, NothingFits
+
+    show = print_json if json else select_report.print_report
+    out = given["out"]
+    if out is not None:
+        from fusedmlp.cli.select_plot import draw
+    if math.isfinite(ends):
+        given["time_budget"] = max(ends - monotonic(), 1e-3)
+    try:
+        with progress_bars() as progress:
+            report = api.select(**given, progress=progress).report
+    except NothingFits as error:
+        show(error.report)
+        raise
+    if out is not None:
+        write_atomically(out / PLOT_FILE, draw(report))
+    show(report)
+    if json:
+        return
+    if out is not None:
+        say(f"Saved in {out}: {', '.join(n for n in RESULT_FILES if (out / n).exists())}")
+    elif report["model"]:
+        say("Nothing was saved: pass --out FOLDER to keep the model, the report and the plot.")
+
+
+def _study(given: dict[str, Any], ends: float, json: bool) -> None:
+    for name in _NOT_IN_A_STUDY:
+        if given[name]:
+            option = "data file" if name == "data" else f"--{name.replace('_', '-')}"
+            raise InputError(f"--study compares depths on built-in targets, and takes no {option}")
+
+    from fusedmlp.cli.select_study import print_study
+    from fusedmlp.selection.cluster import check_address
+    from fusedmlp.selection.costs import read_deployment
+    from fusedmlp.selection.deadline import Deadline
+    from fusedmlp.selection.functions import BUILT_IN
+    from fusedmlp.selection.study import STUDY_FILE, run_study
+
+    def chosen(*names: str) -> list[Any]:
+        return [given[name] for name in names]
+
+    if given["ray"] is not None:
+        check_address(given["ray"])
+    functions = given["function"].split(",") if given["function"] else BUILT_IN
+    with progress_bars() as progress:
+        document = run_study(
+            list(functions),
+            settings.read_space(*chosen("params", "depths", "min_width")),
+            settings.read_recipe(
+                *chosen("steps", "batch_size", "seeds", "seed", "equal_flop", "mup")
+            ),
+            read_deployment(*chosen("rows", "dtype", "device", "profile")),
+            Deadline(ends),
+            progress,
+            **{name: given[name] for name in ("ray", "out", "overwrite")},
+        )
+    if json:
+        print_json(document)
+        return
+    print_study(document)
+    if given["out"] is not None:
+        say(f"Saved {given['out'] / STUDY_FILE}")

@@ -1,0 +1,173 @@
+"""Finished measurements on disk, so that an interrupted run resumes.
+
+A folder holds run.json (the data and settings, and the latencies) and one safetensors file for
+each trial. A later format version may add fields. It never changes or drops one.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+import safetensors
+import safetensors.torch
+
+from fusedmlp.errors import InputError
+from fusedmlp.files import prepare_folder, write_atomically
+from fusedmlp.selection.costs import Cost
+from fusedmlp.selection.training import Outcome, Trial
+from fusedmlp.shapes.shape import Shape
+
+FORMAT = "fusedmlp-trials"
+FORMAT_VERSION = 1
+_RUN = "run.json"
+_AFRESH = "pass --overwrite to start afresh, or choose another --out"
+
+
+class Journal:
+    """With no folder it keeps nothing beyond this process."""
+
+    def __init__(self, folder: Path | None = None, identity: Mapping[str, Any] | None = None):
+        self.folder = folder
+        self.costs: dict[Shape, Cost] = {}
+        self.resumed = 0
+        self._identity = json.loads(json.dumps(identity or {}))  # as it will read back
+
+    def save_cost(self, shape: Shape, cost: Cost) -> None:
+        self.costs[shape] = cost
+        self._write_run()
+
+    def save_trial(self, trial: Trial, outcome: Outcome) -> None:
+        if self.folder is None:
+            return
+        finished = outcome.failure is None
+        record = {
+            "error": outcome.error if finished else None,
+            "loss": outcome.loss if finished else None,
+            "seconds": outcome.seconds,
+            "failure": outcome.failure,
+        }
+        metadata = {"trial": _key(trial), "outcome": json.dumps(record)}
+        write_atomically(
+            self.folder / _file_name(trial), safetensors.torch.save(outcome.weights or {}, metadata)
+        )
+
+    def load_trial(self, trial: Trial) -> Outcome | None:
+        """None also for a damaged file, since the trial can simply run again."""
+        if self.folder is None:
+            return None
+        path = self.folder / _file_name(trial)
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                record = json.loads(file.metadata()["outcome"])
+            seconds, failure = float(record["seconds"]), record["failure"]
+            if failure is None:
+                weights = safetensors.torch.load(path.read_bytes()) or None
+                outcome = Outcome(float(record["error"]), float(record["loss"]), seconds, weights)
+            else:
+                outcome = Outcome(math.inf, math.inf, seconds, failure=str(failure))
+        except (OSError, safetensors.SafetensorError, ValueError, TypeError, KeyError):
+            return None
+        self.resumed += 1
+        return outcome
+
+    def clear(self) -> None:
+        """Remove this journal's own files, and no others."""
+        self.costs = {}
+        if self.folder is not None:
+            for path in [*self._trial_files(), *self.folder.glob(".trial-*.tmp")]:
+                path.unlink()
+            (self.folder / _RUN).unlink(missing_ok=True)
+
+    def clear_unless_trained(self) -> None:
+        """Latencies alone are cheap, and must not make a run with other limits refuse."""
+        if not self._trial_files():
+            self.clear()
+
+    def resume(self, *, overwrite: bool) -> None:
+        try:
+            self.costs = self._read_run()
+        except InputError:
+            if not overwrite:
+                raise
+            self.clear()
+        self._write_run()
+
+    def _trial_files(self) -> list[Path]:
+        return [] if self.folder is None else list(self.folder.glob("trial-*.safetensors"))
+
+    def _write_run(self) -> None:
+        if self.folder is not None:
+            costs = [{"sizes": shape.sizes, **asdict(cost)} for shape, cost in self.costs.items()]
+            head = {"format": FORMAT, "format_version": FORMAT_VERSION}
+            document = {**head, "identity": self._identity, "costs": costs}
+            write_atomically(self.folder / _RUN, json.dumps(document, indent=1).encode())
+
+    def _read_run(self) -> dict[Shape, Cost]:
+        assert self.folder is not None
+        path = self.folder / _RUN
+        if not path.exists() and not self._trial_files():
+            return {}
+        try:
+            document = json.loads(path.read_bytes())
+            newer = document["format"] != FORMAT or document["format_version"] > FORMAT_VERSION
+            # A setting that an earlier release did not have is not a change.
+            changed = [k for k, v in document["identity"].items() if self._identity.get(k) != v]
+            costs = {Shape(row["sizes"]): _cost(row) for row in document["costs"]}
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            raise InputError(f"cannot resume: {path} is missing or damaged; {_AFRESH}") from None
+        if newer:
+            raise InputError(f"{path} is from a newer release; upgrade fusedmlp, or {_AFRESH}")
+        if changed:
+            raise InputError(
+                f"{self.folder} holds an unfinished run, but its {', '.join(changed)} changed; "
+                f"repeat the first command to resume, {_AFRESH}"
+            )
+        return costs
+
+
+@contextmanager
+def open_journal(
+    folder: Path, identity: Mapping[str, Any], *, overwrite: bool
+) -> Iterator[Journal]:
+    prepare_folder(folder)
+    lock = filelock.FileLock(folder / "lock")  # the system frees it when a process is killed
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise InputError(f"another run is using {folder}; choose another --out") from None
+    try:
+        journal = Journal(folder, identity)
+        journal.resume(overwrite=overwrite)
+        try:
+            yield journal
+        except InputError:
+            journal.clear_unless_trained()
+            raise
+    finally:
+        lock.release()
+        if not (folder / _RUN).exists():
+            with suppress(OSError):
+                (folder / "lock").unlink(missing_ok=True)
+                folder.rmdir()
+
+
+def _cost(row: Mapping[str, Any]) -> Cost:
+    if row["failure"] is not None:
+        return Cost(path=row["path"], failure=str(row["failure"]))
+    return Cost(
+        float(row["median_us"]), float(row["p99_us"]), int(row["memory_bytes"]), row["path"]
+    )
+
+
+def _key(trial: Trial) -> str:
+    return json.dumps([trial.shape.sizes, trial.learning_rate, trial.steps, trial.seed])
+
+
+def _file_name(trial: Trial) -> str:
+    return f"trial-{hashlib.sha256(_key(trial).encode()).hexdigest()[:20]}.safetensors"

@@ -1,0 +1,69 @@
+"""The optimizer that every candidate gets: Adam, its schedule, and muP's rates."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fusedmlp.shapes.shape import Shape
+
+MUP_BASE_WIDTH = 32
+_WARM_UP = 0.05
+_ALIGNMENT = 16  # elements; kernels read aligned weights fastest
+
+
+class FlatAdam:
+    """Adam over one buffer for each learning rate, of which the parameters become views.
+
+    A deep, narrow network has a hundred tiny tensors, and visiting each took a third of a step.
+    With muP, weights that read a hidden layer learn at a rate inverse to its width.
+    """
+
+    def __init__(self, model: nn.Sequential, rate: float, *, mup: bool) -> None:
+        groups: dict[float, list[Tensor]] = {}
+        for place, layer in enumerate(one for one in model if isinstance(one, nn.Linear)):
+            factor = MUP_BASE_WIDTH / layer.in_features if mup and place else 1
+            groups.setdefault(rate * factor, []).append(layer.weight)
+            groups.setdefault(rate, []).append(layer.bias)
+        self._rates, self._buffers = list(groups), [_Buffer(group) for group in groups.values()]
+        self._parameters = [parameter for group in groups.values() for parameter in group]
+        self._adam = torch.optim.Adam([{"params": [b.values]} for b in self._buffers], fused=True)
+
+    def step(self, loss: Tensor, rate_share: float = 1) -> None:
+        gradients = list(torch.autograd.grad(loss, self._parameters))
+        for group, buffer, rate in zip(
+            self._adam.param_groups, self._buffers, self._rates, strict=True
+        ):
+            group["lr"] = rate * rate_share
+            buffer.values.grad = buffer.join(gradients[: buffer.count])
+            del gradients[: buffer.count]
+        self._adam.step()
+
+
+class _Buffer:
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.count = len(parameters)
+        self._gaps = [p.new_zeros(-p.numel() % _ALIGNMENT) for p in parameters]
+        self.values = self.join([parameter.detach() for parameter in parameters])
+        start = 0
+        for parameter, gap in zip(parameters, self._gaps, strict=True):
+            parameter.data = self.values[start : start + parameter.numel()].view_as(parameter)
+            start += parameter.numel() + len(gap)
+
+    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+        pairs = zip(tensors, self._gaps, strict=True)
+        return torch.cat([part for tensor, gap in pairs for part in (tensor.flatten(), gap)])
+
+
+def schedule(step: int, steps: int) -> float:
+    """A linear warm-up, then a cosine towards zero. Steps count from 1."""
+    warm = math.ceil(_WARM_UP * steps)
+    if step <= warm:
+        return step / warm
+    return (1 + math.cos(math.pi * (step - warm) / (steps - warm + 1))) / 2
+
+
+def usual_learning_rate(shape: Shape) -> float:
+    """Where the search starts: near the best rates on exp(x₁+x₂) from 65 to 20,000 parameters."""
+    return min(0.03, max(0.1, 4 / max(shape.sizes[1:-1])) / shape.depth)

@@ -1,0 +1,117 @@
+"""The depth-against-width study: every depth at equal parameters and FLOP, scored on a grid."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fusedmlp.files import write_atomically
+from fusedmlp.latency.environment import resolve_dtype
+from fusedmlp.selection.candidates import budget_of, family_at
+from fusedmlp.selection.costs import Deployment
+from fusedmlp.selection.deadline import Deadline, Progress
+from fusedmlp.selection.functions import sample_function
+from fusedmlp.selection.journal import Journal, open_journal
+from fusedmlp.selection.quality import Problem, assess, plain_network
+from fusedmlp.selection.result import json_bytes, refuse_earlier
+from fusedmlp.selection.runners import open_runner
+from fusedmlp.selection.search import Search, Standing
+from fusedmlp.selection.settings import Recipe, Space
+from fusedmlp.selection.smoothness import probe_smoothness
+from fusedmlp.selection.training import Trainer
+from fusedmlp.shapes.shape import Shape
+
+STUDY_FILE = "study.json"
+
+
+def run_study(
+    functions: Sequence[str],
+    space: Space,
+    recipe: Recipe,
+    deployment: Deployment,
+    deadline: Deadline,
+    progress: Progress,
+    *,
+    ray: str | None = None,
+    out: Path | None = None,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """No depth is dropped early and none is chosen, so every seed is scored on the test grid."""
+    recipe = replace(recipe, equal_flop=True)
+    problems = [Problem.of(sample_function(f, seed=recipe.seed), recipe.seed) for f in functions]
+    settings = {**asdict(space), **asdict(recipe), "dtype": deployment.dtype}
+    if out is not None and not overwrite:
+        refuse_earlier(out, [STUDY_FILE])
+    targets: list[dict[str, Any]] = []
+    journals = []
+    with ExitStack() as stack:
+        for place, problem in enumerate(problems):
+            data, journal = problem.data, Journal()
+            name = data.source.partition(":")[0]
+            if out is not None:
+                identity = {"data": data.digest(), "device": deployment.device.type, **settings}
+                opening = open_journal(out / f"trials-{name}", identity, overwrite=overwrite)
+                journal = stack.enter_context(opening)
+            journals.append(journal)
+            sizes = data.inputs, data.outputs
+            shapes = family_at(space, budget_of(space, *sizes), *sizes).shapes
+            trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
+            with open_runner(trainer, ray) as runner:
+                standings = Search(shapes, problem, recipe, journal, drop_losers=False).run(
+                    runner, deadline.share(1 / (len(problems) - place)), _named(progress, name)
+                )
+            targets.append(
+                {
+                    "function": data.source,
+                    "verdict": probe_smoothness(data, problem.split.train).verdict,
+                    "grid_points": len(problem.split.test),
+                    "shapes": [_row(shape, standings[shape], trainer) for shape in shapes],
+                }
+            )
+        document = {
+            "format": "fusedmlp-study",
+            "format_version": 1,
+            "complete": not any(row["untried"] for one in targets for row in one["shapes"]),
+            "environment": asdict(deployment.environment),
+            "settings": settings,
+            "targets": targets,
+        }
+        if out is not None:
+            write_atomically(out / STUDY_FILE, json_bytes(document))
+        if document["complete"]:
+            for journal in journals:
+                journal.clear()
+    return document
+
+
+def _named(progress: Progress, name: str) -> Progress:
+    return lambda stage, done, total: progress(f"{name}: {stage}", done, total)
+
+
+def _row(shape: Shape, standing: Standing, trainer: Trainer) -> dict[str, Any]:
+    problem, dtype = trainer.problem, resolve_dtype(trainer.deployed_dtype)
+    rmse, worst = [], []
+    for outcome in standing.outcomes if standing.full_length else ():
+        assert outcome.weights is not None
+        model = plain_network(shape, outcome.weights, dtype, trainer.device)
+        quality = assess(problem, problem.split.test, model, problem.scaling)
+        if quality.max_error is not None:
+            rmse.append(quality.error)
+            worst.append(quality.max_error[0])
+    return {
+        "sizes": list(shape.sizes),
+        "parameters": shape.parameters,
+        "learning_rate": standing.learning_rate,
+        "steps": standing.steps,
+        # Backward costs twice the forward pass.
+        "training_flop": 3 * shape.flops * trainer.recipe.batch_size * (standing.steps or 0),
+        "rmse": statistics.median(rmse) if rmse else None,
+        "max_error": statistics.median(worst) if worst else None,
+        "rmse_by_seed": rmse,
+        "max_error_by_seed": worst,
+        "training_seconds": standing.seconds,
+        "failure": standing.failure,
+        "untried": standing.untried,
+    }

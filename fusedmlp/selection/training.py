@@ -1,0 +1,143 @@
+"""One trial: a shape, a learning rate and a seed, trained by the recipe that all share."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import fusedmlp
+from fusedmlp.latency.environment import resolve_dtype
+from fusedmlp.latency.memory import is_out_of_memory
+from fusedmlp.nn.backend import repeatable
+from fusedmlp.selection.dataset import blocks
+from fusedmlp.selection.deadline import Deadline, now
+from fusedmlp.selection.optimizer import FlatAdam, schedule
+from fusedmlp.selection.quality import Problem, Quality, assess, loss_function, plain_network
+from fusedmlp.selection.scaling import Weights
+from fusedmlp.selection.settings import Recipe
+from fusedmlp.shapes.shape import Shape
+
+DIVERGED = "diverged"
+# The best of these checkpoints is kept. Small noisy data sets overfit within the first few.
+_CHECKPOINTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
+
+
+@dataclass(frozen=True)
+class Trial:
+    shape: Shape
+    learning_rate: float
+    steps: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Validation error in the deployed dtype, and float32 weights for scaled inputs."""
+
+    error: float
+    loss: float
+    seconds: float
+    weights: Weights | None = None
+    failure: str | None = None
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.error, self.loss
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """What all trials of a run share. It travels to Ray's workers as it is."""
+
+    problem: Problem
+    recipe: Recipe
+    device: torch.device
+    deployed_dtype: str
+
+    def train(self, trial: Trial, deadline: Deadline) -> Outcome | None:
+        """None if the deadline came first."""
+        started = now()
+        try:
+            with _repeatably(self.device):
+                weights = self._fit(trial, deadline)
+                if weights is None:
+                    return None
+                dtype = resolve_dtype(self.deployed_dtype)
+                quality = self._validate(plain_network(trial.shape, weights, dtype, self.device))
+            if math.isfinite(quality.error):
+                return Outcome(quality.error, quality.loss, now() - started, weights)
+            failure = f"overflows in {self.deployed_dtype}"
+        except FloatingPointError:
+            failure = DIVERGED
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            failure = "ran out of memory in training"
+        return Outcome(math.inf, math.inf, now() - started, failure=failure)
+
+    def _fit(self, trial: Trial, deadline: Deadline) -> Weights | None:
+        model = build_network(trial.shape, trial.seed, mup=self.recipe.mup).to(self.device)
+        optimizer = FlatAdam(model, trial.learning_rate, mup=self.recipe.mup)
+        loss = loss_function(self.problem.data.heads)
+        checkpoints = {math.ceil(share * trial.steps) for share in _CHECKPOINTS}
+        best, weights = (math.inf, math.inf), None
+        for step, (x, y) in enumerate(self._batches(trial), start=1):
+            if deadline.passed:
+                return None
+            optimizer.step(loss(model(x), y), schedule(step, trial.steps))
+            if step in checkpoints:  # the only place that waits for a GPU
+                quality = self._validate(model)
+                if not math.isfinite(quality.error):
+                    raise FloatingPointError
+                if quality.rank < best:
+                    best = quality.rank
+                    weights = {k: v.to("cpu", copy=True) for k, v in model.state_dict().items()}
+        return weights
+
+    def _validate(self, model: nn.Sequential) -> Quality:
+        return assess(self.problem, self.problem.split.validation, model, self.problem.scaling)
+
+    def _batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same rows for every shape, scaled many batches at a time rather than copied whole."""
+        data, scaling, train = self.problem.data, self.problem.scaling, self.problem.split.train
+        generator, size = np.random.default_rng(trial.seed), self.recipe.batch_size
+        for block in blocks(trial.steps, size * (data.inputs + data.y.shape[1])):
+            steps = len(range(trial.steps)[block])
+            rows = train[generator.integers(len(train), size=(steps, size))]
+            x = scaling.inputs(data.x[rows]).astype(np.float32)
+            y = data.y[rows] if data.classes else scaling.targets(data.y[rows]).astype(np.float32)
+            # Copied by torch, so that alignment, which can change a sum's order, is always equal.
+            batches = (torch.tensor(array, device=self.device) for array in (x, y))
+            yield from zip(*batches, strict=True)
+
+
+def build_network(shape: Shape, seed: int, *, mup: bool) -> nn.Sequential:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = fusedmlp.FusedMLP(
+            shape.sizes, init="looks_linear", device="cpu", dtype=torch.float32
+        )
+    if mup:
+        nn.init.zeros_(model.get_parameter(f"{len(model) - 1}.weight"))
+    return model
+
+
+@contextmanager
+def _repeatably(device: torch.device) -> Iterator[None]:
+    """The same numbers in any process, whatever modes and thread count its caller has set."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # a sum split among threads is rounded differently
+    try:
+        with (
+            repeatable(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(threads)

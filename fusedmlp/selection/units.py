@@ -1,0 +1,79 @@
+"""Durations, memory sizes and shares as people type them, and as the reports show them."""
+
+import math
+import numbers
+import re
+import unicodedata
+from collections.abc import Mapping
+
+from fusedmlp.errors import InputError
+
+_SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "μs": 1e-6,
+    "ms": 1e-3,
+    **dict.fromkeys(("s", "sec", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hour", "hours"), 3600.0),
+}
+_BYTES = {
+    "": 1,
+    "b": 1,
+    **{
+        prefix + ending: base**power
+        for power, prefix in enumerate("kmgt", start=1)
+        for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
+    },
+}
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?) ?(\D*)", re.ASCII)
+_LONGEST_BARE_LATENCY = 10  # seconds; a larger number was surely meant in another unit
+
+
+def parse_latency(value: object, flag: str) -> float:
+    """Microseconds. Text needs a unit; a Python number means seconds."""
+    units = {name: size for name, size in _SECONDS.items() if size <= 1}
+    if isinstance(value, numbers.Real) and float(value) <= _LONGEST_BARE_LATENCY:
+        units[""] = 1
+    return round(1e6 * _quantity(value, units, flag, "a time with its unit, such as 200us"), 6)
+
+
+def parse_seconds(value: object, flag: str) -> float:
+    return _quantity(value, {**_SECONDS, "": 1}, flag, "a time such as 90s, 10min or 2h")
+
+
+def parse_bytes(value: object, flag: str) -> int:
+    return int(_quantity(value, _BYTES, flag, "a size such as 512kB or 4MiB"))
+
+
+def parse_positive(value: object, flag: str) -> float:
+    return _quantity(value, {"": 1, "%": 0.01}, flag, "a positive number such as 0.01")
+
+
+def parse_share(value: object, flag: str) -> float:
+    form = "a share such as 0.95 or 95%"
+    share = _quantity(value, {"": 1, "%": 0.01}, flag, form)
+    if share > 1:
+        raise InputError(f"{flag} must be {form}, not {value!r:.40}")
+    return share
+
+
+def _quantity(value: object, units: Mapping[str, float], flag: str, form: str) -> float:
+    found = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip().lower())
+    if found and found[2] in units and 0 < (amount := float(found[1]) * units[found[2]]) < math.inf:
+        return amount
+    raise InputError(f"{flag} must be {form}, not {value!r:.40}")
+
+
+def show_latency(microseconds: float) -> str:
+    return _show(microseconds, ("µs", "ms", "s"))
+
+
+def show_bytes(count: int) -> str:
+    return _show(count, ("B", "kB", "MB", "GB"))
+
+
+def _show(amount: float, units: tuple[str, ...]) -> str:
+    while amount >= 999.5 and len(units) > 1:
+        amount, units = amount / 1000, units[1:]
+    return f"{amount:.3g} {units[0]}"

@@ -1,0 +1,36 @@
+"""Injected latencies, so that no test depends on a timing, and a small problem to train on."""
+
+import numpy as np
+import pytest
+
+from fusedmlp.latency.cases import Case
+from fusedmlp.selection import costs
+
+
+@pytest.fixture(autouse=True)
+def measured(monkeypatch):
+    """A call takes 10 µs a layer and 1 µs per 100 multiply-adds. Lists the shapes measured."""
+    shapes = []
+
+    def measure(group, rows, *, dtype, device, seconds):
+        for shape in group:
+            shapes.append(shape)
+            median = 10 * len(shape.layers) + shape.macs / 100
+            yield Case(shape, rows, dtype).result(
+                "fused", path="injected", median_us=median, p99_us=2 * median
+            )
+
+    monkeypatch.setattr(costs, "measure_shapes", measure)
+    return shapes
+
+
+@pytest.fixture
+def xy():
+    x = np.random.default_rng(0).uniform(-1, 1, (300, 2))
+    return x, np.sin(2 * x[:, 0]) + x[:, 1]
+
+
+@pytest.fixture
+def quick():
+    """Two candidates, 2-18-18-1 and 2-16-16-1, trained briefly."""
+    return {"params": 420, "depths": [2], "steps": 60, "seeds": 2, "device": "cpu"}

@@ -1,0 +1,143 @@
+"""An interrupted run goes on where it stopped, and only if nothing has changed."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.nn import verdicts
+from fusedmlp.selection.journal import open_journal
+from fusedmlp.selection.training import Trainer, Trial
+
+SAMPLE = Path(__file__).parent / "samples" / "trials-v1"
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    trials, train = [], Trainer.train
+
+    def counting(self, trial, deadline):
+        trials.append(trial)
+        return train(self, trial, deadline)
+
+    monkeypatch.setattr(Trainer, "train", counting)
+    return trials
+
+
+def interrupt(data, **options):
+    def stop(stage, done, total):
+        if stage == "Learning rates" and done == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        fusedmlp.select(data, **options, progress=stop)
+
+
+@pytest.mark.parametrize("with_out", [True, False])
+def test_a_resumed_run_repeats_nothing_and_ends_the_same(
+    xy, quick, tmp_path, trained, measured, with_out
+):
+    whole = fusedmlp.select(xy, **quick)
+    counts = len(trained), len(measured)
+    out = tmp_path if with_out else None
+    interrupt(xy, **quick, out=out)
+    resumed = fusedmlp.select(xy, **quick, out=out)
+    assert (len(trained), len(measured)) == (2 * counts[0], 2 * counts[1])
+    assert "Resumed with 3 saved trials." in resumed.report["notes"]
+    assert resumed.model[0].weight.equal(whole.model[0].weight)
+    assert not (tmp_path / "trials").exists() and not list(verdicts.folder().glob("select/*"))
+
+
+def test_changed_data_or_settings_are_refused_and_nothing_is_lost(xy, quick, tmp_path):
+    interrupt(xy, **quick, out=tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.glob("trials/*.*")}
+    y = xy[1].copy()
+    y[7] += 1e-9
+    with pytest.raises(InputError, match="its data changed"):
+        fusedmlp.select((xy[0], y), **quick, out=tmp_path)
+    with pytest.raises(InputError, match="its steps changed"):
+        fusedmlp.select(xy, **{**quick, "steps": 61}, out=tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.glob("trials/*.*")} == before
+    afresh = fusedmlp.select((xy[0], y), **quick, out=tmp_path, overwrite=True)
+    assert not any("Resumed" in note for note in afresh.report["notes"])
+
+
+def test_a_damaged_trial_runs_again(xy, quick, tmp_path):
+    interrupt(xy, **quick, out=tmp_path)
+    victim = next(tmp_path.glob("trials/trial-*"))
+    victim.write_bytes(victim.read_bytes()[:-9])
+    notes = fusedmlp.select(xy, **quick, out=tmp_path).report["notes"]
+    assert "Resumed with 2 saved trials." in notes
+
+
+def test_after_nothing_fits_looser_limits_can_use_the_same_folder(xy, quick, tmp_path, trained):
+    with pytest.raises(InputError, match="median latency"):
+        fusedmlp.select(xy, **quick, max_latency="1us", out=tmp_path)
+    assert not trained
+    with pytest.raises(InputError, match="whose RMSE"):
+        fusedmlp.select(xy, **quick, max_error=1e-9, out=tmp_path)
+    spent = len(trained)
+    assert fusedmlp.select(xy, **quick, max_error=0.5, out=tmp_path).choice.error < 0.5
+    assert len(trained) == spent
+
+
+def test_scores_of_evaluate_are_resumed_too(tmp_path):
+    seen = []
+
+    def evaluate(shape):
+        seen.append(shape)
+        if len(seen) == 4:
+            raise KeyboardInterrupt
+        return [shape.depth, shape.depth + 0.5]
+
+    options = {"evaluate": evaluate, "inputs": 2, "outputs": 1, "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        fusedmlp.select(**options)
+    candidates = fusedmlp.select(**options).candidates
+    assert len(seen) == len(candidates) + 1 and {one.spread for one in candidates} == {0.5}
+
+
+def test_two_runs_cannot_share_a_folder(xy, quick, tmp_path):
+    with (
+        open_journal(tmp_path / "trials", {}, overwrite=False),
+        pytest.raises(InputError, match="another run"),
+    ):
+        fusedmlp.select(xy, **quick, out=tmp_path, overwrite=True)
+
+
+def test_an_unusable_cache_does_not_stop_a_run(xy, quick, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "file"))
+    assert fusedmlp.select(xy, **quick).report["complete"]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    folder = shutil.copytree(SAMPLE, tmp_path / "trials")
+    return folder, json.loads((folder / "run.json").read_text())
+
+
+def test_version_1_trials_still_open(stored):
+    folder, run = stored
+    shape = fusedmlp.Shape([2, 16, 16, 1])
+    with open_journal(folder, {**run["identity"], "newer": 1}, overwrite=False) as journal:
+        outcome = journal.load_trial(Trial(shape, 0.03, 50, 0))
+    assert journal.costs[shape].median_us == pytest.approx(33.04)
+    assert 0 < outcome.error < 0.2 and outcome.weights["2.weight"].shape == (16, 16)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"format_version": 2}, "newer release"), ({"costs": 5}, "damaged")]
+)
+def test_a_journal_that_cannot_be_read_is_left_alone(stored, change, message):
+    folder, run = stored
+    (folder / "run.json").write_text(json.dumps(run | change))
+    with (
+        pytest.raises(InputError, match=message),
+        open_journal(folder, run["identity"], overwrite=False),
+    ):
+        pass
+    assert list(folder.glob("trial-*"))

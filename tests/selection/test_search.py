@@ -1,0 +1,127 @@
+"""The search, on a made-up trainer and a made-up clock."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.selection import deadline
+from fusedmlp.selection.optimizer import usual_learning_rate
+from fusedmlp.selection.training import Outcome, Trainer
+
+
+class Scripted:
+    """Each step takes a millisecond, and a trial's error is `error(trial)`."""
+
+    def __init__(self):
+        self.time, self.trials, self.error = 0.0, [], lambda trial: 1.0
+
+    def train(self, trial, limit):
+        if self.time + trial.steps / 1000 > limit.at:
+            self.time = limit.at
+            return None
+        self.time += trial.steps / 1000
+        self.trials.append(trial)
+        error = self.error(trial)
+        if not math.isfinite(error):
+            return Outcome(math.inf, math.inf, 1, failure="diverged")
+        return Outcome(error, error, 1, fusedmlp.FusedMLP(trial.shape.sizes).state_dict())
+
+    def of(self, one):
+        return [trial for trial in self.trials if trial.shape == one.shape]
+
+
+@pytest.fixture
+def script(monkeypatch):
+    script = Scripted()
+    monkeypatch.setattr(Trainer, "train", lambda _, trial, limit: script.train(trial, limit))
+    monkeypatch.setattr(deadline, "monotonic", lambda: script.time)
+    return script
+
+
+def select(function="exp", **options):
+    return fusedmlp.select(function=function, params="2k", device="cpu", **options)
+
+
+def test_all_get_the_same_steps_and_seeds(script):
+    for one in select(seed=7).candidates:
+        runs = Counter(trial.steps for trial in script.of(one))
+        assert set(runs) == {250, 1500} and one.steps == 1500
+        assert [trial.seed for trial in script.of(one) if trial.steps == 1500] == [7, 8, 9]
+
+
+def test_equal_flop_gives_cheaper_shapes_more_steps(script):
+    candidates = select(equal_flop=True).candidates
+    flop = [one.steps * one.shape.flops for one in candidates]
+    assert min(one.steps for one in candidates) == 1500 and max(flop) < 1.001 * min(flop)
+
+
+def test_each_shape_finds_its_own_learning_rate(script):
+    def ideal(shape):
+        return usual_learning_rate(shape) * (1 / 27 if shape.depth == 1 else 9)
+
+    script.error = lambda trial: 1 + abs(math.log(trial.learning_rate / ideal(trial.shape)))
+    for one in select().candidates:
+        assert one.learning_rate == pytest.approx(ideal(one.shape), rel=0.01)
+
+
+def test_clear_losers_are_dropped_early_and_divergence_stops_only_one(script):
+    script.error = lambda trial: {1: 1.0, 2: 1.8, 4: 9.0, 8: math.inf}[trial.shape.depth]
+    selection = select()
+    assert selection.choice.sizes == (2, 16, 1)
+    for one in selection.candidates:
+        full = sum(trial.steps == 1500 for trial in script.of(one))
+        assert full == {1: 3, 2: 1, 4: 0, 8: 0}[one.shape.depth]
+        if one.shape.depth > 1:
+            assert one.status == ("failed" if one.shape.depth == 8 else "dropped")
+            assert ("diverged" in one.reason) == (one.shape.depth == 8)
+    assert selection.report["complete"]
+
+
+@pytest.mark.parametrize(("function", "sign"), [("exp", -1), ("rough", 1)])
+def test_smoothness_orders_the_search_but_does_not_decide_it(script, function, sign):
+    script.error = lambda trial: 1 + (trial.shape.depth != 2) / 10
+    selection = select(function)
+    depths = [sign * trial.shape.depth for trial in script.trials[: len(selection.candidates)]]
+    assert depths == sorted(depths) and selection.choice.shape.depth == 2
+
+
+@pytest.mark.parametrize("seconds", [0.5, 1, 3, 10, 30])
+def test_a_time_budget_is_honoured_and_what_is_left_is_named(script, seconds):
+    selection = select(time_budget=seconds)
+    assert script.time <= seconds and selection.model is not None
+    note = next(note for note in selection.report["notes"] if "Left untried" in note)
+    for one in selection.candidates:
+        finished = sum(trial.steps == 1500 for trial in script.of(one)) == 3
+        assert finished or f"{one.shape}," in note or f"{one.shape} (" in note
+    assert not selection.report["complete"]
+    assert selection.choice.steps == max(trial.steps for trial in script.trials)
+
+
+def test_a_budget_that_is_just_enough_leaves_nothing_untried(script):
+    def error(trial):
+        off = abs(math.log(trial.learning_rate / usual_learning_rate(trial.shape)))
+        return off + (1 if trial.shape.sizes == (2, 16, 1) else 9)
+
+    script.error = error
+    select()
+    needed, script.time = script.time, 0
+    assert select(time_budget=1.25 * needed).report["complete"]
+
+
+def test_too_little_time_for_one_trial_is_an_error(script):
+    with pytest.raises(InputError, match="time budget ran out"):
+        select(time_budget=0.1)
+
+
+def test_a_run_that_was_short_of_time_can_be_continued(script, tmp_path):
+    script.error = lambda trial: 1 + np.random.default_rng(hash(trial) % 2**32).random()
+    whole = select()
+    script.trials, script.time = [], 0
+    select(time_budget=4, out=tmp_path)
+    continued = select(out=tmp_path, overwrite=True)
+    assert len(set(script.trials)) == len(script.trials)
+    assert [one.errors for one in continued.candidates] == [one.errors for one in whole.candidates]

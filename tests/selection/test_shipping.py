@@ -1,0 +1,126 @@
+"""The saved folder, used as someone without this package would use it."""
+
+import hashlib
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.selection.loading import load_data
+
+SAMPLE = Path(__file__).parent / "samples" / "result-v1"
+
+
+def predict(folder, x):
+    report = json.loads((folder / "report.json").read_text())
+    pairs = itertools.pairwise(report["choice"]["sizes"])
+    model = nn.Sequential(*[m for a, b in pairs for m in (nn.Linear(a, b), nn.ReLU())][:-1])
+    dtype = getattr(torch, report["model"]["dtype"])
+    model.to(dtype).load_state_dict(load_file(folder / "model.safetensors"))
+
+    def run(inputs):
+        return model(torch.tensor(inputs).to(dtype)).detach().double().numpy()
+
+    if report["model"]["raw_inputs"]:
+        return run(x)
+    s = json.loads((folder / report["model"]["scaling"]).read_text())
+    return run((x - s["input_offset"]) * s["input_scale"]) * s["output_scale"] + s["output_offset"]
+
+
+def check_reported_rmse(selection, folder, data):
+    rows = data.split(0).test
+    rmse = np.sqrt(np.mean((predict(folder, data.x[rows]) - data.y[rows]) ** 2, axis=0))
+    assert selection.report["choice"]["test"]["rmse"] == pytest.approx(rmse, rel=1e-6)
+    assert (rmse < 0.2 * data.y.std(axis=0)).all()
+
+
+def test_the_file_takes_raw_inputs_and_scores_as_reported(xy, quick, tmp_path):
+    x = np.c_[xy[0] * [30, 0.01] + [100, 0], np.full(300, 1e9)]
+    y = np.c_[xy[1] * 500 + 20, xy[0][:, 0]]
+    selection = fusedmlp.select((x, y), **{**quick, "params": 450}, out=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "report.json"]
+    check_reported_rmse(selection, tmp_path, load_data((x, y)))
+    own = selection.model(torch.tensor(x).float()).detach()
+    assert np.allclose(own, predict(tmp_path, x), rtol=1e-4, atol=1e-3)
+    assert np.array_equal(predict(tmp_path, x * [1, 1, 0]), predict(tmp_path, x))
+    digest = hashlib.sha256((tmp_path / "model.safetensors").read_bytes()).hexdigest()
+    assert selection.report["model"]["sha256"] == digest
+
+
+@pytest.mark.parametrize(
+    ("dtype", "column", "offset", "scale"),
+    [
+        ("float32", "time", 1.7e9, 60),
+        ("float16", "time", 101_325, 500),
+        ("bfloat16", "time", 1013, 5),
+        ("float32", "y", 1e8, 1),
+    ],
+)
+def test_a_column_that_folding_would_ruin_is_named(
+    xy, quick, tmp_path, dtype, column, offset, scale
+):
+    frame = pd.DataFrame({"speed": xy[0][:, 0], "time": xy[0][:, 1], "y": xy[1]})
+    frame[column] = offset + scale * frame[column]
+    selection = fusedmlp.select(frame, **quick, dtype=dtype, out=tmp_path)
+    assert selection.report["model"]["columns_harmed_by_folding"] == [column]
+    assert any(f"{column!r} would" in note for note in selection.report["notes"])
+    data = load_data(frame)
+    check_reported_rmse(selection, tmp_path, data)
+    own = selection.model(torch.tensor(data.x)).detach()
+    assert np.allclose(own, predict(tmp_path, data.x), rtol=0, atol=0.05)
+
+
+def test_class_i_is_entry_i_and_names_of_classes_change_nothing(xy, quick, tmp_path):
+    x, codes = xy[0], np.digitize(xy[0][:, 0], [-0.3, 0.3])
+    words = np.array(["low", "middle", "high"])[codes]
+    numbered, named = fusedmlp.select((x, codes), **quick), fusedmlp.select((x, words), **quick)
+    assert [one.errors for one in named.candidates] == [one.errors for one in numbered.candidates]
+    assert numbered.report["classes"] == [0, 1, 2]
+    assert named.report["classes"] == ["high", "low", "middle"]
+    named.save(tmp_path)
+    right = np.array(named.report["classes"])[predict(tmp_path, x).argmax(axis=1)] == words
+    test = load_data((x, words)).split(0).test
+    assert right[test].mean() == pytest.approx(named.report["choice"]["test"]["accuracy"])
+    assert right.mean() > 0.95
+
+
+def test_several_class_targets_share_one_model(xy, quick, tmp_path):
+    x = xy[0]
+    y = np.c_[np.where(x[:, 0] > 0, "right", "left"), np.where(x[:, 1] > 0, "up", "down")]
+    report = fusedmlp.select((x, y), **{**quick, "params": 500}, out=tmp_path).report
+    for target, (start, stop) in enumerate(report["data"]["target_outputs"]):
+        best = predict(tmp_path, x)[:, start:stop].argmax(axis=1)
+        assert (np.array(report["classes"][start:stop])[best] == y[:, target]).mean() > 0.95
+
+
+def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, quick, tmp_path):
+    fusedmlp.select((xy[0] + 1e9, xy[1]), **quick, out=tmp_path)
+    (tmp_path / "mine.txt").write_text("keep")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert tmp_path / "scaling.json" in before
+    other = fusedmlp.select(xy, **quick)
+    for attempt in (lambda: other.save(tmp_path), lambda: fusedmlp.select(xy, out=tmp_path)):
+        with pytest.raises(InputError, match="--overwrite"):
+            attempt()
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    other.save(tmp_path, overwrite=True)
+    assert {p.name for p in tmp_path.iterdir()} == {"mine.txt", "model.safetensors", "report.json"}
+
+
+def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, quick):
+    assert np.abs(predict(SAMPLE, xy[0] + [1e9, 0])[:, 0] - xy[1]).mean() < 0.1
+    stored, current = (
+        json.loads((SAMPLE / "report.json").read_text()),
+        fusedmlp.select(xy, **quick).report,
+    )
+    assert stored.keys() <= current.keys()
+    for part in ("settings", "data", "choice", "model", "probe"):
+        assert stored[part].keys() <= current[part].keys()
