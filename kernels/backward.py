@@ -12,19 +12,16 @@ import triton.language as tl
 
 from fusedmlp.kernels.activations import activate, differentiate, keep
 from fusedmlp.kernels.layout import Segment
+from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
-    add_column_sums,
     clip,
-    column_sums_zero,
     dot,
     load_rows,
     load_weight,
     parameters_of,
     row_tile,
     start_from_bias,
-    store_column_sums,
     store_rows,
-    store_weight_gradient,
 )
 
 
@@ -42,7 +39,7 @@ def open_layer(w_ptr, SEGMENT: tl.constexpr, INDEX: tl.constexpr, FORM: tl.const
     OUT: tl.constexpr = STEP.output_tiles[0][1]
     IN: tl.constexpr = STEP.input_tiles[0][1]
     weight = load_weight(w_ptr, 0, 0, OUT, IN, STEP, FORM)
-    return weight, tl.full((OUT, IN), 0.0, tl.float32), column_sums_zero(OUT, FORM)
+    return weight, zero_sums(OUT, IN, FORM)
 
 
 @triton.jit
@@ -57,26 +54,20 @@ def recompute(h, weight, b_ptr, inside, SEGMENT: tl.constexpr, INDEX: tl.constex
 
 
 @triton.jit
-def step_back(gradient, kept, h, weight, dw, db, SEGMENT: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
+def step_back(gradient, kept, h, weight, sums, SEGMENT: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
     STEP: tl.constexpr = SEGMENT.steps[INDEX]
     ACTIVATION: tl.constexpr = STEP.before
-    if STEP.weight_gradient >= 0:
-        dw = dot(tl.trans(gradient), h, dw, FORM)
-    if STEP.bias_gradient >= 0:
-        db = add_column_sums(db, gradient, FORM)
+    sums = add_to_sums(sums, gradient, h, STEP, FORM)
     if INDEX > 0 or SEGMENT.passes:
         gradient = clip(dot(gradient, weight, None, FORM), 0, STEP.inputs)
         gradient = differentiate(gradient, kept, ACTIVATION, FORM)
-    return gradient, dw, db
+    return gradient, sums
 
 
 @triton.jit
-def close_layer(partial_ptr, dw, db, SEGMENT: tl.constexpr, INDEX: tl.constexpr):
+def close_layer(partial_ptr, sums, SEGMENT: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
     STEP: tl.constexpr = SEGMENT.steps[INDEX]
-    if STEP.weight_gradient >= 0:
-        store_weight_gradient(partial_ptr + STEP.weight_gradient, dw, 0, 0, STEP)
-    if STEP.bias_gradient >= 0:
-        store_column_sums(partial_ptr + STEP.bias_gradient, db, 0, STEP.outputs)
+    store_sums(partial_ptr, sums, 0, 0, STEP.output_tiles[0][1], STEP.input_tiles[0][1], STEP, FORM)
 
 
 @triton.jit
@@ -86,10 +77,10 @@ def segment_on_chip(ends, layers, partial_ptr, rows, SEGMENT: tl.constexpr, FORM
     TAIL: tl.constexpr = SEGMENT.steps[LAYERS - 1]
     BEFORE: tl.constexpr = HEAD.before
     kept_ptr, read_ptr, write_ptr = ends
-    weights, dw, db = (), (), ()
+    weights, sums = (), ()
     for i in tl.static_range(LAYERS):
         opened = open_layer(layers[i][0], SEGMENT, i, FORM)
-        weights, dw, db = weights + (opened[0],), dw + (opened[1],), db + (opened[2],)
+        weights, sums = weights + (opened[0],), sums + (opened[1],)
 
     tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
@@ -104,17 +95,17 @@ def segment_on_chip(ends, layers, partial_ptr, rows, SEGMENT: tl.constexpr, FORM
         tile_ptr = read_ptr + start * SEGMENT.read_pitch
         WIDTH: tl.constexpr = TAIL.output_tiles[0][1]
         gradient = load_rows(tile_ptr, inside, 0, WIDTH, SEGMENT.read_columns, SEGMENT.read_pitch)
-        new_dw, new_db = (), ()
+        added = ()
         for i in tl.static_range(LAYERS - 1, -1, -1):
-            back = step_back(gradient, kept[i], h[i], weights[i], dw[i], db[i], SEGMENT, i, FORM)
-            gradient, new_dw, new_db = back[0], (back[1],) + new_dw, (back[2],) + new_db
-        dw, db = new_dw, new_db
+            back = step_back(gradient, kept[i], h[i], weights[i], sums[i], SEGMENT, i, FORM)
+            gradient, added = back[0], (back[1],) + added
+        sums = added
         if SEGMENT.passes:
             tile_ptr = write_ptr + start * SEGMENT.write_pitch
             store_rows(tile_ptr, gradient, inside, 0, HEAD.pitch, SEGMENT.write_pitch)
 
     for i in tl.static_range(LAYERS):
-        close_layer(partial_ptr, dw[i], db[i], SEGMENT, i)
+        close_layer(partial_ptr, sums[i], SEGMENT, i, FORM)
 
 
 @triton.jit

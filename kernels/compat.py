@@ -89,6 +89,11 @@ def transformed() -> bool:
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def exporting() -> bool:
+    """On torch 2.11, torch.compiler.is_exporting() is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
 def observer() -> str | None:
     """What needs to see each operation of this call, if anything does."""
     if _C._len_torch_dispatch_stack():

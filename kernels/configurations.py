@@ -1,30 +1,121 @@
-from dataclasses import dataclass
+"""The tile configurations on offer for a chain.
+
+They were chosen by their machine code (docs/kernels.md), and no GPU has timed them yet. The
+order within each list is a guess, which the race corrects on the user's device.
+"""
+
+from dataclasses import dataclass, replace
+
+from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.layout import padded, training_layout
 
 
 @dataclass(frozen=True)
 class Tiling:
     rows: int
-    columns: int
+    columns: int  # of the widest tile
     warps: int
-    stages: int
-    layers_per_turn: int = 1
-    programs: int = 2
+    stages: int = 2  # of the pipeline that loads ahead
+    terms: int = 128  # the most that one product sums over
+    layers_per_turn: int = 1  # forward: of the loop over equal layers
+    programs: int = 1  # backward: per multiprocessor
+
+    def __str__(self) -> str:
+        return f"{self.rows}×{self.columns} w{self.warps} s{self.stages}"
 
 
 @dataclass(frozen=True)
 class Configuration:
     forward: Tiling
     backward: Tiling | None = None
-    split_fp32: bool = False
+    split_fp32: bool = False  # three TF32 products stand in for one in fp32
+
+    def __str__(self) -> str:
+        backward = f", backward {self.backward}" if self.backward else ""
+        return f"{self.forward}{backward}{', tf32x3' * self.split_fp32}"
 
 
-def candidates(chain, device, few_rows):
-    return [Configuration(Tiling(64, 128, 4, 2), Tiling(64, 128, 8, 2) if chain.training else None)]
+def candidates(chain: Chain, device: Device, *, few_rows: bool) -> list[Configuration]:
+    """The likeliest winner first. `few_rows` changes the order alone."""
+    if chain.dtype.itemsize == 2:
+        forwards, backwards = _half_forward(chain, device), _half_backward(chain, device)
+    else:
+        forwards, backwards = _tf32_forward(chain), [_fp32_backward(chain)]
+    found = [
+        Configuration(
+            forward,
+            backwards[min(place, len(backwards) - 1)] if chain.training else None,
+            split_fp32=chain.dtype.itemsize == 4 and not chain.tf32,
+        )
+        for place, forward in enumerate(forwards)
+    ]
+    if few_rows and _width(chain) <= 64:
+        found.sort(key=lambda each: each.forward.rows)
+    return found + [last_resort(chain)] * found[0].split_fp32
 
 
-def last_resort(chain):
-    return Configuration(Tiling(32, 64, 2, 1), Tiling(32, 64, 2, 1) if chain.training else None)
+def last_resort(chain: Chain) -> Configuration:
+    """It has no wgmma, which is what the reports of wrong results on Hopper have in common."""
+    width = _width(chain)
+    if chain.dtype.itemsize == 4 and not chain.tf32:
+        forward = Tiling(64, 64, 8, terms=16) if width <= 64 else Tiling(32, width, 8, terms=16)
+        backward = _fp32_backward(chain)
+    else:
+        terms = 64 if chain.dtype.itemsize == 2 else 32
+        forward = Tiling(32 if width <= 128 else 16, 64, 2, 1, terms)
+        backward = Tiling(32 if terms == 64 else 16, 64, 2, 1, terms, programs=4)
+    return Configuration(forward, backward if chain.training else None)
 
 
-def compile_cost(chain):
-    return 0
+def _width(chain: Chain) -> int:
+    """Of the widest hidden layer that the forward kernel holds."""
+    if chain.streamed:
+        return padded(max(chain.sizes[0], chain.sizes[2]))
+    return padded(max(chain.sizes[1:-1], default=64))
+
+
+def _half_forward(chain: Chain, device: Device) -> list[Tiling]:
+    width, hopper = _width(chain), device.architecture == 90
+    if chain.streamed:
+        return [Tiling(128, 64, 4 if width <= 64 else 8), Tiling(64, 64, 4)]
+    if width > 128:
+        # A whole layer's weights, loaded ahead, would not fit in shared memory.
+        return [Tiling(128, 128, 8, 1), Tiling(128, 64, 8, 1)]
+    if width > 64:
+        tilings = [Tiling(128, 128, 8), *[Tiling(64, 128, 4)] * hopper]
+    else:
+        tilings = [Tiling(128, 64, 4), Tiling(64, 64, 4), Tiling(256, 64, 8)]
+    # With mma.sync an activation stays in registers only if two layers share a turn of the loop.
+    per_turn = 1 if device.architecture in (90, 100) else 2
+    ahead = max(2, per_turn) * width * width * chain.parameter_dtype.itemsize
+    ahead = max(ahead, 2 * min(chain.sizes[0], 64) * (256 + width) * chain.input_dtype.itemsize)
+    stages = 2 if ahead + 2**14 <= device.shared_memory else 1
+    return [replace(each, layers_per_turn=per_turn, stages=stages) for each in tilings]
+
+
+def _half_backward(chain: Chain, device: Device) -> list[Tiling]:
+    stages = 2 if device.shared_memory > 2**17 else 1
+    if chain.streamed:
+        return [Tiling(64, 64, 4 if _width(chain) <= 64 else 8, stages, programs=2)]
+    steps = [step for segment in training_layout(chain).segments for step in segment.steps]
+    if max(max(step.inputs, step.outputs) for step in steps) > 64:
+        return [Tiling(64, 128, 8, stages)]
+    # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
+    four_warps = Tiling(64, 64, 4, programs=2)
+    return [four_warps, four_warps, Tiling(128, 64, 8, stages) if max(chain.sizes) > 32 else four_warps]
+
+
+def _tf32_forward(chain: Chain) -> list[Tiling]:
+    width = _width(chain)
+    if chain.streamed:
+        return [Tiling(64 if width <= 64 else 32, 32, 4, 1)]
+    if width > 128:
+        return [Tiling(32, 256, 8, terms=32)]
+    if width > 64:
+        return [Tiling(64, 128, 4, terms=32)]
+    return [Tiling(128, 64, 8, terms=64), Tiling(64, 64, 4, terms=64)]
+
+
+def _fp32_backward(chain: Chain) -> Tiling:
+    return Tiling(32, 32 if chain.streamed else 64, 8, 1, terms=32, programs=2)

@@ -51,8 +51,8 @@ def first_layer(x_ptr, inside, w_ptr, b_ptr, first, STEP: tl.constexpr, FORM: tl
         summed = ()
         for j in tl.static_range(len(z)):
             unit = first + STEP.output_tiles[j][0]
-            weight = load_weight(w_ptr, unit, source, z[j].shape[1], CHUNK, STEP, FORM)
-            summed += (dot(x, tl.trans(weight), z[j], FORM),)
+            weight = load_weight(w_ptr, unit, source, z[j].shape[1], CHUNK, STEP, FORM, True)
+            summed += (dot(x, weight, z[j], FORM),)
         z = summed
     return z
 
@@ -73,11 +73,25 @@ def activate_tiles(z, saved_ptr, column, at, STEP: tl.constexpr, FORM: tl.conste
 
 
 @triton.jit
+def add_product(z, h, w_ptr, first_out, first_in, STEP: tl.constexpr, FORM: tl.constexpr):
+    OUT: tl.constexpr = z.shape[1]
+    IN: tl.constexpr = h.shape[1]
+    if IN <= FORM.terms:
+        z = dot(h, load_weight(w_ptr, first_out, first_in, OUT, IN, STEP, FORM, True), z, FORM)
+    else:
+        # An fp32 product holds all its operands in registers, so a long one is taken in parts.
+        for term in range(0, IN, FORM.terms):
+            part = tl.broadcast_to(term + tl.arange(0, FORM.terms)[None, :], (FORM.rows, FORM.terms))
+            weight = load_weight(w_ptr, first_out, first_in + term, OUT, FORM.terms, STEP, FORM, True)
+            z = dot(tl.gather(h, part, 1), weight, z, FORM)
+    return z
+
+
+@triton.jit
 def linear(h, w_ptr, b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr):
     z = start_from_bias(b_ptr, first, WIDTH, STEP, FORM)
     for i in tl.static_range(len(h)):
-        weight = load_weight(w_ptr, first, STEP.input_tiles[i][0], WIDTH, h[i].shape[1], STEP, FORM)
-        z = dot(h[i], tl.trans(weight), z, FORM)
+        z = add_product(z, h[i], w_ptr, first, STEP.input_tiles[i][0], STEP, FORM)
     return z
 
 

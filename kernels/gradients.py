@@ -71,7 +71,7 @@ class Gradients:
         whole = max(layout.padded(size) for size in chain.sizes)
         segments, self._places = layout.with_arguments(
             [
-                layout.with_single_tiles(s, *([whole] * 2 if s.on_chip else [columns, 64]))
+                layout.with_single_tiles(s, *([whole] * 2 if s.on_chip else [columns, min(self._tiling.terms, 64)]))
                 for s in self._layout.segments
             ]
         )

@@ -29,7 +29,7 @@ _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.
 def form_of(chain: Chain, tiling: Tiling, split_fp32: bool) -> Form:
     precision = "tf32" if chain.tf32 else "tf32x3" if split_fp32 else "ieee"
     dtypes = _TRITON_DTYPES[chain.dtype], _TRITON_DTYPES[chain.parameter_dtype]
-    return Form(tiling.rows, *dtypes, precision)
+    return Form(tiling.rows, tiling.terms, *dtypes, precision)
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Form:
     """What every part of one launch shares."""
 
     rows: int  # in a tile
+    terms: int  # the most that one product sums over
     dtype: Any  # Triton's dtypes
     parameter_dtype: Any
     precision: str  # of an fp32 product: "ieee", "tf32" or "tf32x3"
@@ -140,7 +141,7 @@ def _loops(keys: Sequence[Hashable], periods: Iterable[int]) -> Iterator[tuple[i
         start += math.prod(best)
 
 
-def forward_stages(chain: Chain, columns: int, layers_per_turn: int) -> tuple[Stage, ...]:
+def forward_stages(chain: Chain, columns: int, terms: int, layers_per_turn: int) -> tuple[Stage, ...]:
     """Layers that repeat become a loop, so that compile time does not grow with depth."""
     steps = steps_of(chain)
     if chain.streamed:
@@ -148,7 +149,7 @@ def forward_stages(chain: Chain, columns: int, layers_per_turn: int) -> tuple[St
     saved = training_layout(chain).saved if chain.training else [ABSENT] * len(steps)
     for index, step in enumerate(steps):
         # The chain's two ends pass through memory, one chunk at a time.
-        read = ((0, _chunk(step.inputs, min(columns, 64))),)
+        read = ((0, _chunk(step.inputs, min(terms, 64))),)
         written = ((0, _chunk(step.outputs, columns)),)
         steps[index] = replace(
             step,
@@ -158,7 +159,7 @@ def forward_stages(chain: Chain, columns: int, layers_per_turn: int) -> tuple[St
         )
     keys = [replace(step, place=0, saved=min(step.saved, 0)) for step in steps]
     stages = []
-    for start, period, turns in _loops(keys, range(layers_per_turn, 5, layers_per_turn)):
+    for start, period, turns in _loops(keys, range(layers_per_turn, 7, layers_per_turn)):
         body = tuple(steps[start : start + period])
         stored = sum(step.pitch for step in body if step.saved != ABSENT)
         stages.append(Stage(body, turns, sum(1 + step.bias for step in body), stored))
@@ -205,7 +206,7 @@ def _cut_segments(chain: Chain) -> list[tuple[range, bool]]:
     of 64 spill, and fp32 has room for one of 64.
     """
     half = chain.dtype.itemsize == 2
-    widest, together, most = (128, 2 * 64 * 64, 4) if half else (64, 64 * 64, 2)
+    widest, together, most = (128, 2 * 64 * 64, 3) if half else (64, 64 * 64, 2)
     lowest = 0 if chain.input_gradient else [x.learns for x in chain.layers].index(True)
     cuts: list[tuple[range, bool]] = []
     held = 0
@@ -234,8 +235,10 @@ def training_layout(chain: Chain) -> Training:
 
     # Gradients held on chip share one buffer of partial sums, so they come first.
     gradients, offset = [], 0
-    for index in (i for layers, _ in sorted(cuts, key=lambda cut: not cut[1]) for i in layers):
+    order = [(i, held) for layers, held in sorted(cuts, key=lambda cut: not cut[1]) for i in layers]
+    for index, on_chip in order:
         layer, step = chain.layers[index], steps[index]
+        offset *= on_chip  # every other layer has a buffer of its own
         if layer.weight_gradient:
             step = replace(step, weight_gradient=offset)
             gradients.append((step.place, layer.inputs * layer.outputs))

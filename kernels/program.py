@@ -43,7 +43,7 @@ class Program:
         self.chain, self.configuration, self.device = chain, configuration, device
         tiling, split_fp32 = configuration.forward, configuration.split_fp32
         stages, self._places = layout.with_arguments(
-            layout.forward_stages(chain, tiling.columns, tiling.layers_per_turn)
+            layout.forward_stages(chain, tiling.columns, tiling.terms, tiling.layers_per_turn)
         )
         training = layout.training_layout(chain) if chain.training else None
         self._saved_columns = training.saved_columns if training else 0

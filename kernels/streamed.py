@@ -5,18 +5,15 @@ import triton.language as tl
 
 from fusedmlp.kernels.activations import activate, differentiate, keep
 from fusedmlp.kernels.forward import store_output
+from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
-    add_column_sums,
     clip,
-    column_sums_zero,
     dot,
     load_rows,
     load_weight,
     row_tile,
     start_from_bias,
-    store_column_sums,
     store_rows,
-    store_weight_gradient,
 )
 
 
@@ -88,8 +85,7 @@ def streamed_parameter_gradient_kernel(
     CHUNK: tl.constexpr = UP.output_tiles[0][1]
     OUT: tl.constexpr = DOWN.output_tiles[0][1]
     unit = tl.program_id(0) * CHUNK
-    dw_up, db_up = tl.full((CHUNK, IN), 0.0, tl.float32), column_sums_zero(CHUNK, FORM)
-    dw_down, db_down = tl.full((CHUNK, OUT), 0.0, tl.float32), column_sums_zero(OUT, FORM)
+    up_sums, down_sums = zero_sums(CHUNK, IN, FORM), zero_sums(OUT, CHUNK, FORM)
 
     tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
@@ -99,23 +95,9 @@ def streamed_parameter_gradient_kernel(
         kept, _up, down = hidden_chunk(x, parameters, unit, STAGE, FORM)
         kept = tl.where(inside, kept, 0.0)
         dz = differentiate(dot(dy, down, None, FORM), kept, ACTIVATION, FORM)
-        if UP.weight_gradient >= 0:
-            dw_up = dot(tl.trans(dz), x, dw_up, FORM)
-        if UP.bias_gradient >= 0:
-            db_up = add_column_sums(db_up, dz, FORM)
-        if DOWN.weight_gradient >= 0:
-            # Transposed, so that the long side is the one that wgmma needs to be 64.
-            dw_down = dot(tl.trans(activate(kept, ACTIVATION, FORM)), dy, dw_down, FORM)
-        if DOWN.bias_gradient >= 0:
-            db_down = add_column_sums(db_down, dy, FORM)
+        up_sums = add_to_sums(up_sums, dz, x, UP, FORM)
+        down_sums = add_to_sums(down_sums, dy, activate(kept, ACTIVATION, FORM), DOWN, FORM)
 
     partial_ptr += tl.program_id(1).to(tl.int64) * STAGE.gradient_stride
-    if UP.weight_gradient >= 0:
-        store_weight_gradient(partial_ptr + UP.weight_gradient, dw_up, unit, 0, UP)
-    if UP.bias_gradient >= 0:
-        store_column_sums(partial_ptr + UP.bias_gradient, db_up, unit, UP.outputs)
-    if DOWN.weight_gradient >= 0:
-        store_weight_gradient(partial_ptr + DOWN.weight_gradient, tl.trans(dw_down), 0, unit, DOWN)
-    if DOWN.bias_gradient >= 0:
-        columns = tl.where(unit == 0, DOWN.outputs, 0)
-        store_column_sums(partial_ptr + DOWN.bias_gradient, db_down, 0, columns)
+    store_sums(partial_ptr, up_sums, unit, 0, CHUNK, IN, UP, FORM)
+    store_sums(partial_ptr, down_sums, 0, unit, OUT, CHUNK, DOWN, FORM)

@@ -52,11 +52,14 @@ def parameters_of(parameters, table_ptr, turn, STAGE: tl.constexpr, INDEX: tl.co
 @triton.jit
 def load_weight(
     w_ptr, first_out, first_in, OUT: tl.constexpr, IN: tl.constexpr,
-    STEP: tl.constexpr, FORM: tl.constexpr,
+    STEP: tl.constexpr, FORM: tl.constexpr, TRANSPOSED: tl.constexpr = False,
 ):
-    """An [OUT, IN] block of a Linear's weight."""
-    unit = first_out + tl.arange(0, OUT)[:, None]
-    source = first_in + tl.arange(0, IN)[None, :]
+    """An [OUT, IN] block of a Linear's weight, or that block as [IN, OUT]."""
+    unit, source = first_out + tl.arange(0, OUT), first_in + tl.arange(0, IN)
+    if TRANSPOSED:
+        unit, source = unit[None, :], source[:, None]
+    else:
+        unit, source = unit[:, None], source[None, :]
     at = w_ptr + unit * STEP.inputs + source
     if tl.constexpr(STEP.outputs) % OUT == 0 and tl.constexpr(STEP.inputs) % IN == 0:
         block = tl.load(at)
@@ -92,35 +95,3 @@ def dot(a, b, total, FORM: tl.constexpr):
     if FORM.precision == "tf32":
         a, b = round_to_tf32(a), round_to_tf32(b)
     return tl.dot(a, b, total, input_precision=FORM.precision)
-
-
-@triton.jit
-def column_sums_zero(WIDTH: tl.constexpr, FORM: tl.constexpr):
-    if FORM.dtype.primitive_bitwidth == 16:
-        return tl.full((WIDTH, 16), 0.0, tl.float32)
-    else:
-        return tl.full((WIDTH, 1), 0.0, tl.float32)
-
-
-@triton.jit
-def add_column_sums(total, tile, FORM: tl.constexpr):
-    """In half precision a product with ones is far cheaper than a sum across rows."""
-    if FORM.dtype.primitive_bitwidth == 16:
-        return tl.dot(tl.trans(tile), tl.full((FORM.rows, 16), 1.0, tl.float32).to(FORM.dtype), total)
-    else:
-        return total + tl.sum(tile, 0)[:, None]
-
-
-@triton.jit
-def store_column_sums(ptr, total, first, columns):
-    unit = first + tl.arange(0, total.shape[0])[:, None]
-    copy = tl.arange(0, total.shape[1])[None, :]
-    tl.store(ptr + unit + copy, total, mask=(unit < columns) & (copy == 0))
-
-
-@triton.jit
-def store_weight_gradient(ptr, block, first_out, first_in, STEP: tl.constexpr):
-    unit = first_out + tl.arange(0, block.shape[0])[:, None]
-    source = first_in + tl.arange(0, block.shape[1])[None, :]
-    inside = (unit < STEP.outputs) & (source < STEP.inputs)
-    tl.store(ptr + unit * STEP.inputs + source, block, mask=inside)

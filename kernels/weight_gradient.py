@@ -8,14 +8,10 @@ import triton
 import triton.language as tl
 
 from fusedmlp.kernels.activations import activate
+from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
-    add_column_sums,
-    column_sums_zero,
-    dot,
     load_rows,
     row_tile,
-    store_column_sums,
-    store_weight_gradient,
 )
 
 
@@ -34,21 +30,14 @@ def weight_gradient_kernel(
     kept_ptr += rows * turn * SEGMENT.saved_stride
     dz_ptr += rows * turn * SEGMENT.scratch_stride
 
-    dw, db = tl.full((OUT, IN), 0.0, tl.float32), column_sums_zero(OUT, FORM)
+    sums = zero_sums(OUT, IN, FORM)
     tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
     for tile in range(share, tiles, tl.num_programs(1)):
         start, inside = row_tile(tile, rows, FORM)
         tile_ptr = dz_ptr + start * SEGMENT.read_pitch
         dz = load_rows(tile_ptr, inside, unit, OUT, SEGMENT.read_columns, SEGMENT.read_pitch)
-        if STEP.weight_gradient >= 0:
-            kept = load_rows(kept_ptr + start * STEP.pitch, inside, source, IN, STEP.pitch, STEP.pitch)
-            dw = dot(tl.trans(dz), activate(kept, ACTIVATION, FORM), dw, FORM)
-        if STEP.bias_gradient >= 0:
-            db = add_column_sums(db, dz, FORM)
+        kept = load_rows(kept_ptr + start * STEP.pitch, inside, source, IN, STEP.pitch, STEP.pitch)
+        sums = add_to_sums(sums, dz, activate(kept, ACTIVATION, FORM), STEP, FORM)
 
     partial_ptr += (share.to(tl.int64) * SEGMENT.turns + turn) * SEGMENT.gradient_stride
-    if STEP.weight_gradient >= 0:
-        store_weight_gradient(partial_ptr, dw, unit, source, STEP)
-        partial_ptr += STEP.inputs * STEP.outputs
-    if STEP.bias_gradient >= 0:
-        store_column_sums(partial_ptr, db, unit, tl.where(source == 0, STEP.outputs, 0))
+    store_sums(partial_ptr, sums, unit, source, OUT, IN, STEP, FORM)

@@ -121,8 +121,9 @@ def _as_choice(
 def _race(chain: Chain, device: Device, rows: int, configurations: list[Configuration]) -> str | None:
     deadline = time.monotonic() + race.budget_seconds()
     entrants: list[Program] = []
+    contenders = candidates(chain, device, few_rows=False)  # the last resort need not be one
     for configuration in configurations:
-        if entrants and (time.monotonic() > deadline or configuration is configurations[-1]):
+        if entrants and (time.monotonic() > deadline or configuration not in contenders):
             break
         if not isinstance(program := trust.trusted(chain, configuration, device), str):
             entrants.append(program)

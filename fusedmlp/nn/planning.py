@@ -19,13 +19,12 @@ from fusedmlp.kernels.chain import (
     Chain,
     Layer,
 )
-from fusedmlp.kernels.configurations import compile_cost
 
 # What `describe` needs of a tensor. It is made of constants, so torch.compile can pass it too.
 Facts = tuple[tuple[int, ...], torch.dtype, torch.device, bool]
 
-# In "auto", a chain is cut so that each kernel compiles in under 10 s.
-_MOST_COMPILE_COST = 1.0
+# In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
+_MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,11 @@ def _kernel_piece(chain: Chain, start: int, stop: int, autocast: bool) -> Piece:
 
 def _quick_to_compile(chain: Chain, start: int, stop: int) -> list[tuple[int, int]]:
     """Layers that do not repeat are unrolled, so a long run of them is halved."""
-    if stop - start < 4 or compile_cost(chain.part(start, stop)) <= _MOST_COMPILE_COST:
+    unrolled = sum(
+        min(len(list(run)), 2) * (2 if max(layer.inputs, layer.outputs) > 128 else 1)
+        for layer, run in itertools.groupby(chain.layers[start:stop])
+    )
+    if stop - start < 4 or unrolled * (2 if chain.training else 1) <= _MOST_UNROLLED:
         return [(start, stop)]
     middle = math.ceil((start + stop) / 2)
     return _quick_to_compile(chain, start, middle) + _quick_to_compile(chain, middle, stop)

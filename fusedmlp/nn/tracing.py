@@ -18,7 +18,7 @@ from fusedmlp.nn.reports import refuse
 
 def _wants_plain_chain() -> bool:
     return (
-        torch.compiler.is_exporting()
+        compat.exporting()
         or not torch.compiler.is_dynamo_compiling()
         or settings.now.name == "torch"
     )
