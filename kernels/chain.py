@@ -6,7 +6,7 @@ import torch
 
 WIDEST_HIDDEN = 256  # held on chip
 WIDEST_END = 1024  # inputs and outputs, which are read and written in chunks
-WIDEST_STREAMED_END = 128  # the ends of a chain whose one hidden layer is streamed
+_STREAMED_END_BYTES = 256  # of a row of the input or output, where the hidden layer is streamed
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -67,8 +67,8 @@ class Chain:
         return (
             len(self.layers) == 2
             and self.layers[0].outputs > WIDEST_HIDDEN
-            and max(self.sizes[0], self.sizes[2]) <= WIDEST_STREAMED_END
-            and self.layers[0].outputs * WIDEST_STREAMED_END * 4 < 2**31  # offsets are 32-bit
+            and max(self.sizes[0], self.sizes[2]) * self.dtype.itemsize <= _STREAMED_END_BYTES
+            and self.layers[0].outputs <= 2**22  # offsets within parameters are 32-bit
         )
 
     @property

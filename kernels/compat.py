@@ -5,6 +5,7 @@ Triton is imported inside the functions, since macOS and Windows have none.
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import tempfile
@@ -177,6 +178,7 @@ def quick_interpreter() -> Iterator[None]:
 
     The interpreter prepares triton.language for a launch, and then again for every call of a
     device function. For this package's functions that changes nothing and takes most of the time.
+    Much of the rest goes to overflow checks whose results nothing reads.
     """
     from triton.runtime import interpreter
 
@@ -189,11 +191,13 @@ def quick_interpreter() -> Iterator[None]:
             prepared.append(function)
             return prepare(function)
 
+        builder, options = interpreter.interpreter_builder, interpreter.interpreter_builder.options
         interpreter._patch_lang = prepare_once
+        builder.options = dataclasses.replace(options, sanitize_overflow=options.debug)
         try:
             yield
         finally:
-            interpreter._patch_lang = prepare
+            interpreter._patch_lang, builder.options = prepare, options
 
 
 def aligned_pointer(dtype: torch.dtype) -> object:

@@ -38,18 +38,15 @@ class Configuration:
 
 def candidates(chain: Chain, device: Device, *, few_rows: bool) -> list[Configuration]:
     """The likeliest winner first. `few_rows` changes the order alone."""
-    if chain.dtype.itemsize == 2:
-        forwards, backwards = _half_forward(chain, device), _half_backward(chain, device)
-    else:
-        forwards, backwards = _tf32_forward(chain), [_fp32_backward(chain)]
-    found = [
-        Configuration(
-            forward,
-            backwards[min(place, len(backwards) - 1)] if chain.training else None,
-            split_fp32=chain.dtype.itemsize == 4 and not chain.tf32,
-        )
-        for place, forward in enumerate(forwards)
-    ]
+    half = chain.dtype.itemsize == 2
+    forwards = _half_forward(chain, device) if half else _tf32_forward(chain)
+    found = [Configuration(each, split_fp32=not (half or chain.tf32)) for each in forwards]
+    if chain.training:
+        backwards = _half_backward(chain, device) if half else [_fp32_backward(chain)]
+        found = [
+            replace(each, backward=backwards[min(place, len(backwards) - 1)])
+            for place, each in enumerate(found)
+        ]
     if few_rows and _width(chain) <= 64:
         found.sort(key=lambda each: each.forward.rows)
     return found + [last_resort(chain)] * found[0].split_fp32
@@ -60,6 +57,7 @@ def last_resort(chain: Chain) -> Configuration:
     width = _width(chain)
     if chain.dtype.itemsize == 4 and not chain.tf32:
         forward = Tiling(64, 64, 8, terms=16) if width <= 64 else Tiling(32, width, 8, terms=16)
+        forward = Tiling(32, 32, 8, 1) if chain.streamed else forward
         backward = _fp32_backward(chain)
     else:
         terms = 64 if chain.dtype.itemsize == 2 else 32
@@ -109,7 +107,7 @@ def _half_backward(chain: Chain, device: Device) -> list[Tiling]:
 def _tf32_forward(chain: Chain) -> list[Tiling]:
     width = _width(chain)
     if chain.streamed:
-        return [Tiling(64 if width <= 64 else 32, 32, 4, 1)]
+        return [Tiling(64, 32, 4, 1)]
     if width > 128:
         return [Tiling(32, 256, 8, terms=32)]
     if width > 64:

@@ -40,7 +40,7 @@ def gpu(index: int) -> Device:
 
 
 def absent(architecture: int) -> Device:
-    return Device(f"sm_{architecture}", architecture, 1, SHARED_KB[architecture] * 1024, "absent")
+    return Device(f"sm_{architecture}", architecture, 1, SHARED_KB.get(architecture, 99) * 1024, "absent")
 
 
 # It gets an H100's configurations.

@@ -7,6 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.kernel_fixtures"]
+pytest.register_assert_rewrite("tests.support")
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 os.environ.pop("FUSEDMLP_BACKEND", None)

@@ -1,6 +1,7 @@
 """The `fusedmlp` command: finds the subcommand and turns bad input into one line."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -49,6 +50,9 @@ def _fail(message: str, status: int) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # not every terminal has × and µ
     app = _build(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
     try:
         return int(app(arguments, prog_name="fusedmlp", standalone_mode=False) or 0)

@@ -40,6 +40,18 @@ class _Graph:
     lock: threading.Lock
 
 
+class _Refusal(torch.autograd.Function):
+    """Detaching instead would silently leave this model out of a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, forward: Any, x: Tensor) -> Any:
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        raise RuntimeError("a model from fusedmlp.freeze is for inference only: use fuse to train")
+
+
 class Frozen(compat.AwareOfMoves):
     def __init__(self, model: nn.Module, rows: int | None) -> None:
         super().__init__()
@@ -76,8 +88,8 @@ class Frozen(compat.AwareOfMoves):
     def forward(self, x: Any, *others: Any, **options: Any) -> Any:
         if others or options or type(x) is not Tensor:
             return self._call[0](x, *others, **options)
-        if x.requires_grad:
-            x = x.detach()
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Refusal.apply(self.forward, x)
         if self.rows and x.is_cuda and self._replays(x):
             return self._replay(x)
         return self._call[0](x)

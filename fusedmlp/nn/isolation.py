@@ -23,5 +23,5 @@ def isolated(device: Device, work: Callable[[], Result]) -> Result:
         with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(device.index):
             return work()
 
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1, "fusedmlp") as thread:
         return thread.submit(alone).result()

@@ -60,7 +60,13 @@ def integer_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0)
             order = [torch.randperm(count, generator=generator, device="cpu") for _ in range(2)]
             at = (order[0] % layer.outputs, order[1] % layer.inputs)
             weight.index_put_(at, sign, accumulate=True)
-        return [weight, between(-1, 1, layer.outputs)]
+        bias = between(-1, 1, layer.outputs)
+        if layer.inputs == layer.outputs:
+            # Every third unit copies another such, so that the input reaches the end at any depth.
+            copies = torch.arange(0, count, 3, device="cpu")
+            weight[copies], bias[copies] = 0, 0
+            weight[copies, copies.roll(int(between(0, count, 1)))] = 1
+        return [weight, bias]
 
     x, dy = between(-3, 3, rows, chain.sizes[0]), between(-2, 2, rows, chain.sizes[-1])
     return _sample(chain, device, x, dy, draw)

@@ -43,14 +43,18 @@ def _key(device: Device, question: object) -> str:
     return hashlib.sha256(repr((*facts, question)).encode()).hexdigest()
 
 
+def _record(device: Device, key: str, answer: str) -> dict[str, object]:
+    seal = hashlib.sha256(f"{key} {answer!r}".encode()).hexdigest()
+    return {"format_version": FORMAT_VERSION, "gpu": device.name, "answer": answer, "seal": seal}
+
+
 def recall(device: Device, question: object) -> str | None:
     if device.kind != "gpu":
         return None
     key = _key(device, question)
     try:
         record = json.loads((folder() / f"{key}.json").read_bytes())
-        usable = (record["format_version"], record["key"]) == (FORMAT_VERSION, key)
-        return record["answer"] if usable and isinstance(record["answer"], str) else None
+        return str(record["answer"]) if record == _record(device, key, record["answer"]) else None
     except (OSError, RuntimeError, ValueError, KeyError, TypeError):
         return None
 
@@ -59,7 +63,6 @@ def remember(device: Device, question: object, answer: str) -> None:
     if device.kind != "gpu":
         return
     key = _key(device, question)
-    record = {"format_version": FORMAT_VERSION, "key": key, "gpu": device.name, "answer": answer}
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
         folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(folder() / f"{key}.json", json.dumps(record).encode())
+        write_atomically(folder() / f"{key}.json", json.dumps(_record(device, key, answer)).encode())

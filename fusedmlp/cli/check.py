@@ -1,0 +1,110 @@
+"""`fusedmlp check`: whether the kernels are right on this machine."""
+
+import os
+import warnings
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fusedmlp.cli.output import JsonFlag, console, print_json
+from fusedmlp.errors import InputError
+from fusedmlp.shapes.shape import Shape
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.devices import Device
+    from fusedmlp.nn.qualification import Outcome
+
+_NO_GPU = (
+    "No GPU is in use: the kernels run in Triton's interpreter and are compiled for sm_90. "
+    "That cannot show a race or a miscompilation."
+)
+
+
+def check(
+    device: Annotated[
+        str | None, typer.Option(help="cuda, cuda:N or cpu. The default is a GPU if there is one.")
+    ] = None,
+    repeats: Annotated[
+        int | None,
+        typer.Option(min=1, help="Runs that must agree bit for bit: 50 on a GPU, else 1."),
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Only the most used kernels.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Run every kernel configuration against PyTorch, and fail on a mismatch."""
+    from rich.progress import track
+
+    from fusedmlp.latency.environment import describe_environment, resolve_device
+    from fusedmlp.nn.qualification import cases, qualify
+
+    place = resolve_device(device)
+    environment, target = describe_environment(place), _target(place)
+    on_gpu, screen, errors = target.kind == "gpu", console(stderr=json), console(stderr=True)
+    screen.print(
+        f"{environment.hardware}{f' ({environment.capability})' * on_gpu}, "
+        f"Python {environment.python}, torch {environment.torch}, Triton {environment.triton}, "
+        f"fusedmlp {environment.fusedmlp}"
+    )
+    if not on_gpu:
+        screen.print(_NO_GPU)
+
+    todo, repeats = cases(target, quick=quick), repeats or (50 if on_gpu else 1)
+    results = []
+    for outcome in track(
+        qualify(todo, target, repeats), "Checking", len(todo), console=errors, transient=True,
+        disable=not errors.is_terminal,
+    ):  # fmt: skip
+        results.append(_record(outcome))
+        if not json:
+            screen.print(_line(results[-1]), soft_wrap=True)
+
+    failed = sum(result["status"] == "failed" for result in results)
+    if json:
+        print_json(
+            {
+                "format": "fusedmlp-check",
+                "format_version": 1,
+                "environment": asdict(environment),
+                "ran_on": "gpu" if on_gpu else "interpreter and compiler",
+                "repeats": repeats,
+                "passed": not failed,
+                "results": results,
+            }
+        )
+    screen.print(f"{failed} of {len(results)} cases failed." if failed else f"No mismatch in {len(results)} cases.")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _target(place: Any) -> "Device":
+    from fusedmlp.nn.backend import State
+    from fusedmlp.nn.trust import device_for
+
+    if place.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    with warnings.catch_warnings(action="ignore"):
+        target = device_for(place, State("triton"))
+    if isinstance(target, str):
+        raise InputError(f"there are no kernels to check, and models take PyTorch's path: {target}")
+    return target
+
+
+def _record(outcome: "Outcome") -> dict[str, Any]:
+    chain = outcome.case.chain
+    dtype = str(chain.dtype).removeprefix("torch.")
+    autocast = chain.parameter_dtype != chain.dtype
+    return {
+        "sizes": list(chain.sizes),
+        "activation": chain.layers[0].activation.name,
+        "dtype": "tf32" if chain.tf32 else f"autocast {dtype}" if autocast else dtype,
+        "mode": "training" if chain.training else "inference",
+        "configuration": str(outcome.case.configuration),
+        "status": outcome.status,
+        "detail": outcome.detail,
+    }
+
+
+def _line(result: dict[str, Any]) -> str:
+    what = f"{Shape(result['sizes'])} {result['activation']}"
+    line = f"{result['status']:7}{what:24}{result['dtype']:9} {result['mode']:10}{result['configuration']}"
+    return f"{line}: {result['detail']}" if result["detail"] else line

@@ -1,0 +1,105 @@
+"""Fixtures for tests in which the kernels run."""
+
+import threading
+
+import numpy
+import pytest
+import torch
+
+import fusedmlp
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The names of the kernels launched, apart from checks and tables. Outputs start as NaN."""
+    pytest.importorskip("triton")
+    from fusedmlp.kernels.launch import Launch
+    from fusedmlp.kernels.program import Program
+    from fusedmlp.nn.checking import PoisonedOutputs
+
+    names, launch = [], Launch.__call__
+
+    def counted(self, *arguments):
+        checking = threading.current_thread().name.startswith("fusedmlp")
+        if not checking and self.kernel.__name__ != "table_kernel":
+            names.append(self.kernel.__name__.removesuffix("_kernel"))
+        launch(self, *arguments)
+
+    def poisoned(method):
+        def call(*arguments, **options):
+            with PoisonedOutputs():
+                return method(*arguments, **options)
+
+        return call
+
+    monkeypatch.setattr(Launch, "__call__", counted)
+    for name in ("infer", "forward", "backward"):
+        monkeypatch.setattr(Program, name, poisoned(getattr(Program, name)))
+    return names
+
+
+@pytest.fixture
+def kernels(launches):
+    """`launches`, with the kernels used wherever they are legal."""
+    with fusedmlp.backend("triton"):
+        yield launches
+
+
+@pytest.fixture
+def strict(launches):
+    """`launches`, where any other path is an error."""
+    with fusedmlp.backend("triton", strict=True):
+        yield launches
+
+
+@pytest.fixture
+def untrusted(monkeypatch, tmp_path):
+    """As in a new process with an empty cache."""
+    from fusedmlp import functional
+    from fusedmlp.nn import choosing, trust
+
+    monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "verdicts"))
+    monkeypatch.setattr(trust, "programs", {})
+    monkeypatch.setattr(trust, "obstacles", {})
+    monkeypatch.setattr(choosing, "winners", {})
+    functional._site.cache_clear()
+
+
+@pytest.fixture
+def unchecked(monkeypatch, untrusted):
+    """The test is the comparison, so the interpreter need not make it twice more beforehand."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("fusedmlp.nn.trust.check", lambda program: None)
+
+
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
+def bfloat16(monkeypatch):
+    """Teach the interpreter bf16, which it holds as raw bits and multiplies as integers."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+
+    def rounding_cast(self, source, target):
+        if target.scalar != tl.bfloat16:
+            return cast(self, widened(source), target)
+        rounded = torch.from_numpy(widened(source).data.astype(numpy.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def widening_dot(self, a, b, *rest):
+        return dot(self, widened(a), widened(b), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widening_dot)

@@ -1,0 +1,113 @@
+"""The product's own launches, built for GPUs that need not be here."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fusedmlp.kernels import devices
+from fusedmlp.kernels.chain import Activation, uniform_chain
+from fusedmlp.kernels.compiling import compilers, machine_code_of
+from fusedmlp.kernels.configurations import candidates, last_resort
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.compiles
+ARCHITECTURES = list(devices.SHARED_KB)
+
+
+@pytest.fixture(scope="module")
+def build():
+    """The machine code of each configuration's launches. All must fit and keep NaN."""
+    with compilers(1) as pool:
+
+        def build(chain, architecture, *, only=None):
+            device = devices.absent(architecture)
+            offered = candidates(chain, device, few_rows=False)
+            built = []
+            for configuration in [only] if only else offered:
+                codes = pool.submit(machine_code_of, chain, configuration, architecture).result()
+                built.append([code for code in codes if code.kernel != "table_kernel"])
+                assert all(code.shared <= device.shared_memory for code in codes), configuration
+                assert not any(code.drops_nan for code in codes)
+            return built
+
+        yield build
+
+
+def equal(width, dtype=torch.float16, **options):
+    return uniform_chain((32, *[width] * 16, 4), dtype, **options)
+
+
+def first(chain, architecture):
+    return candidates(chain, devices.absent(architecture), few_rows=False)[0]
+
+
+@pytest.mark.parametrize("width", [32, 64, 128])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_half_forward_keeps_activations_in_registers(architecture, width, build):
+    for (code,) in build(equal(width), architecture):
+        assert code.tensor_core_instructions and code.loop_instructions
+        assert code.loop_shared_stores == 0
+        assert code.spilled <= (0 if architecture == 90 else 64)
+        assert code.wgmma == (architecture == 90)
+
+
+@pytest.mark.parametrize("width", [32, 64, 128])
+def test_half_training_spills_nothing_on_sm_90(width, build):
+    for codes in build(equal(width, training=True), 90):
+        assert [(code.kernel, code.spilled) for code in codes] == [
+            ("forward_kernel", 0),
+            ("backward_kernel", 0),
+        ]
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("architecture", [each for each in ARCHITECTURES if each != 90])
+def test_half_training_fits_everywhere(architecture, width, build):
+    chain = equal(width, torch.bfloat16, training=True)
+    (codes,) = build(chain, architecture, only=first(chain, architecture))
+    assert all(code.tensor_core_instructions for code in codes)
+
+
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_fp32_forward_spills_little(architecture, width, build):
+    for (code,) in build(equal(width, torch.float32), architecture):
+        assert code.spilled <= 256
+
+
+@pytest.mark.parametrize(("width", "tf32"), [(64, False), (64, True), (128, False)])
+def test_fp32_training_spills_little_on_sm_90(width, tf32, build):
+    for codes in build(equal(width, torch.float32, training=True, tf32=tf32), 90):
+        assert all(code.spilled <= 256 for code in codes)
+
+
+OTHERS = {
+    "autocast": replace(equal(128), parameter_dtype=torch.float32, input_dtype=torch.float32),
+    "large ends": uniform_chain((1024, 64, 64, 1024), torch.float16, training=True),
+    "256": uniform_chain((63, *[256] * 8, 4), torch.float16, training=True),
+    "256 in fp32": uniform_chain((14, 256, 256, 1), torch.float32),
+    "streamed": uniform_chain((2, 4999, 1), torch.float16, training=True),
+    "unequal": uniform_chain(
+        (48, 128, 64, 32, 12), torch.float16, activation=Activation("elu", 1.0), training=True
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("architecture", [86, 90])  # the least shared memory, and wgmma
+def test_other_chains_fit(architecture, name, build):
+    (codes,) = build(OTHERS[name], architecture, only=first(OTHERS[name], architecture))
+    assert all(code.tensor_core_instructions for code in codes)
+
+
+def test_96_does_not_pay_for_128(build):
+    (narrow,), (wide,) = (build(equal(w), 80, only=first(equal(w), 80))[0] for w in (96, 128))
+    assert narrow.tensor_core_instructions < 0.6 * wide.tensor_core_instructions
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_last_resort_has_no_wgmma(dtype, build):
+    chain = equal(64, dtype, training=True)
+    (codes,) = build(chain, 90, only=last_resort(chain))
+    assert len(codes) == 2 and not any(code.wgmma for code in codes)

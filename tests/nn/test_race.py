@@ -1,0 +1,205 @@
+"""The race and its memory, on a made-up GPU with injected timings."""
+
+import json
+import math
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fusedmlp.errors import InputError
+from fusedmlp.kernels import devices
+from fusedmlp.kernels.chain import uniform_chain
+from fusedmlp.nn import choosing, race, trust, verdicts
+from fusedmlp.nn.backend import State
+from fusedmlp.nn.checking import Mismatch
+from fusedmlp.nn.isolation import isolated
+from tests.support import ROOT, SMALL, randn
+
+Program = pytest.importorskip("fusedmlp.kernels.program").Program
+GPU = replace(devices.absent(90), name="made up", kind="gpu")
+CHAIN = uniform_chain((32, 64, 64, 4), torch.float16)
+ROWS = 2**20
+FIRST, SECOND, THIRD, LAST = choosing.offered(CHAIN, GPU, ROWS)
+AUTO = State("auto")
+
+
+@pytest.fixture
+def gpu(monkeypatch, untrusted):
+    gpu = SimpleNamespace(
+        times={FIRST: 3, SECOND: 1, THIRD: 2, LAST: 9, "torch": 5},
+        wrong=set(), checked=[], races=[], capturing=False, clock=0,
+    )  # fmt: skip
+
+    def check(program):
+        gpu.checked.append(program.configuration)
+        gpu.clock += 8
+        return Mismatch("made-up fault") if program.configuration in gpu.wrong else None
+
+    def seconds_per_call(chain, device, rows, programs):
+        gpu.races.append([each.configuration for each in programs])
+        return [gpu.times.get(each, 4) for each in [*gpu.races[-1], "torch"]]
+
+    monkeypatch.setattr(Program, "load", lambda self: None)
+    monkeypatch.setattr(trust, "check", check)
+    monkeypatch.setattr(trust, "capturing", lambda device: gpu.capturing)
+    monkeypatch.setattr(race, "seconds_per_call", seconds_per_call)
+    monkeypatch.setattr(choosing, "time", SimpleNamespace(monotonic=lambda: gpu.clock))
+    return gpu
+
+
+def chosen(rows=ROWS, state=AUTO, chain=CHAIN, device=GPU):
+    program = choosing.choose(chain, device, rows, state).program
+    return program.configuration if program else "torch"
+
+
+def restart():
+    trust.programs.clear()
+    choosing.winners.clear()
+
+
+@pytest.mark.parametrize("fastest", [SECOND, "torch"])
+def test_the_fastest_wins_and_is_remembered(fastest, gpu):
+    gpu.times[fastest] = 0.5
+    assert chosen() == chosen(ROWS + 1) == fastest
+    restart()
+    assert chosen() == fastest
+    assert gpu.races == [gpu.checked] == [[FIRST, SECOND, THIRD]]
+
+
+def test_each_class_of_rows_mode_dtype_and_gpu_has_its_own_race(gpu):
+    chosen(1), chosen(257), chosen(ROWS)
+    assert len(gpu.races) == 2 and len(gpu.checked) == 3
+    chosen(chain=uniform_chain(CHAIN.sizes, torch.float16, training=True))
+    chosen(chain=uniform_chain(CHAIN.sizes, torch.bfloat16))
+    chosen(device=replace(GPU, name="another"))
+    assert len(gpu.races) == 5
+
+
+def test_only_what_passed_may_win(gpu):
+    gpu.wrong = {SECOND}
+    with pytest.warns(UserWarning, match="made-up fault"):
+        assert chosen() == THIRD
+    assert gpu.races == [[FIRST, THIRD]]
+
+
+def test_the_last_resort_races_when_it_is_all_that_is_left(gpu):
+    gpu.wrong, gpu.times["torch"] = {FIRST, SECOND, THIRD}, 10
+    with pytest.warns(UserWarning, match="made-up fault"):
+        assert chosen() == LAST
+    restart()
+    gpu.checked.clear()
+    assert chosen() == LAST and not gpu.checked
+
+
+def test_a_remembered_winner_still_needs_its_own_verdict(gpu):
+    chosen()
+    verdicts.remember(GPU, ("check", CHAIN, SECOND), "made-up fault")
+    restart()
+    with pytest.warns(UserWarning, match="made-up fault"):
+        assert chosen() == THIRD
+
+
+def test_the_time_budget_ends_the_list(gpu, monkeypatch):
+    monkeypatch.setenv("FUSEDMLP_RACE_SECONDS", "10")
+    assert chosen() == SECOND and gpu.checked == [FIRST, SECOND]
+
+
+def test_without_a_race_the_first_is_taken_whatever_is_remembered(gpu, monkeypatch):
+    assert chosen() == SECOND
+    assert chosen(state=State("triton")) == chosen(state=State("auto", racing=False)) == FIRST
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert chosen() == FIRST
+    finally:
+        torch.use_deterministic_algorithms(False)
+    monkeypatch.setenv("FUSEDMLP_RACE_SECONDS", "0")
+    assert chosen() == FIRST and len(gpu.races) == 1
+
+
+@pytest.mark.parametrize("text", ["soon", "-1", "nan"])
+def test_a_bad_budget(text, gpu, monkeypatch):
+    monkeypatch.setenv("FUSEDMLP_RACE_SECONDS", text)
+    with pytest.raises(InputError, match="FUSEDMLP_RACE_SECONDS"):
+        chosen()
+
+
+def test_no_race_under_capture(gpu):
+    gpu.capturing = True
+    assert chosen() == "torch" and not gpu.checked
+    gpu.capturing = False
+    chosen()
+    gpu.capturing = True
+    assert (chosen(), chosen(5000), len(gpu.races)) == (SECOND, FIRST, 1)
+
+
+def test_a_race_in_which_all_ran_out_of_memory_is_not_remembered(gpu):
+    times, gpu.times = gpu.times, dict.fromkeys(gpu.times, math.inf)
+    assert chosen() == FIRST
+    gpu.times = times
+    assert chosen() == SECOND
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: b"",
+        lambda text: text[: len(text) // 2],
+        lambda text: b"\xff\x00" * 9,
+        lambda text: b"[1]",
+        lambda text: text.replace(b'"format_version": 1', b'"format_version": 2'),
+        lambda text: json.dumps({**json.loads(text), "answer": 7}).encode(),
+        lambda text: text.replace(b"passed", b"pasted").replace(b"rows=", b"cows="),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(damage, gpu):
+    chosen()
+    for path in verdicts.folder().iterdir():
+        path.write_bytes(damage(path.read_bytes()))
+    for _ in range(2):
+        restart()
+        assert chosen() == SECOND
+    assert len(gpu.races) == 2 and len(gpu.checked) == 6
+
+
+def test_a_cache_that_cannot_be_written(gpu, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert chosen() == chosen() == SECOND and len(gpu.races) == 1
+
+
+def test_two_processes_at_once(untrusted):
+    script = """if True:
+        import dataclasses, sys
+        from fusedmlp.kernels import devices
+        from fusedmlp.nn import verdicts
+        gpu = dataclasses.replace(devices.absent(90), name="made up", kind="gpu")
+        verdicts.recall(gpu, "question")
+        print("ready", flush=True)
+        input()
+        for _ in range(100):
+            verdicts.remember(gpu, "question", sys.argv[1] * 9999)
+            assert verdicts.recall(gpu, "question") in ("a" * 9999, "b" * 9999)
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    both = [subprocess.Popen([sys.executable, "-c", script, each], cwd=ROOT, **pipes) for each in "ab"]
+    assert [each.stdout.readline() for each in both] == [b"ready\n"] * 2
+    for each in both:
+        each.stdin.write(b"\n")
+        each.stdin.flush()
+    assert [each.communicate() and each.returncode for each in both] == [0, 0]
+    assert len(list(verdicts.folder().iterdir())) == 1
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_real_timer_runs_every_entrant(training, monkeypatch):
+    chain = uniform_chain((5, 3), torch.float32, training=training)
+    device = trust.device_for(randn(1).device, State("triton"))
+    program = trust.trusted(chain, choosing.offered(chain, device, 1)[0], device)
+    ran, run_chain = [], race.run_chain
+    monkeypatch.setattr(race, "run_chain", lambda *given: ran.append(1) or run_chain(*given))
+    times = isolated(device, lambda: race.seconds_per_call(chain, device, SMALL[0], [program]))
+    assert len(times) == 2 and all(0 < each < math.inf for each in times) and ran

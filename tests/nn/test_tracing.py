@@ -1,0 +1,207 @@
+"""torch.compile keeps the kernels, and every export gets the plain chain."""
+
+import io
+
+import pytest
+import torch
+from torch import func, nn
+
+import fusedmlp
+from fusedmlp.kernels.chain import uniform_chain
+from fusedmlp.nn import ops
+from tests.support import (
+    DEEP,
+    DEVICE,
+    SMALL,
+    assert_equal,
+    assert_same,
+    fused_copy,
+    integer_network,
+    integers,
+    needs_gpu,
+    network,
+    randn,
+    results,
+    run_python,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+
+
+def compiled(model, **options):
+    return torch.compile(model, fullgraph=True, **{"backend": "aot_eager", **options})
+
+
+def test_inductor_with_dynamic_rows(strict):
+    model = network(DEEP)
+    fused = compiled(fused_copy(model), backend="inductor", dynamic=True)
+    for rows in (7, 70, 131):
+        with torch.compiler.set_stance("default" if rows == 7 else "fail_on_recompile"):
+            x = randn(rows, 5)
+            assert_same(results(fused, x), results(model, x))
+    assert strict == ["forward", "backward"] * 3
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_model_of_several_parts(dynamic, kernels):
+    inner = fusedmlp.FusedMLP([3, 8, 4], activation=nn.LeakyReLU(0.3), bias=False)
+    wide = network((4, 300, 300, 2))
+    model = nn.Sequential(network(), nn.LayerNorm(3), inner, nn.Dropout().eval(), nn.LayerNorm(4), wide)
+    fused, x = fused_copy(fusedmlp.unfuse(model.to(DEVICE))), randn(2, 6, 5)
+    assert_same(results(compiled(fused, dynamic=dynamic), x), results(model, x))
+    assert kernels == ["forward"] * 2 + ["backward"] * 2
+
+
+def test_inference_autocast_and_no_rows(strict):
+    model, x = integer_network(SMALL), integers(9, 5)
+    fused = compiled(fused_copy(model))
+    with torch.no_grad():
+        assert_equal(fused(x), model(x))
+    with torch.autocast(DEVICE, torch.half):
+        assert_equal(results(fused, x), results(model, x))
+    assert_equal(results(fused, x[:0]), results(model, x[:0]))
+    assert strict == ["forward", "forward", "backward"]
+
+
+@torch.no_grad()
+def test_the_backend_and_tf32_are_followed_after_compiling(launches):
+    model, x = network(), randn(64, 5)
+    fused = compiled(fused_copy(model))
+    with fusedmlp.backend("torch"):
+        fused(x)
+    assert not launches
+    with fusedmlp.backend("triton"):
+        y = fused(x)
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        try:
+            assert 1e-5 < (fused(x) - y).abs().max() < 1e-1
+        finally:
+            torch.backends.cuda.matmul.fp32_precision = "none"
+    assert launches == ["forward"] * 2
+
+
+def test_hooks_under_compile(kernels):
+    model, x = network(), randn(4, 5)
+    model[1].register_forward_hook(lambda module, inputs, output: output * 2)
+    assert_same(results(compiled(fused_copy(model)), x), results(model, x))
+    assert kernels == ["forward"] * 2 + ["backward"] * 2
+
+
+def test_functional_under_compile(strict):
+    model, x = network(activation=nn.SiLU), randn(4, 5)
+    weights, biases = [each.weight for each in model[::2]], [each.bias for each in model[::2]]
+    call = compiled(lambda x: fusedmlp.functional.mlp(x, weights, biases, activation="silu"))
+    assert_same(call(x), model(x))
+    assert strict == ["forward"]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [lambda model: lambda x: func.jvp(model, (x,), (x,))[1], func.vmap, func.jacrev],
+    ids=["jvp", "vmap", "jacrev"],
+)
+def test_transforms_under_compile(transform, kernels):
+    model, x = network(), randn(4, 5)
+    assert_same(compiled(transform(fused_copy(model)))(x), transform(model)(x))
+    assert not kernels
+
+
+def test_second_derivatives_through_the_operator(strict):
+    model, x, found = network(activation=nn.Tanh), randn(4, 5, requires_grad=True), []
+    for each in (compiled(fused_copy(model), backend="eager"), model):
+        (slope,) = torch.autograd.grad(each(x).sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), x))
+    assert_same(*found)
+    assert strict == ["forward"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_opcheck(training, strict):
+    sizes = (5, 16, 16, 16, 3)
+    description = ops.encode(uniform_chain(sizes, torch.float32, training=training))
+    x = randn(6, 5, requires_grad=training)
+    parameters = list(network(sizes).requires_grad_(training).parameters())
+    torch.library.opcheck(ops.forward, (x, parameters, description))
+    if training:
+        x, parameters = x.detach(), [each.detach() for each in parameters]
+        y, saved = ops.forward(x, parameters, description)
+        torch.library.opcheck(ops.backward, (x, parameters, saved, y, description))
+    assert set(strict) == ({"forward", "backward"} if training else {"forward"})
+
+
+def test_exports_load_without_this_package(tmp_path, strict):
+    model = nn.Sequential(network(), fusedmlp.FusedMLP([3, 8, 2], device=DEVICE)).eval()
+    fused, x = fused_copy(model), randn(4, 5)
+    with torch.no_grad():
+        torch.save((x, fused(x)), tmp_path / "expected.pt")
+    for how in (False, True):
+        torch.export.save(torch.export.export(fused, (x,), strict=how), tmp_path / f"{how}.pt2")
+    torch.jit.trace(fused, x).save(tmp_path / "traced.jit")
+    torch.jit.script(fused).save(tmp_path / "scripted.jit")
+    torch.save(torch.fx.symbolic_trace(fused), tmp_path / "graph.fx")
+    script = """if True:
+        import glob, sys, torch
+        sys.modules["fusedmlp"] = None
+        x, y = torch.load("expected.pt")
+        models = [torch.export.load(path).module() for path in glob.glob("*.pt2")]
+        models += [torch.jit.load(path) for path in glob.glob("*.jit")]
+        models += [torch.load("graph.fx", weights_only=False)]
+        print([torch.allclose(model(x), y, atol=1e-5) for model in models])
+    """
+    assert run_python("-c", script, cwd=tmp_path).strip() == str([True] * 5)
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx(dynamo, strict, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxscript" if dynamo else "onnx")
+    from onnx.reference import ReferenceEvaluator
+
+    model, x = network().eval(), randn(4, 5)
+    torch.onnx.export(fused_copy(model), (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+    graph = onnx.load(tmp_path / "model.onnx")
+    assert [node.op_type for node in graph.graph.node] == ["Gemm", "Relu", "Gemm", "Relu", "Gemm"]
+    (y,) = ReferenceEvaluator(graph).run(None, {graph.graph.input[0].name: x.cpu().numpy()})
+    assert_same(torch.from_numpy(y), model(x).cpu())
+
+
+def test_a_trusted_subclass_scripts():
+    from tests.nn.test_structure import Loop
+
+    model, x = Loop(*network()), randn(4, 5)
+    torch.jit.save(torch.jit.script(fused_copy(model, trust=[Loop])), buffer := io.BytesIO())
+    assert_same(torch.jit.load(io.BytesIO(buffer.getvalue()))(x), model(x))
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["triton", "auto"])
+def test_graph_capture(backend, launches):
+    model, x = network(DEEP), randn(300, 5)
+    fused, side, graph = fused_copy(model), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with fusedmlp.backend(backend):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            results(fused, x)
+        torch.cuda.current_stream().wait_stream(side)
+        launches.clear()
+        with torch.cuda.graph(graph):
+            captured = results(fused, x)
+    x.normal_()
+    graph.replay()
+    assert_same(captured, results(model, x))
+    assert backend == "auto" or launches == ["forward", "backward"]
+
+
+@needs_gpu
+def test_compile_with_cuda_graphs(strict):
+    model = network(DEEP)
+    fused = compiled(fused_copy(model), backend="inductor", mode="reduce-overhead")
+    for _ in range(4):
+        x = randn(300, 5)
+        assert_same(results(fused, x), results(model, x))
+    assert strict[:2] == ["forward", "backward"]
