@@ -108,7 +108,8 @@ def select(
     """Measure which width and depth serve your data best within a latency budget."""
     given = {name: value for name, value in locals().items() if name not in ("json", "study")}
     seconds = settings.optional(parse_seconds, time_budget, "--time-budget")
-    ends = monotonic() + (seconds or math.inf)  # from here, since loading torch takes seconds
+    # From here, since loading torch takes seconds; the plot and Python's exit take some more.
+    ends = monotonic() + (math.inf if seconds is None else seconds - min(0.15 * seconds, 3))
     try:
         if study:
             _study(given, ends, json)

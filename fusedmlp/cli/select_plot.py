@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import Bbox
 
 from fusedmlp.cli.select_report import Record, conditions
 from fusedmlp.selection.quality import ERROR_RATE, show_error
@@ -15,7 +16,8 @@ from fusedmlp.selection.units import show_latency
 from fusedmlp.shapes.shape import Shape
 
 _BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#777777"
-_LABEL_OFFSETS = ((7, 3), (7, -10), (-7, 3), (-7, -10), (7, 14), (7, -21), (-7, 14), (-7, -21))
+_MARKER_PIXELS = 3
+_LABEL_OFFSETS = ((7, 3), (7, -10), (-7, 3), (-7, -10))
 
 
 def draw(report: Record) -> bytes:
@@ -72,7 +74,7 @@ def _title(report: Record) -> str:
     data = report["data"]
     if not data["rows"]:
         return f"{data['inputs']} inputs, {data['outputs']} outputs"
-    title = f"{', '.join(data['target_names'])} of {data['source']}"
+    title = f"{data['source']}  →  {', '.join(data['target_names'])}"
     title = "".join(letter if letter.isprintable() else " " for letter in title)
     return title if len(title) <= 80 else f"{title[:40]} ... {title[-35:]}"
 
@@ -87,8 +89,9 @@ def _label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
 
 
 def _name_points(axes: Axes, points: Sequence[Record], height: str) -> None:
-    """Each name takes the first place around its point that no earlier name holds."""
-    taken: list = []
+    """Each name takes the first place around its point that is free, or else is left out."""
+    centres = axes.transData.transform([(one["median_us"], one[height]) for one in points])
+    taken = [Bbox([centre - _MARKER_PIXELS, centre + _MARKER_PIXELS]) for centre in centres]
     for one in points:
         for across, up in _LABEL_OFFSETS:
             text = axes.annotate(
@@ -102,7 +105,8 @@ def _name_points(axes: Axes, points: Sequence[Record], height: str) -> None:
                 in_layout=False,
             )
             box = text.get_window_extent()
-            if not box.count_overlaps(taken):
+            inside = axes.bbox.x0 < box.x0 and box.x1 < axes.bbox.x1
+            if inside and (one["status"] == "chosen" or not box.count_overlaps(taken)):
                 taken.append(box)
                 break
             text.remove()

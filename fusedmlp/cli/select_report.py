@@ -75,6 +75,8 @@ def _print_table(report: Record) -> None:
             ">spread": lambda one: _or_dash(lambda v: show_spread(v, metric), one["spread"]),
             ">trained": lambda one: _or_dash("{:.1f} s".format, one["training_seconds"] or None),
         }
+    if any(one["steps"] for one in candidates):
+        columns[">steps"] = lambda one: _or_dash("{:,}".format, one["steps"])
     columns["outcome"] = _outcome
     by_speed = sorted(candidates, key=lambda one: one["median_us"] or math.inf)
     show_table(list(columns), [[cell(one) for cell in columns.values()] for one in by_speed])
@@ -96,7 +98,7 @@ def _outcome(one: Record) -> str:
     status = one["status"]
     if status == "chosen":
         return status
-    return f"{status}: {one['reason']}" if status in ("dropped", "untried") else str(one["reason"])
+    return f"{status}: {one['reason']}" if status == "untried" else str(one["reason"])
 
 
 def _test_line(report: Record) -> str:

@@ -19,6 +19,7 @@ import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -58,11 +59,10 @@ def connect(address: str) -> Iterator[Any]:
         stack.enter_context(_environment({"RAY_USAGE_STATS_ENABLED": "0"}))
         if address == "local" or (found and found["host"] in _LOOPBACK):
             stack.enter_context(_single_machine_mode())
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fusedmlp-ray-")))
         stack.callback(ray.shutdown)
         try:
             if address == "local":
-                _start(ray, home)
+                _start(ray)
             else:
                 ray.init(address, **_QUIET)
         except (OSError, RuntimeError, ValueError, ImportError) as error:
@@ -70,16 +70,26 @@ def connect(address: str) -> Iterator[Any]:
         yield ray
 
 
-def _start(ray: Any, home: Path) -> None:
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    # What the workers would have found through the real home folder.
+@cache
+def _stand_in_home() -> tempfile.TemporaryDirectory[str]:
+    """One for the process: Ray leaves an access token there, which a second start must find."""
+    home = tempfile.TemporaryDirectory(prefix="fusedmlp-ray-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
+    return home
+
+
+def _start(ray: Any) -> None:
+    home = _stand_in_home().name
+    # What Ray and its workers would have found through the real home folder.
     kept = {
         "PYTHONUSERBASE": site.getuserbase(),
         "TRITON_HOME": str(Path.home()),
         "XDG_CACHE_HOME": str(Path.home() / ".cache"),
     }
+    if os.path.exists(token := Path.home() / ".ray" / "auth_token"):
+        kept["RAY_AUTH_TOKEN_PATH"] = str(token)
     kept = {name: os.environ.get(name) or value for name, value in kept.items()}
-    with _environment({**kept, "HOME": str(home), "USERPROFILE": str(home)}):
+    with _environment({**kept, "HOME": home, "USERPROFILE": home}):
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
 
 

@@ -229,7 +229,9 @@ def _task(table: Table, targets: Sequence[_Target], notes: list[str]) -> str:
     if measured:
         return "regression"
     if not worded:
-        notes.append("Took the target's few whole numbers as classes; --task regression would not.")
+        notes.append(
+            "Took the target's whole numbers as classes; if they are not: --task regression."
+        )
     return "classification"
 
 

@@ -2,15 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from fusedmlp.shapes.shape import Shape
 
 MUP_BASE_WIDTH = 32
 _WARM_UP = 0.05
 _ALIGNMENT = 16  # elements; kernels read aligned weights fastest
+_USUAL_ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-8,
+    "weight_decay": 0,
+    "amsgrad": False,
+    "maximize": False,
+}
 
 
 class FlatAdam:
@@ -26,32 +36,43 @@ class FlatAdam:
             factor = MUP_BASE_WIDTH / layer.in_features if mup and place else 1
             groups.setdefault(rate * factor, []).append(layer.weight)
             groups.setdefault(rate, []).append(layer.bias)
-        self._rates, self._buffers = list(groups), [_Buffer(group) for group in groups.values()]
+        self._buffers = {own_rate: _Buffer(group) for own_rate, group in groups.items()}
         self._parameters = [parameter for group in groups.values() for parameter in group]
-        self._adam = torch.optim.Adam([{"params": [b.values]} for b in self._buffers], fused=True)
 
     def step(self, loss: Tensor, rate_share: float = 1) -> None:
-        gradients = list(torch.autograd.grad(loss, self._parameters))
-        for group, buffer, rate in zip(
-            self._adam.param_groups, self._buffers, self._rates, strict=True
-        ):
-            group["lr"] = rate * rate_share
-            buffer.values.grad = buffer.join(gradients[: buffer.count])
-            del gradients[: buffer.count]
-        self._adam.step()
+        gradients = torch.autograd.grad(loss, self._parameters)
+        for rate, buffer in self._buffers.items():
+            buffer.update(gradients[: buffer.count], rate * rate_share)
+            gradients = gradients[buffer.count :]
 
 
 class _Buffer:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.count = len(parameters)
         self._gaps = [p.new_zeros(-p.numel() % _ALIGNMENT) for p in parameters]
-        self.values = self.join([parameter.detach() for parameter in parameters])
+        self._values = self._join([parameter.detach() for parameter in parameters])
+        self._mean, self._square = torch.zeros_like(self._values), torch.zeros_like(self._values)
+        self._steps = self._values.new_zeros(())
         start = 0
         for parameter, gap in zip(parameters, self._gaps, strict=True):
-            parameter.data = self.values[start : start + parameter.numel()].view_as(parameter)
+            parameter.data = self._values[start : start + parameter.numel()].view_as(parameter)
             start += parameter.numel() + len(gap)
 
-    def join(self, tensors: Sequence[Tensor]) -> Tensor:
+    def update(self, gradients: Sequence[Tensor], rate: float) -> None:
+        # The function, since the class imports torch's compiler: seconds of a short time budget.
+        adam(
+            [self._values],
+            [self._join(gradients)],
+            [self._mean],
+            [self._square],
+            [],
+            [self._steps],
+            lr=rate,
+            fused=True,
+            **_USUAL_ADAM,
+        )
+
+    def _join(self, tensors: Sequence[Tensor]) -> Tensor:
         pairs = zip(tensors, self._gaps, strict=True)
         return torch.cat([part for tensor, gap in pairs for part in (tensor.flatten(), gap)])
 

@@ -232,6 +232,8 @@ def _ship(
     assert weights is not None
     dtype, limit = resolve_dtype(request.deployment.dtype), request.error_limit
     shipment = ship(problem, shape, weights, dtype, request.deployment.device, limit)
+    if (standing.steps or 0) * request.recipe.batch_size < 3 * len(problem.split.train):
+        notes.append("Training saw each row under three times; more --steps may do better.")
     if shipment.warning:
         notes.append(shipment.warning)
     if not math.isfinite(shipment.test.error):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusedmlp.errors import InputError
+from fusedmlp.latency.environment import uses_tf32
 from fusedmlp.selection.cluster import connect
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.training import Outcome, Trainer, Trial
@@ -30,7 +31,8 @@ def open_runner(trainer: Trainer, address: str | None) -> Iterator[Runner]:
             raise InputError("the Ray cluster has no GPU; pass --device cpu, or use one that has")
         # Ray would otherwise start a new process for each GPU task, and compile again.
         task = ray.remote(num_cpus=1, num_gpus=int(on_gpu), max_calls=0)(_on_worker)
-        yield partial(_on_ray, ray, partial(task.remote, ray.put(trainer)), on_gpu)
+        submit = partial(task.remote, ray.put(trainer), uses_tf32(trainer.device))
+        yield partial(_on_ray, ray, submit, on_gpu)
 
 
 def _in_process(
@@ -43,7 +45,9 @@ def _in_process(
         yield trial, outcome
 
 
-def _on_worker(trainer: Trainer, trial: Trial) -> Outcome | None:
+def _on_worker(trainer: Trainer, tf32: bool, trial: Trial) -> Outcome | None:
+    if trainer.device.type == "cuda":
+        torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"  # as in the driver
     # Ray shows a task only the GPU that it was given, whatever index the driver uses.
     return replace(trainer, device=torch.device(trainer.device.type)).train(trial, Deadline())
 
@@ -76,5 +80,6 @@ def _on_ray(
             f"a Ray worker failed ({cause}); each node needs this version of fusedmlp and torch"
         ) from error
     finally:
-        for reference in running:
+        # After Ctrl-C this can run once Ray is gone, and any call would start a new instance.
+        for reference in running if ray.is_initialized() else ():
             ray.cancel(reference, force=True)

@@ -159,18 +159,18 @@ class Search:
         best, metric = outcomes[ranked[0]].error, self._problem.metric
         limit = margin * best
         if metric == ERROR_RATE:
-            # A few rows either way are chance: allow two standard errors of the count.
+            # A few rows either way are chance: allow two standard errors of the counts' difference.
             rows = len(self._problem.split.validation)
-            limit = max(limit, best + 2 * math.sqrt(best * rows + 1) / rows)
+            limit = max(limit, best + (2 + 2 * math.sqrt(1 + 2 * best * rows)) / rows)
         losers = {
-            trial.shape: f"the best had {show_error(best, metric)} {self._when(trial)}"
+            trial.shape: f"a clear loser {self._when(trial)} (best: {show_error(best, metric)})"
             for trial in ranked
             if outcomes[trial].error > limit
         }
         return [trial for trial in ranked if trial.shape not in losers], losers
 
     def _when(self, trial: Trial) -> str:
-        return "on the first seed" if trial == self._full(trial) else "after the short runs"
+        return "on one seed" if trial == self._full(trial) else "in short runs"
 
     def _after_short(self) -> tuple[list[Trial], dict[Shape, str]]:
         best = [trial for shape in self._shapes if (trial := self._best_short(shape))]

@@ -37,7 +37,7 @@ class Limits:
 class Recipe:
     """How every candidate is trained."""
 
-    steps: int = 1500
+    steps: int = 1000
     batch_size: int = 128
     seeds: int = 3
     seed: int = 0

@@ -43,7 +43,7 @@ def script(monkeypatch):
 
 
 def select(function="exp", **options):
-    return fusedmlp.select(function=function, params="2k", device="cpu", **options)
+    return fusedmlp.select(function=function, params="2k", steps=1500, device="cpu", **options)
 
 
 def test_all_get_the_same_steps_and_seeds(script):
@@ -79,6 +79,13 @@ def test_clear_losers_are_dropped_early_and_divergence_stops_only_one(script):
             assert one.status == ("failed" if one.shape.depth == 8 else "dropped")
             assert ("diverged" in one.reason) == (one.shape.depth == 8)
     assert selection.report["complete"]
+
+
+def test_a_few_more_wrong_rows_do_not_make_a_clear_loser(script, xy):
+    wrong = {1: 1, 2: 6, 4: 7, 8: 45}  # of 45 validation rows; (6 − 1)² < 4 · (6 + 1)
+    script.error = lambda trial: wrong[trial.shape.depth] / 45
+    for one in fusedmlp.select((xy[0], xy[1] > 0), params="2k", device="cpu").candidates:
+        assert (one.status == "dropped") == (one.shape.depth > 2)
 
 
 @pytest.mark.parametrize(("function", "sign"), [("exp", -1), ("rough", 1)])

@@ -37,6 +37,15 @@ def test_a_trial_learns_and_repeats_whatever_its_caller_has_set(xy):
     assert train(xy, replace(trial, seed=1)).error != first.error
 
 
+def test_a_trial_runs_through_the_kernels_and_scores_as_in_pytorch(xy):
+    pytest.importorskip("triton")
+    trial = Trial(SHAPE, 0.01, 3, seed=0)
+    with fusedmlp.backend("triton", strict=True):
+        fused = train(xy, trial)
+    with fusedmlp.backend("torch"):
+        assert fused.error == pytest.approx(train(xy, trial).error, rel=1e-3)
+
+
 def test_divergence_is_an_outcome_and_a_deadline_stops_a_trial(xy):
     assert train(xy, Trial(SHAPE, 1e30, 20, seed=0)).failure == "diverged"
     assert train(xy, Trial(SHAPE, 0.01, 10**9, seed=0), Deadline(at=0)) is None

@@ -1,0 +1,118 @@
+"""Training on a real Ray instance that is bound to loopback and contacts nothing else."""
+
+import importlib.util
+import json
+import os
+import secrets
+import site
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.selection import cluster
+from fusedmlp.selection.training import Trainer
+
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch):
+    """No test reads the developer's own Ray set-up. The token lets a second process join."""
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def scores(report):
+    return [(one["sizes"], one["learning_rate"], one["errors"]) for one in report["candidates"]]
+
+
+def listening_addresses():
+    """Of this process and all below it. Ray brings psutil."""
+    import psutil
+
+    found = set()
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        try:
+            connections = process.net_connections()
+        except psutil.NoSuchProcess:
+            continue
+        found |= {c.laddr.ip.removeprefix("::ffff:") for c in connections if c.status == "LISTEN"}
+    return found
+
+
+@needs_ray
+def test_ray_gives_the_same_scores_locally_and_by_address(xy, quick, tmp_path, monkeypatch):
+    import ray
+
+    expected = scores(fusedmlp.select(xy, **quick).report)
+    np.savez(tmp_path / "data.npz", x=xy[0], y=xy[1])
+    options = ["--params=420", "--depths=2", "--steps=60", "--seeds=2", "--device=cpu", "--json"]
+    seen = {}
+
+    def while_training(stage, done, total):
+        if stage != "More seeds" or done != total:
+            return
+        seen["listening"] = listening_addresses()
+        address = ray.get_runtime_context().gcs_address
+        command = [sys.executable, "-m", "fusedmlp", "select", tmp_path / "data.npz", *options]
+        seen["guest"] = subprocess.run(
+            [*command, "--ray", address], capture_output=True, text=True, timeout=300
+        )
+
+    monkeypatch.setattr(Trainer, "_fit", None)  # so no trial can run in this process
+    report = fusedmlp.select(xy, **quick, ray="local", progress=while_training).report
+    assert scores(report) == expected
+    assert seen["guest"].returncode == 0, seen["guest"].stderr
+    assert scores(json.loads(seen["guest"].stdout)) == expected
+    assert seen["listening"] and seen["listening"] <= {"127.0.0.1", "::1"}
+    assert not ray.is_initialized() and os.environ["HOME"] == str(tmp_path)
+
+
+@needs_ray
+def test_a_local_instance_is_set_up_to_ask_nothing_of_the_network(monkeypatch):
+    """Runs the installed Ray's own look-ups under the settings, with their network calls cut."""
+    import ray
+    from ray._common.usage import usage_lib
+    from ray._private import services
+
+    asked, seen = [], {}
+
+    def init(address, **options):
+        configuration = os.path.expanduser("~/ray_bootstrap_config.yaml")
+        usage_lib.get_cluster_config_to_report(configuration)
+        seen.update(
+            options, address=services.get_node_ip_address(), usage=usage_lib.usage_stats_enabled()
+        )
+
+    monkeypatch.setattr(
+        usage_lib, "get_cloud_from_metadata_requests", lambda: asked.append("cloud")
+    )
+    monkeypatch.setattr(services, "node_ip_address_from_perspective", asked.append)
+    monkeypatch.setattr(ray, "init", init)
+    with cluster.connect("local"):
+        pass
+    assert not asked and seen["address"] in ("127.0.0.1", "::1")
+    assert not seen["usage"] and not seen["include_dashboard"] and seen["resources"] == {"TPU": 0}
+    if sys.platform == "linux":
+        init("local")  # without the settings it would have asked both
+        assert len(asked) == 2
+
+
+@needs_ray
+def test_an_address_where_nothing_listens_fails_at_once(xy):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match="no Ray cluster answers"):
+            fusedmlp.select(xy, ray=f"127.0.0.1:{reserved.getsockname()[1]}")
+
+
+def test_without_ray_the_message_names_the_extra(xy, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"fusedmlp\[ray\]"):
+        fusedmlp.select(xy, ray="local")
