@@ -119,7 +119,7 @@ class Journal:
             # A setting that an earlier release did not have is not a change.
             changed = [k for k, v in document["identity"].items() if self._identity.get(k) != v]
             costs = {Shape(row["sizes"]): _cost(row) for row in document["costs"]}
-        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
             raise InputError(f"cannot resume: {path} is missing or damaged; {_AFRESH}") from None
         if newer:
             raise InputError(f"{path} is from a newer release; upgrade fusedmlp, or {_AFRESH}")
@@ -160,9 +160,10 @@ def open_journal(
 def _cost(row: Mapping[str, Any]) -> Cost:
     if row["failure"] is not None:
         return Cost(path=row["path"], failure=str(row["failure"]))
-    return Cost(
-        float(row["median_us"]), float(row["p99_us"]), int(row["memory_bytes"]), row["path"]
-    )
+    times = float(row["median_us"]), float(row["p99_us"])
+    if not all(0 < time < math.inf for time in times):
+        raise ValueError("not a latency")
+    return Cost(*times, int(row["memory_bytes"]), row["path"])
 
 
 def _key(trial: Trial) -> str:
