@@ -12,7 +12,7 @@ from fusedmlp.kernels.chain import IDENTITY, Activation
 from fusedmlp.nn import activations, tracing
 from fusedmlp.nn.dispatch import Site
 from fusedmlp.nn.plain import run_plain
-from fusedmlp.nn.reports import note
+from fusedmlp.nn.reports import is_traced, note
 
 __all__ = ["mlp"]
 
@@ -43,7 +43,7 @@ def mlp(
         return last(mlp(x, weights, biases, activation=activation))  # type: ignore[no-any-return]
     if isinstance(hidden, nn.Module):
         if not torch.compiler.is_compiling():
-            note(pairs, "torch", f"the kernels do not have this {type(hidden).__name__}")
+            note(weights, "torch", f"the kernels do not have this {type(hidden).__name__}")
         for index in range(len(weights) - 1):
             x = hidden(nn.functional.linear(x, weights[index], biases[index]))
         return run_plain(x, pairs[-2:], [last])
@@ -52,7 +52,7 @@ def mlp(
     if torch.compiler.is_compiling():
         return tracing.run_chain(x, pairs, each)  # type: ignore[no-any-return]
     if reason := compat.observer() or (type(x) not in (Tensor, nn.Parameter) and "the input is no ordinary tensor"):
-        note(pairs, "torch", reason, excused=not isinstance(x, Tensor) or torch.jit.is_tracing())
+        note(weights, "torch", reason, excused=is_traced(x))
         return run_plain(x, pairs, each)
     return _site(hidden, last, len(weights))(x, pairs)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fusedmlp.kernels import compat
+from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.launch import Launch
 
 _TENSOR_CORE = ("HMMA", "HGMMA", "UTCHMMA")
@@ -21,11 +22,16 @@ class MachineCode:
     registers: int
     spilled: int  # bytes per thread
     shared: int  # bytes per program
+    tensor_memory: int  # columns, on sm_100
     tensor_core_instructions: int
     wgmma: bool
     drops_nan: bool  # has a maximum that prefers a number to NaN
     loop_instructions: int  # in the longest innermost loop that multiplies
     loop_shared_stores: int
+
+    def fits(self, device: Device) -> bool:
+        """Triton itself finds out only when it loads the kernel."""
+        return self.shared <= device.shared_memory and self.tensor_memory <= 512
 
 
 def build(launch: Launch, architecture: int) -> MachineCode:
@@ -49,6 +55,7 @@ def build(launch: Launch, architecture: int) -> MachineCode:
         int(re.findall(r"REG:(\d+)", dump)[0]),
         int(re.findall(r"STACK:(\d+)", dump)[0]),
         compiled.metadata.shared,
+        getattr(compiled.metadata, "tmem_size", None) or 0,
         sum(everything[opcode] for opcode in _TENSOR_CORE),
         everything["HGMMA"] > 0,
         bool(re.search(r"\bmax\.(?!NaN)(ftz\.)?b?f\d", compiled.asm["ptx"])),

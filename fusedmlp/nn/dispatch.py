@@ -121,10 +121,10 @@ class Site:
         if state.name == "auto" and x.numel() >= plain.LEAST_BLOCKED_ROWS:
             rows = plain.block_rows(x, pairs)
         if rows:
-            note(pairs, "cpu-blocked", f"blocks of {rows:,} rows stay in the CPU's cache")
+            note(pairs[::2], "cpu-blocked", f"blocks of {rows:,} rows stay in the CPU's cache")
             return plain.run_blocked(x, pairs, self.activations, rows)
         if settings.recorder is not None:
-            note(pairs, "torch", str(device_for(x.device, state)))
+            note(pairs[::2], "torch", str(device_for(x.device, state)))
         return plain.run_plain(x, pairs, self.activations)
 
     def _plan(self, x: Tensor, pairs: list[Any], conditions: tuple[Any, ...]) -> Plan:
@@ -170,10 +170,10 @@ class Site:
         for piece, choice in plan:
             own, program = pairs[2 * piece.start : 2 * piece.stop], choice.program
             if program is None:
-                note(own, "torch", choice.reason, excused=choice.reason is NO_ROWS)
+                note(own[::2], "torch", choice.reason, excused=choice.reason is NO_ROWS)
                 x = plain.run_plain(x, own, self.activations[piece.start : piece.stop])
                 continue
-            note(own, "interpreter" if program.device.kind == "interpreter" else "triton", choice.reason)
+            note(own[::2], "interpreter" if program.device.kind == "interpreter" else "triton", choice.reason)
             x, present = kernel_input(piece, x), [each for each in own if each is not None]
             if program.chain.training:
                 x = FusedChain.apply(program, x, *present)

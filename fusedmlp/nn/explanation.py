@@ -14,6 +14,7 @@ from fusedmlp.nn import chains
 from fusedmlp.nn.backend import settings
 from fusedmlp.nn.fusing import require_module
 from fusedmlp.nn.reports import Note
+from fusedmlp.nn.sequential import SCHEDULE
 from fusedmlp.shapes.shape import Shape
 
 
@@ -65,8 +66,17 @@ def explain(model: nn.Module, x: Any) -> Explanation:
         names[module] = name
         for key, parameter in module.named_parameters(recurse=False):
             names.setdefault(_identity(parameter), name if key == "weight" else f"{name}.{key}".lstrip("."))
-    reports = [_report(note, names) for note in notes + _not_fused(model)]
-    return Explanation(tuple(dict.fromkeys(reports)))
+    reports: list[ChainReport] = []
+    for report in (_report(note, names) for note in notes + _not_fused(model)):
+        if not any(_repeats(report, earlier) for earlier in reports):
+            reports.append(report)
+    return Explanation(tuple(reports))
+
+
+def _repeats(report: ChainReport, earlier: ChainReport) -> bool:
+    """A chain may be called twice, and an inner Sequential reports what the outer one has."""
+    inside = bool(report.layers) and set(report.layers) <= set(earlier.layers)
+    return report == earlier or (inside and report.reason == earlier.reason)
 
 
 def _identity(layer: Any) -> object:
@@ -78,9 +88,9 @@ def _identity(layer: Any) -> object:
 def _report(note: Note, names: dict[object, str]) -> ChainReport:
     shapes = [
         (each.out_features, each.in_features) if isinstance(each, nn.Linear) else tuple(each.shape)
-        for each in note.weights
+        for each in note.layers
     ]
-    layers = tuple(names[key] for key in map(_identity, note.weights) if key in names)
+    layers = tuple(names[key] for key in map(_identity, note.layers) if key in names)
     sizes = (shapes[0][-1], *(shape[0] for shape in shapes))
     return ChainReport(layers, sizes, note.path, note.reason)
 
@@ -94,7 +104,7 @@ def _not_fused(model: nn.Module) -> list[Note]:
         reason = "it is not fused: call fusedmlp.fuse"
         if own_forward and not getattr(type(module).forward, chains.FUSED, False):
             reason = f"{type(module).__name__} has its own forward: see fuse's trust="
-        fused = chains.is_fused(module) or "_fusedmlp_schedule" in module.__dict__
+        fused = chains.is_fused(module) or SCHEDULE in module.__dict__
         for step in chains.find_steps(compat.children(module)):
             if isinstance(step, chains.Run) and not covered.issuperset(step.linears):
                 covered.update(step.linears)
@@ -114,7 +124,8 @@ def _restored(model: nn.Module, x: Any) -> Iterator[None]:
         for tensor, before in zip(tensors, copies, strict=True):
             if not tensor.is_meta and not _same(tensor, before):
                 with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                    tensor.resize_(before.shape) if tensor.shape != before.shape else None
+                    if tensor.shape != before.shape:  # a quantisation observer's, at first use
+                        tensor.resize_(before.shape)
                     tensor.copy_(before)
 
 

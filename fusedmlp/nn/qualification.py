@@ -91,8 +91,8 @@ def _run(case: Case, build: Future[Any], device: Device, repeats: int) -> Outcom
     from fusedmlp.kernels.program import Program
 
     for code in build.result():
-        if code.shared > device.shared_memory:
-            return Outcome(case, "failed", f"{code.kernel} needs {code.shared:,} B of shared memory")
+        if not code.fits(device):
+            return Outcome(case, "failed", f"{code.kernel} does not fit on the chip")
         if code.drops_nan:
             return Outcome(case, "failed", f"{code.kernel} has a maximum that drops NaN")
     program = Program(case.chain, case.configuration, device)

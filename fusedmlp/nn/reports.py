@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from fusedmlp.nn.backend import settings
 
 
 @dataclass(frozen=True)
 class Note:
-    weights: Sequence[Any]  # or, for a layer that is called as a module, that module
+    layers: Sequence[Any]  # each a weight or a Linear
     path: str
     reason: str
 
@@ -18,8 +20,13 @@ def refuse(reason: str) -> RuntimeError:
     return RuntimeError(f"fusedmlp cannot use its kernels, and strict=True: {reason}")
 
 
-def note(pairs: Sequence[Any], path: str, reason: str, *, excused: bool = False) -> None:
+def is_traced(x: object) -> bool:
+    """A tracer is after the plain chain, so strict mode has nothing to object to."""
+    return not isinstance(x, torch.Tensor) or torch.jit.is_tracing()
+
+
+def note(layers: Sequence[Any], path: str, reason: str, *, excused: bool = False) -> None:
     if settings.recorder is not None:
-        settings.recorder.append(Note(pairs[::2], path, reason))
+        settings.recorder.append(Note(layers, path, reason))
     elif path == "torch" and settings.now.strict and not excused:
         raise refuse(reason)

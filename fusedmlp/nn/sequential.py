@@ -12,7 +12,7 @@ from fusedmlp.nn.activations import WITH_CONSTANTS
 from fusedmlp.nn.backend import settings
 from fusedmlp.nn.chains import FUSED, Run, role
 from fusedmlp.nn.dispatch import Site
-from fusedmlp.nn.reports import note
+from fusedmlp.nn.reports import is_traced, note
 
 SCHEDULE = "_fusedmlp_schedule"
 _ORDINARY = (Tensor, nn.Parameter)
@@ -112,11 +112,12 @@ def _noted(linear: nn.Module) -> Callable[[Any], Any]:
 
 def call_each(modules: list[Any], x: Any, reason: str) -> Any:
     """nn.Sequential's own loop."""
-    # A tracer is after the plain chain, so strict mode has nothing to object to.
-    excused = not isinstance(x, Tensor) or torch.jit.is_tracing()
+    if settings.recorder is not None or settings.now.strict:
+        for step in chains.find_steps(modules):
+            if isinstance(step, Run | nn.Linear):
+                linears = step.linears if isinstance(step, Run) else [step]
+                note(linears, "torch", reason, excused=is_traced(x))
     for module in modules:
-        if isinstance(module, nn.Linear):
-            note([module], "torch", reason, excused=excused)
         x = module(x)
     return x
 

@@ -27,7 +27,7 @@ def build():
             for configuration in [only] if only else offered:
                 codes = pool.submit(machine_code_of, chain, configuration, architecture).result()
                 built.append([code for code in codes if code.kernel != "table_kernel"])
-                assert all(code.shared <= device.shared_memory for code in codes), configuration
+                assert all(code.fits(device) for code in codes), configuration
                 assert not any(code.drops_nan for code in codes)
             return built
 

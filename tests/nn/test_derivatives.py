@@ -175,7 +175,7 @@ def test_checkpointing_with_the_first_use_inside(reentrant, strict, untrusted):
 def test_the_gradient_scaler_skips_an_overflow(strict):
     model, x = fused_copy(network()), randn(4, 5)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**15, backoff_factor=2**-10)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**17, backoff_factor=2**-12)
     moved = []
     for _ in range(2):
         before = copy.deepcopy(model[0].weight)
