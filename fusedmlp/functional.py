@@ -40,7 +40,7 @@ def mlp(
     pairs = [entry for pair in zip(weights, biases, strict=True) for entry in pair]
     hidden, last = _described(activation), _described(output_activation)
     if isinstance(last, nn.Module):
-        return last(mlp(x, weights, biases, activation=activation))  # type: ignore[no-any-return]
+        return last(mlp(x, weights, biases, activation=activation))
     if isinstance(hidden, nn.Module):
         if not torch.compiler.is_compiling():
             note(weights, "torch", f"the kernels do not have this {type(hidden).__name__}")
@@ -50,8 +50,10 @@ def mlp(
 
     each = (hidden,) * (len(weights) - 1) + (last,)
     if torch.compiler.is_compiling():
-        return tracing.run_chain(x, pairs, each)  # type: ignore[no-any-return]
-    if reason := compat.observer() or (type(x) not in (Tensor, nn.Parameter) and "the input is no ordinary tensor"):
+        return tracing.run_chain(x, pairs, each)
+    if reason := compat.observer() or (
+        type(x) not in (Tensor, nn.Parameter) and "the input is no ordinary tensor"
+    ):
         note(weights, "torch", reason, excused=is_traced(x))
         return run_plain(x, pairs, each)
     return _site(hidden, last, len(weights))(x, pairs)
@@ -65,7 +67,11 @@ def _described(activation: str | nn.Module | None) -> Activation | nn.Module:
         return _DEFAULTS.get(activations.module_class(activation)) or IDENTITY
     if compat.customised([activation]):
         return activation
-    return IDENTITY if type(activation) is nn.Identity else activations.describe(activation) or activation
+    return (
+        IDENTITY
+        if type(activation) is nn.Identity
+        else activations.describe(activation) or activation
+    )
 
 
 @lru_cache(maxsize=256)

@@ -103,9 +103,9 @@ def observer() -> str | None:
         return "torch.func or forward-mode AD is active"
     if _C._is_tracing():
         return "torch.jit is tracing"
-    if modes := _C._len_torch_function_stack():
+    for place in range(_C._len_torch_function_stack()):
         # torch.set_default_device is such a mode, and a harmless one.
-        if any(type(_C._get_function_stack_at(i)) is not DeviceContext for i in range(modes)):
+        if type(_C._get_function_stack_at(place)) is not DeviceContext:
             return "a function mode is active"
     return None
 
@@ -136,7 +136,7 @@ def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:
     guards = _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
-    return guards.check  # type: ignore[no-any-return]
+    return guards.check
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -77,6 +77,8 @@ def _half_forward(chain: Chain, device: Device) -> list[Tiling]:
     width, hopper = _width(chain), device.architecture == 90
     if chain.streamed:
         return [Tiling(128, 64, 4 if width <= 64 else 8), Tiling(64, 64, 4)]
+    if width > 128 and device.architecture == 100:
+        return [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
     if width > 128:
         # A whole layer's weights, loaded ahead, would not fit in shared memory.
         return [Tiling(128, 128, 8, 1), Tiling(128, 64, 8, 1)]
@@ -101,7 +103,11 @@ def _half_backward(chain: Chain, device: Device) -> list[Tiling]:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
     four_warps = Tiling(64, 64, 4, programs=2)
-    return [four_warps, four_warps, Tiling(128, 64, 8, stages) if max(chain.sizes) > 32 else four_warps]
+    return [
+        four_warps,
+        four_warps,
+        Tiling(128, 64, 8, stages) if max(chain.sizes) > 32 else four_warps,
+    ]
 
 
 def _tf32_forward(chain: Chain) -> list[Tiling]:

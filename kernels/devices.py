@@ -33,14 +33,16 @@ def gpu(index: int) -> Device:
         facts.name,
         facts.major * 10 + facts.minor,
         facts.multi_processor_count,
-        facts.shared_memory_per_block_optin,
+        facts.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         "gpu",
         index,
     )
 
 
 def absent(architecture: int) -> Device:
-    return Device(f"sm_{architecture}", architecture, 1, SHARED_KB.get(architecture, 99) * 1024, "absent")
+    return Device(
+        f"sm_{architecture}", architecture, 1, SHARED_KB.get(architecture, 99) * 1024, "absent"
+    )
 
 
 # It gets an H100's configurations.

@@ -40,15 +40,27 @@ class Forward:
 
 
 @triton.jit
-def first_layer(x_ptr, inside, w_ptr, b_ptr, first, STEP: tl.constexpr, FORM: tl.constexpr):
+def first_layer(
+    x_ptr: tl.tensor,
+    inside: tl.tensor,
+    w_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    first: tl.tensor,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
     """Accumulators for the units from `first` on, from an input that is read in chunks."""
     CHUNK: tl.constexpr = STEP.input_tiles[0][1]
-    z = ()
+    z: tl.tuple = ()
     for j in tl.static_range(len(STEP.output_tiles)):
-        z += (start_from_bias(b_ptr, first + STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM),)
+        z += (
+            start_from_bias(
+                b_ptr, first + STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM
+            ),
+        )
     for source in range(0, STEP.inputs, CHUNK):
         x = load_rows(x_ptr, inside, source, CHUNK, STEP.inputs, STEP.inputs).to(FORM.dtype)
-        summed = ()
+        summed: tl.tuple = ()
         for j in tl.static_range(len(z)):
             unit = first + STEP.output_tiles[j][0]
             weight = load_weight(w_ptr, unit, source, z[j].shape[1], CHUNK, STEP, FORM, True)
@@ -58,37 +70,66 @@ def first_layer(x_ptr, inside, w_ptr, b_ptr, first, STEP: tl.constexpr, FORM: tl
 
 
 @triton.jit
-def activate_tiles(z, saved_ptr, column, at, STEP: tl.constexpr, FORM: tl.constexpr):
+def activate_tiles(
+    z: tl.tuple,
+    saved_ptr: tl.tensor,
+    column: tl.tensor,
+    at: tl.tuple,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
     """A step's input from the accumulators before it, stored on the way if training needs it."""
     ACTIVATION: tl.constexpr = STEP.before
     rows, start, inside = at
-    h = ()
+    h: tl.tuple = ()
     for i in tl.static_range(len(z)):
         kept = keep(clip(z[i], STEP.input_tiles[i][0], STEP.inputs), ACTIVATION, FORM)
         if STEP.saved >= 0:
-            tile_ptr = saved_ptr + tl.multiple_of(rows * (STEP.saved + column) + start * STEP.pitch, 16)
+            tile_ptr = saved_ptr + tl.multiple_of(
+                rows * (STEP.saved + column) + start * STEP.pitch, 16
+            )
             store_rows(tile_ptr, kept, inside, STEP.input_tiles[i][0], STEP.pitch, STEP.pitch)
         h += (activate(kept, ACTIVATION, FORM),)
     return h
 
 
 @triton.jit
-def add_product(z, h, w_ptr, first_out, first_in, STEP: tl.constexpr, FORM: tl.constexpr):
+def add_product(
+    z: tl.tensor,
+    h: tl.tensor,
+    w_ptr: tl.tensor,
+    first_out: tl.tensor,
+    first_in: tl.tensor,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
     OUT: tl.constexpr = z.shape[1]
     IN: tl.constexpr = h.shape[1]
-    if IN <= FORM.terms:
+    if FORM.terms >= IN:
         z = dot(h, load_weight(w_ptr, first_out, first_in, OUT, IN, STEP, FORM, True), z, FORM)
     else:
         # An fp32 product holds all its operands in registers, so a long one is taken in parts.
         for term in range(0, IN, FORM.terms):
-            part = tl.broadcast_to(term + tl.arange(0, FORM.terms)[None, :], (FORM.rows, FORM.terms))
-            weight = load_weight(w_ptr, first_out, first_in + term, OUT, FORM.terms, STEP, FORM, True)
+            part = tl.broadcast_to(
+                term + tl.arange(0, FORM.terms)[None, :], (FORM.rows, FORM.terms)
+            )
+            weight = load_weight(
+                w_ptr, first_out, first_in + term, OUT, FORM.terms, STEP, FORM, True
+            )
             z = dot(tl.gather(h, part, 1), weight, z, FORM)
     return z
 
 
 @triton.jit
-def linear(h, w_ptr, b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr):
+def linear(
+    h: tl.tuple,
+    w_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
     z = start_from_bias(b_ptr, first, WIDTH, STEP, FORM)
     for i in tl.static_range(len(h)):
         z = add_product(z, h[i], w_ptr, first, STEP.input_tiles[i][0], STEP, FORM)
@@ -96,18 +137,35 @@ def linear(h, w_ptr, b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM
 
 
 @triton.jit
-def hidden_layer(z, pointers, turn, at, STAGE: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
+def hidden_layer(
+    z: tl.tuple,
+    pointers: tl.tuple,
+    turn: tl.tensor,
+    at: tl.tuple,
+    STAGE: tl.constexpr,
+    INDEX: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
     STEP: tl.constexpr = STAGE.steps[INDEX]
     w_ptr, b_ptr = parameters_of(pointers[0], pointers[1], turn, STAGE, INDEX, FORM)
     h = activate_tiles(z, pointers[2], turn * STAGE.saved_stride, at, STEP, FORM)
     z = ()
     for j in tl.static_range(len(STEP.output_tiles)):
-        z += (linear(h, w_ptr, b_ptr, STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM),)
+        z += (
+            linear(h, w_ptr, b_ptr, STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM),
+        )
     return z
 
 
 @triton.jit
-def hidden_stage(z, pointers, at, PLAN: tl.constexpr, S: tl.constexpr, FORM: tl.constexpr):
+def hidden_stage(
+    z: tl.tuple,
+    pointers: tl.tuple,
+    at: tl.tuple,
+    PLAN: tl.constexpr,
+    S: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
     STAGE: tl.constexpr = PLAN.stages[S]
     if STAGE.turns == 1:
         z = hidden_layer(z, pointers, 0, at, STAGE, 0, FORM)
@@ -120,7 +178,15 @@ def hidden_stage(z, pointers, at, PLAN: tl.constexpr, S: tl.constexpr, FORM: tl.
 
 
 @triton.jit
-def store_output(z, y_ptr, saved_ptr, first, at, OUTPUT: tl.constexpr, FORM: tl.constexpr):
+def store_output(
+    z: tl.tensor,
+    y_ptr: tl.tensor,
+    saved_ptr: tl.tensor,
+    first: tl.tensor,
+    at: tl.tuple,
+    OUTPUT: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     ACTIVATION: tl.constexpr = OUTPUT.activation
     rows, start, inside = at
     kept = keep(z, ACTIVATION, FORM)
@@ -133,9 +199,15 @@ def store_output(z, y_ptr, saved_ptr, first, at, OUTPUT: tl.constexpr, FORM: tl.
 
 @triton.jit(do_not_specialize=["rows"])
 def forward_kernel(
-    x_ptr, y_ptr, saved_ptr, table_ptr, parameters, rows: tl.int64,
-    PLAN: tl.constexpr, FORM: tl.constexpr,
-):
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    saved_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    parameters: tl.tuple,
+    rows: tl.int64,
+    PLAN: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     FIRST: tl.constexpr = PLAN.stages[0].steps[0]
     LAST: tl.constexpr = PLAN.stages[len(PLAN.stages) - 1].steps[0]
     OUTPUT: tl.constexpr = PLAN.output

@@ -31,9 +31,7 @@ class Operands:
 
 
 class Gradients:
-    def __init__(
-        self, chain: Chain, output: Output, tiling: Tiling, split_fp32: bool
-    ) -> None:
+    def __init__(self, chain: Chain, output: Output, tiling: Tiling, split_fp32: bool) -> None:
         self._chain, self._tiling, self._output = chain, tiling, output
         self._layout = layout.training_layout(chain)
         self._form = form_of(chain, tiling, split_fp32)
@@ -71,14 +69,18 @@ class Gradients:
         whole = max(layout.padded(size) for size in chain.sizes)
         segments, self._places = layout.with_arguments(
             [
-                layout.with_single_tiles(s, *([whole] * 2 if s.on_chip else [columns, min(self._tiling.terms, 64)]))
+                layout.with_single_tiles(
+                    s, *([whole] * 2 if s.on_chip else [columns, min(self._tiling.terms, 64)])
+                )
                 for s in self._layout.segments
             ]
         )
         self._on_chip = sum(s.gradient_stride * s.turns for s in segments if s.on_chip)
         self._walk = None
         if any(segment.on_chip or segment.passes for segment in segments):
-            plan = Backward(segments, max(1, self._layout.scratch_columns), layout.pitch(self._on_chip))
+            plan = Backward(
+                segments, max(1, self._layout.scratch_columns), layout.pitch(self._on_chip)
+            )
             parameters = (chain.parameter_dtype,) * len(self._places)
             signature = (*[dtype] * 5, torch.float32, torch.int64, parameters)
             self._walk = self._add(backward_kernel, signature, plan)
@@ -95,7 +97,9 @@ class Gradients:
         if self._output.activation != IDENTITY:
             given, dy = dy, dy.new_empty(dy.shape)
             kept = self._column(at.saved, self._output.saved, at)
-            self._output_launch(tiles, 1, 1, at.stream, given.data_ptr(), kept, dy.data_ptr(), at.rows)
+            self._output_launch(
+                tiles, 1, 1, at.stream, given.data_ptr(), kept, dy.data_ptr(), at.rows
+            )
         flat = dy.new_empty(sum(size for _, size in self._layout.gradients), dtype=torch.float32)
         if self._chain.streamed:
             self._run_streamed(at, tiles, dy.data_ptr(), dx.data_ptr(), flat)
@@ -139,7 +143,9 @@ class Gradients:
             kept = at.x if segment.first else self._column(at.saved, step.saved, at)
             dz = dy
             if not segment.last:
-                dz = self._column(scratch.data_ptr(), segment.reads % self._layout.scratch_columns, at)
+                dz = self._column(
+                    scratch.data_ptr(), segment.reads % self._layout.scratch_columns, at
+                )
             grid = blocks, len(partials), segment.turns
             launch(*grid, at.stream, kept, dz, partials.data_ptr(), at.rows)
             torch.sum(partials, 0, out=flat[done : done + size])

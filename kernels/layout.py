@@ -115,7 +115,8 @@ def _chunk(width: int, widest: int) -> int:
 
 
 def steps_of(chain: Chain) -> list[Step]:
-    steps, place, before = [], 0, IDENTITY
+    steps: list[Step] = []
+    place, before = 0, IDENTITY
     for layer in chain.layers:
         stride = pitch(layer.inputs) if steps else layer.inputs
         steps.append(Step(layer.inputs, layer.outputs, int(layer.bias), before, place, stride))
@@ -141,7 +142,9 @@ def _loops(keys: Sequence[Hashable], periods: Iterable[int]) -> Iterator[tuple[i
         start += math.prod(best)
 
 
-def forward_stages(chain: Chain, columns: int, terms: int, layers_per_turn: int) -> tuple[Stage, ...]:
+def forward_stages(
+    chain: Chain, columns: int, terms: int, layers_per_turn: int
+) -> tuple[Stage, ...]:
     """Layers that repeat become a loop, so that compile time does not grow with depth."""
     steps = steps_of(chain)
     if chain.streamed:
@@ -290,7 +293,10 @@ def _segments(
                 passes=index > 0 or chain.input_gradient,
                 on_chip=on_chip,
                 gradient_stride=sum(
-                    (step.inputs * (step.weight_gradient != ABSENT) + (step.bias_gradient != ABSENT))
+                    (
+                        step.inputs * (step.weight_gradient != ABSENT)
+                        + (step.bias_gradient != ABSENT)
+                    )
                     * step.outputs
                     for step in body
                 ),

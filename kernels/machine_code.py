@@ -70,7 +70,9 @@ def _dump(cubin: bytes) -> str:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
         command = [tool, "-res-usage", "-sass", str(path)]
-        return subprocess.run(command, capture_output=True, check=True, text=True, env=environment).stdout
+        return subprocess.run(
+            command, capture_output=True, check=True, text=True, env=environment
+        ).stdout
 
 
 def _hot_loop(code: list[tuple[int, str, str]]) -> Counter[str]:

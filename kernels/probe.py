@@ -10,7 +10,7 @@ from fusedmlp.kernels import compat
 
 
 @triton.jit
-def probe_kernel(x_ptr, y_ptr):
+def probe_kernel(x_ptr: tl.tensor, y_ptr: tl.tensor) -> None:
     at = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     x = tl.load(x_ptr + at)
     tl.store(y_ptr + at, tl.dot(x, x).to(tl.bfloat16))

@@ -74,7 +74,7 @@ class Program:
         self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
 
     def load(self) -> None:
-        """Compile and load every launch, so that none can fail later, in backward or in a capture."""
+        """Compile and load every launch, so that none can fail in backward or in a capture."""
         if self.device.kind == "gpu":
             compat.use_writable_cache()
         with self._on_device():

@@ -18,7 +18,9 @@ from fusedmlp.kernels.tiles import (
 
 
 @triton.jit
-def hidden_chunk(x, parameters, unit, STAGE: tl.constexpr, FORM: tl.constexpr):
+def hidden_chunk(
+    x: tl.tensor, parameters: tl.tuple, unit: tl.tensor, STAGE: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
     """The kept hidden units from `unit` on, and the weights that lead into and out of them."""
     UP: tl.constexpr = STAGE.steps[0]
     DOWN: tl.constexpr = STAGE.steps[1]
@@ -31,15 +33,28 @@ def hidden_chunk(x, parameters, unit, STAGE: tl.constexpr, FORM: tl.constexpr):
 
 
 @triton.jit
-def load_end(ptr, start, inside, SIZE: tl.constexpr, WIDTH: tl.constexpr, FORM: tl.constexpr):
+def load_end(
+    ptr: tl.tensor,
+    start: tl.tensor,
+    inside: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
     return load_rows(ptr + start * SIZE, inside, 0, WIDTH, SIZE, SIZE).to(FORM.dtype)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def streamed_forward_kernel(
-    x_ptr, y_ptr, saved_ptr, table_ptr, parameters, rows: tl.int64,
-    PLAN: tl.constexpr, FORM: tl.constexpr,
-):
+    x_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    saved_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    parameters: tl.tuple,
+    rows: tl.int64,
+    PLAN: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     """Takes forward_kernel's arguments, so that they share a launcher."""
     STAGE: tl.constexpr = PLAN.stages[0]
     OUTPUT: tl.constexpr = PLAN.output
@@ -57,8 +72,14 @@ def streamed_forward_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def streamed_input_gradient_kernel(
-    x_ptr, dy_ptr, dx_ptr, parameters, rows: tl.int64, STAGE: tl.constexpr, FORM: tl.constexpr,
-):
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    dx_ptr: tl.tensor,
+    parameters: tl.tuple,
+    rows: tl.int64,
+    STAGE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     UP: tl.constexpr = STAGE.steps[0]
     DOWN: tl.constexpr = STAGE.steps[1]
     ACTIVATION: tl.constexpr = DOWN.before
@@ -75,8 +96,14 @@ def streamed_input_gradient_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def streamed_parameter_gradient_kernel(
-    x_ptr, dy_ptr, partial_ptr, parameters, rows: tl.int64, STAGE: tl.constexpr, FORM: tl.constexpr,
-):
+    x_ptr: tl.tensor,
+    dy_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    parameters: tl.tuple,
+    rows: tl.int64,
+    STAGE: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     """The grid is (chunks of the hidden layer, shares of the rows)."""
     UP: tl.constexpr = STAGE.steps[0]
     DOWN: tl.constexpr = STAGE.steps[1]

@@ -7,10 +7,10 @@ from fusedmlp.kernels.tiles import dot
 
 
 @triton.jit
-def zero_sums(OUT: tl.constexpr, IN: tl.constexpr, FORM: tl.constexpr):
+def zero_sums(OUT: tl.constexpr, IN: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
     # The weight's longer side comes first, since wgmma needs 64 there.
     dw = tl.full((OUT, IN) if OUT >= IN else (IN, OUT), 0.0, tl.float32)
-    # A sum across rows is slow. wgmma does it as a product with ones; otherwise it waits to the end.
+    # A sum across rows is slow. wgmma does it as a product with ones; else it is put off.
     if FORM.dtype.primitive_bitwidth == 16 and OUT >= 64:
         db = tl.full((OUT, 16), 0.0, tl.float32)
     else:
@@ -19,7 +19,9 @@ def zero_sums(OUT: tl.constexpr, IN: tl.constexpr, FORM: tl.constexpr):
 
 
 @triton.jit
-def add_to_sums(sums, dz, h, STEP: tl.constexpr, FORM: tl.constexpr):
+def add_to_sums(
+    sums: tl.tuple, dz: tl.tensor, h: tl.tensor, STEP: tl.constexpr, FORM: tl.constexpr
+) -> tl.tuple:
     """`dz` is the gradient of the layer's output, and `h` its input."""
     dw, db = sums
     if STEP.weight_gradient >= 0:
@@ -38,9 +40,15 @@ def add_to_sums(sums, dz, h, STEP: tl.constexpr, FORM: tl.constexpr):
 
 @triton.jit
 def store_sums(
-    partial_ptr, sums, first_out, first_in, OUT: tl.constexpr, IN: tl.constexpr,
-    STEP: tl.constexpr, FORM: tl.constexpr,
-):
+    partial_ptr: tl.tensor,
+    sums: tl.tuple,
+    first_out: tl.tensor,
+    first_in: tl.tensor,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     """Of all the blocks that have summed a bias's gradient, the first stores it."""
     dw, db = sums
     unit, source = first_out + tl.arange(0, OUT), first_in + tl.arange(0, IN)

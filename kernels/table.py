@@ -16,7 +16,7 @@ _MOST = 448  # a launch takes 4 KB of arguments
 
 
 @triton.jit
-def table_kernel(table_ptr, addresses):
+def table_kernel(table_ptr: tl.tensor, addresses: tl.tuple) -> None:
     for i in tl.static_range(len(addresses)):
         tl.store(table_ptr + i, addresses[i])
 

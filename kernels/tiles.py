@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def row_tile(tile, rows, FORM: tl.constexpr):
+def row_tile(tile: tl.tensor, rows: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
     """A tile's first row, in 64 bits before anything multiplies it, and which of its rows exist."""
     start = tl.cast(tile, tl.int64) * FORM.rows
     left = tl.minimum(rows - start, FORM.rows).to(tl.int32)
@@ -13,7 +13,14 @@ def row_tile(tile, rows, FORM: tl.constexpr):
 
 
 @triton.jit
-def load_rows(ptr, inside, first, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PITCH: tl.constexpr):
+def load_rows(
+    ptr: tl.tensor,
+    inside: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PITCH: tl.constexpr,
+) -> tl.tensor:
     """WIDTH columns from `first` on, of rows that lie PITCH apart and end after COLUMNS."""
     column = first + tl.arange(0, WIDTH)[None, :]
     at = tl.arange(0, inside.shape[0])[:, None] * PITCH + column
@@ -21,14 +28,21 @@ def load_rows(ptr, inside, first, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, PI
 
 
 @triton.jit
-def store_rows(ptr, tile, inside, first, COLUMNS: tl.constexpr, PITCH: tl.constexpr):
+def store_rows(
+    ptr: tl.tensor,
+    tile: tl.tensor,
+    inside: tl.tensor,
+    first: tl.tensor,
+    COLUMNS: tl.constexpr,
+    PITCH: tl.constexpr,
+) -> None:
     column = first + tl.arange(0, tile.shape[1])[None, :]
     at = tl.arange(0, tile.shape[0])[:, None] * PITCH + column
     tl.store(ptr + at, tile, mask=inside & (column < COLUMNS))
 
 
 @triton.jit
-def clip(tile, first, COLUMNS: tl.constexpr):
+def clip(tile: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """Zero the padding, where Inf times a padded weight has left NaN."""
     if tl.constexpr(COLUMNS) % tile.shape[1] != 0:
         tile = tl.where(first + tl.arange(0, tile.shape[1])[None, :] < COLUMNS, tile, 0.0)
@@ -36,7 +50,14 @@ def clip(tile, first, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def parameters_of(parameters, table_ptr, turn, STAGE: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr):
+def parameters_of(
+    parameters: tl.tuple,
+    table_ptr: tl.tensor,
+    turn: tl.tensor,
+    STAGE: tl.constexpr,
+    INDEX: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tuple:
     """Pointers to a step's weight and bias; without a bias, the weight's twice."""
     STEP: tl.constexpr = STAGE.steps[INDEX]
     if STAGE.turns == 1:
@@ -51,9 +72,15 @@ def parameters_of(parameters, table_ptr, turn, STAGE: tl.constexpr, INDEX: tl.co
 
 @triton.jit
 def load_weight(
-    w_ptr, first_out, first_in, OUT: tl.constexpr, IN: tl.constexpr,
-    STEP: tl.constexpr, FORM: tl.constexpr, TRANSPOSED: tl.constexpr = False,
-):
+    w_ptr: tl.tensor,
+    first_out: tl.tensor,
+    first_in: tl.tensor,
+    OUT: tl.constexpr,
+    IN: tl.constexpr,
+    STEP: tl.constexpr,
+    FORM: tl.constexpr,
+    TRANSPOSED: tl.constexpr = False,
+) -> tl.tensor:
     """An [OUT, IN] block of a Linear's weight, or that block as [IN, OUT]."""
     unit, source = first_out + tl.arange(0, OUT), first_in + tl.arange(0, IN)
     if TRANSPOSED:
@@ -69,7 +96,9 @@ def load_weight(
 
 
 @triton.jit
-def start_from_bias(b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr):
+def start_from_bias(
+    b_ptr: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
     """An accumulator for WIDTH of a layer's units."""
     if STEP.bias:
         unit = first + tl.arange(0, WIDTH)
@@ -84,14 +113,14 @@ def start_from_bias(b_ptr, first, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM:
 
 
 @triton.jit
-def round_to_tf32(x):
+def round_to_tf32(x: tl.tensor) -> tl.tensor:
     """Tensor cores would cut the low bits off, and that bias adds up from layer to layer."""
     bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
     return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # a NaN's bits may carry over
 
 
 @triton.jit
-def dot(a, b, total, FORM: tl.constexpr):
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     if FORM.precision == "tf32":
         a, b = round_to_tf32(a), round_to_tf32(b)
     return tl.dot(a, b, total, input_precision=FORM.precision)

@@ -9,16 +9,18 @@ import triton.language as tl
 
 from fusedmlp.kernels.activations import activate
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
-from fusedmlp.kernels.tiles import (
-    load_rows,
-    row_tile,
-)
+from fusedmlp.kernels.tiles import load_rows, row_tile
 
 
 @triton.jit(do_not_specialize=["rows"])
 def weight_gradient_kernel(
-    kept_ptr, dz_ptr, partial_ptr, rows: tl.int64, SEGMENT: tl.constexpr, FORM: tl.constexpr,
-):
+    kept_ptr: tl.tensor,
+    dz_ptr: tl.tensor,
+    partial_ptr: tl.tensor,
+    rows: tl.int64,
+    SEGMENT: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
     """The grid is (blocks of the weight, shares of the rows, turns of the segment)."""
     STEP: tl.constexpr = SEGMENT.steps[0]
     ACTIVATION: tl.constexpr = STEP.before

@@ -90,7 +90,9 @@ def bfloat16(monkeypatch):
     def widened(handle):
         if handle.dtype.scalar != tl.bfloat16:
             return handle
-        return TensorHandle((handle.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+        return TensorHandle(
+            (handle.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32
+        )
 
     def rounding_cast(self, source, target):
         if target.scalar != tl.bfloat16:

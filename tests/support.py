@@ -38,7 +38,9 @@ def network(sizes=SMALL, activation=nn.ReLU, last=None, *, bias=True, dtype=None
 def integer_network(sizes, *, bias=True, dtype=None):
     """On small integers, every value in it is exact."""
     model = network(sizes, bias=bias)
-    drawn = integer_sample(uniform_chain(tuple(sizes), torch.float32), 1, torch.device(DEVICE), seed=1)
+    drawn = integer_sample(
+        uniform_chain(tuple(sizes), torch.float32), 1, torch.device(DEVICE), seed=1
+    )
     with torch.no_grad():
         for parameter, value in zip(model.parameters(), drawn.parameters[:: 2 - bias], strict=True):
             parameter.copy_(value)

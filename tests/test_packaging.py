@@ -35,14 +35,18 @@ def assert_runs(target, tmp_path):
     assert not (target / "kernels").exists()  # that name belongs to Hugging Face
     place = {"cwd": tmp_path, "PYTHONPATH": target, "TRITON_INTERPRET": 1}
     assert run_python("-c", SCRIPT, target, **place).strip() == "interpreter"
-    assert "1,347,834" in run_python(target / "bin" / "fusedmlp", "count", "40-1024-1024-250", **place)
+    assert "1,347,834" in run_python(
+        target / "bin" / "fusedmlp", "count", "40-1024-1024-250", **place
+    )
 
 
 def test_a_wheel_built_from_the_sdist(source, tmp_path):
     pytest.importorskip("build")
     run_python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", source, cwd=tmp_path)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
-    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("fusedmlp/kernels/")}
+    packed = {
+        name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("fusedmlp/kernels/")
+    }
     assert packed == {f"fusedmlp/kernels/{path.name}" for path in (ROOT / "kernels").glob("*.py")}
     run_python(*PIP, "install", *OFFLINE, "--target", tmp_path / "target", wheel)
     assert_runs(tmp_path / "target", tmp_path)

@@ -72,7 +72,11 @@ def check(
                 "results": results,
             }
         )
-    screen.print(f"{failed} of {len(results)} cases failed." if failed else f"No mismatch in {len(results)} cases.")
+    screen.print(
+        f"{failed} of {len(results)} cases failed."
+        if failed
+        else f"No mismatch in {len(results)} cases."
+    )
     raise typer.Exit(1 if failed else 0)
 
 
@@ -106,5 +110,6 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
 
 def _line(result: dict[str, Any]) -> str:
     what = f"{Shape(result['sizes'])} {result['activation']}"
-    line = f"{result['status']:7}{what:24}{result['dtype']:9} {result['mode']:10}{result['configuration']}"
+    how = f"{result['dtype']:9} {result['mode']:10}{result['configuration']}"
+    line = f"{result['status']:7}{what:24}{how}"
     return f"{line}: {result['detail']}" if result["detail"] else line

@@ -49,7 +49,9 @@ def through_torch(chain: Chain, tensors: Sequence[Tensor], dy: Tensor) -> list[T
     with torch.enable_grad():
         # Each use gets an alias of its own, or a tied weight's gradient would be counted twice.
         aliases = [
-            tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_(wanted)
+            tensor.view_as(tensor)
+            if tensor.requires_grad
+            else tensor.detach().requires_grad_(wanted)
             for tensor, wanted in zip(tensors[1:], asked, strict=True)
         ]
         y = run_chain(chain, aliases[0], aliases[1:])

@@ -68,7 +68,11 @@ def find_steps(modules: Sequence[Any]) -> list[Any]:
                 steps.append(run)
             run.linears.append(module)
             run.activations.append(IDENTITY)
-        elif run is not None and isinstance(found, Activation) and run.activations[-1].name == "identity":
+        elif (
+            run is not None
+            and isinstance(found, Activation)
+            and run.activations[-1].name == "identity"
+        ):
             run.activations[-1] = found
         elif run is None or found != "idle":
             run = None

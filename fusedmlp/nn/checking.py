@@ -68,10 +68,11 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
                 return Mismatch(f"run {repeat + 1} gave other bits than the first")
         return first
 
+    mismatch = None
     if all(layer.activation.name in ("relu", "identity") for layer in chain.layers):
-        if mismatch := _check_integers(chain, integer_sample(chain, rows, device.tensors), run):
-            return mismatch
-    return _check_random(chain, random_sample(chain, rows, device.tensors), run)
+        mismatch = _check_integers(chain, integer_sample(chain, rows, device.tensors), run)
+    sample = random_sample(chain, rows, device.tensors)
+    return mismatch or _check_random(chain, sample, run, program.configuration.split_fp32)
 
 
 def _per_layer(chain: Chain, gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -161,7 +162,7 @@ def _kink(activation: Activation) -> float | None:
 
 
 def _clear_of_kinks(chain: Chain, truth: _Result, eager: _Result) -> Tensor:
-    """Rows in which rounding cannot flip a unit. One flip outweighs all other error in a gradient."""
+    """Rows in which rounding cannot flip a unit. One flip outweighs a gradient's other errors."""
     clear = torch.ones(len(truth.y), dtype=torch.bool, device=truth.y.device)
     for layer, exact, rounded in zip(chain.layers, truth.z, eager.z, strict=True):
         if (kink := _kink(layer.activation)) is not None:
@@ -171,7 +172,7 @@ def _clear_of_kinks(chain: Chain, truth: _Result, eager: _Result) -> Tensor:
 
 
 def _check_random(
-    chain: Chain, sample: Sample, run: Callable[[Sample], _Result | Mismatch]
+    chain: Chain, sample: Sample, run: Callable[[Sample], _Result | Mismatch], split_fp32: bool
 ) -> Mismatch | None:
     # cuBLAS is free to ignore the TF32 setting, so fp16, which keeps as many bits, stands for it.
     dtype = torch.float16 if chain.tf32 else chain.dtype
@@ -185,11 +186,13 @@ def _check_random(
         return result
 
     # Twice eager's error, and a floor for when that is small by luck. An fp32 sum loses more in
-    # order than cuBLAS may in a tree.
+    # order than cuBLAS may in a tree, but tf32x3 is only a stand-in and gets no such allowance.
     floor = torch.finfo(dtype).eps
-    if dtype == torch.float32:
+    if dtype == torch.float32 and not split_fp32:
         floor *= 8 * max(1.0, math.sqrt(max(chain.sizes) / 256))
-    for (name, got), (_, theirs), (_, exact) in zip(*map(_named, (result, eager, truth)), strict=True):
+    for (name, got), (_, theirs), (_, exact) in zip(
+        *map(_named, (result, eager, truth)), strict=True
+    ):
         # In one layer's gradient a few sums can dominate, which makes the ratio less steady.
         slack = 2 if name == "a layer's gradient" else 1
         size, error = float(exact.norm()), float((got - exact).norm())

@@ -114,11 +114,17 @@ def _as_choice(
     for configuration in configurations:
         if repr(configuration) == winner:
             program = trust.trusted(chain, configuration, device)
-            return None if isinstance(program, str) else Choice(program, f"won the race [{configuration}]")
+            return (
+                None
+                if isinstance(program, str)
+                else Choice(program, f"won the race [{configuration}]")
+            )
     return None
 
 
-def _race(chain: Chain, device: Device, rows: int, configurations: list[Configuration]) -> str | None:
+def _race(
+    chain: Chain, device: Device, rows: int, configurations: list[Configuration]
+) -> str | None:
     deadline = time.monotonic() + race.budget_seconds()
     entrants: list[Program] = []
     contenders = candidates(chain, device, few_rows=False)  # the last resort need not be one

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Activation
-from fusedmlp.nn import planning, plain
+from fusedmlp.nn import plain, planning
 from fusedmlp.nn.activations import apply
 from fusedmlp.nn.autograd import FusedChain
 from fusedmlp.nn.backend import State, settings
@@ -45,7 +45,10 @@ def make_plan(
     if isinstance(device, str):
         return all_torch(len(activations), device)
     return [
-        (piece, choose(piece.chain, device, rows, state) if piece.chain else Choice(None, piece.reason))
+        (
+            piece,
+            choose(piece.chain, device, rows, state) if piece.chain else Choice(None, piece.reason),
+        )
         for piece in planning.cut(found, autocast=bool(autocast), for_speed=state.name == "auto")
     ]
 
@@ -88,7 +91,7 @@ class Site:
         self._routes: list[_Route] = []
 
     def __call__(self, x: Tensor, pairs: list[Any]) -> Tensor:
-        """`x` is a torch.Tensor and nothing observes the call. Every line counts at small batches."""
+        """`x` is a torch.Tensor, and nothing observes the call. Every line here costs latency."""
         state = settings.now
         if not (x.is_cuda or state.name == "triton" or state.stand_in):
             return self._without_kernels(x, pairs, state)
@@ -118,19 +121,27 @@ class Site:
 
     def _without_kernels(self, x: Tensor, pairs: list[Any], state: State) -> Tensor:
         rows = 0
-        if state.name == "auto" and x.numel() >= plain.LEAST_BLOCKED_ROWS:
+        many = plain.LEAST_BLOCKED_ROWS
+        if (
+            x.numel() >= many
+            and state.name == "auto"
+            and not x.is_nested
+            and x.numel() >= many * x.shape[-1]
+        ):
             rows = plain.block_rows(x, pairs)
         if rows:
             note(pairs[::2], "cpu-blocked", f"blocks of {rows:,} rows stay in the CPU's cache")
             return plain.run_blocked(x, pairs, self.activations, rows)
         if settings.recorder is not None:
             note(pairs[::2], "torch", str(device_for(x.device, state)))
-        return plain.run_plain(x, pairs, self.activations)
+        return plain.run_plain(x, pairs, self.activations, in_place=not torch.is_grad_enabled())
 
     def _plan(self, x: Tensor, pairs: list[Any], conditions: tuple[Any, ...]) -> Plan:
         present = [each for each in pairs if each is not None]
         if not all(map(compat.is_plain, [x, *pairs[::2], *present])):
-            return all_torch(len(self.activations), "the input or a parameter is no ordinary tensor")
+            return all_torch(
+                len(self.activations), "the input or a parameter is no ordinary tensor"
+            )
         if x.dim() and x.shape[-1] and not x.numel():
             return all_torch(len(self.activations), NO_ROWS)
         rows = x.shape[:-1].numel()
@@ -173,7 +184,11 @@ class Site:
                 note(own[::2], "torch", choice.reason, excused=choice.reason is NO_ROWS)
                 x = plain.run_plain(x, own, self.activations[piece.start : piece.stop])
                 continue
-            note(own[::2], "interpreter" if program.device.kind == "interpreter" else "triton", choice.reason)
+            note(
+                own[::2],
+                "interpreter" if program.device.kind == "interpreter" else "triton",
+                choice.reason,
+            )
             x, present = kernel_input(piece, x), [each for each in own if each is not None]
             if program.chain.training:
                 x = FusedChain.apply(program, x, *present)

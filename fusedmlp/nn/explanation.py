@@ -65,7 +65,9 @@ def explain(model: nn.Module, x: Any) -> Explanation:
     for name, module in model.named_modules():
         names[module] = name
         for key, parameter in module.named_parameters(recurse=False):
-            names.setdefault(_identity(parameter), name if key == "weight" else f"{name}.{key}".lstrip("."))
+            names.setdefault(
+                _identity(parameter), name if key == "weight" else f"{name}.{key}".lstrip(".")
+            )
     reports: list[ChainReport] = []
     for report in (_report(note, names) for note in notes + _not_fused(model)):
         if not any(_repeats(report, earlier) for earlier in reports):
@@ -82,7 +84,9 @@ def _repeats(report: ChainReport, earlier: ChainReport) -> bool:
 def _identity(layer: Any) -> object:
     if isinstance(layer, nn.Module):
         return layer
-    return ("address", layer.data_ptr()) if compat.is_plain(layer) and not layer.is_meta else id(layer)
+    return (
+        ("address", layer.data_ptr()) if compat.is_plain(layer) and not layer.is_meta else id(layer)
+    )
 
 
 def _report(note: Note, names: dict[object, str]) -> ChainReport:

@@ -64,9 +64,9 @@ class Frozen(compat.AwareOfMoves):
         self._graphs: dict[object, _Graph] = {}
         for parameter in self.model.parameters():
             parameter.requires_grad_(False).grad = None
-            if compat.is_plain(parameter) and not parameter.is_meta:
-                if not parameter.is_contiguous() or parameter.data_ptr() % 16:
-                    parameter.data = parameter.clone(memory_format=torch.contiguous_format)
+            in_memory = compat.is_plain(parameter) and not parameter.is_meta
+            if in_memory and (not parameter.is_contiguous() or parameter.data_ptr() % 16):
+                parameter.data = parameter.clone(memory_format=torch.contiguous_format)
         fuse_quietly(self.model)
         for module in self.model.modules():
             if is_fused(module):
@@ -128,7 +128,9 @@ class Frozen(compat.AwareOfMoves):
                     y = self._call[0](fixed)
             torch.cuda.current_stream().wait_stream(side)
             if not isinstance(y, Tensor):
-                raise TypeError(f"rows= needs a model that returns a tensor, not {type(y).__name__}")
+                raise TypeError(
+                    f"rows= needs a model that returns a tensor, not {type(y).__name__}"
+                )
             with torch.cuda.graph(graph, stream=side):
                 y = self._call[0](fixed)
         return _Graph(graph, fixed, y, threading.Lock())

@@ -42,17 +42,21 @@ def fuse_quietly(model: nn.Module, trust: Iterable[type] = ()) -> bool:
     """Whether anything is fused afterwards."""
     require_module(model)
     trusted = (trust,) if isinstance(trust, type) else tuple(trust)
-    for kind in trusted:
-        if not (isinstance(kind, type) and issubclass(kind, nn.Sequential)):
-            raise TypeError(f"trust takes subclasses of nn.Sequential, not {kind!r}")
-    loops = {nn.Sequential.forward, *(kind.forward for kind in trusted)}  # type: ignore[attr-defined]
+    for each in trusted:
+        if not (isinstance(each, type) and issubclass(each, nn.Sequential)):
+            raise TypeError(f"trust takes subclasses of nn.Sequential, not {each!r}")
+    loops = {nn.Sequential.forward, *(each.forward for each in trusted)}  # type: ignore[attr-defined]
     found = False
     for module in reversed(list(model.modules())):  # inner ones first
         module.__dict__.pop(FUSED, None)
         if not _holds_linear(module):
             continue
         kind: Any = type(module)
-        if kind.forward in loops and kind.__iter__ is nn.Sequential.__iter__ and not is_fused(module):
+        if (
+            kind.forward in loops
+            and kind.__iter__ is nn.Sequential.__iter__
+            and not is_fused(module)
+        ):
             module.__class__ = _fused_class(kind)
         # A subclass of FusedMLP gets the kernels through super().forward.
         found |= is_fused(module) or isinstance(module, FusedMLP)

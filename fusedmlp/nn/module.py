@@ -38,7 +38,11 @@ class FusedMLP(nn.Sequential):
         if isinstance(sizes, OrderedDict):  # how Sequential makes a slice
             super().__init__(sizes)
             return
-        shape = Shape(sizes.sizes, bias and sizes.bias) if isinstance(sizes, Shape) else Shape(sizes, bias)
+        shape = (
+            Shape(sizes.sizes, bias and sizes.bias)
+            if isinstance(sizes, Shape)
+            else Shape(sizes, bias)
+        )
         hidden, last = _template(activation), _template(output_activation)
         modules: list[nn.Module] = []
         linears = []

@@ -63,7 +63,9 @@ def _program(description: str, x: Tensor) -> "Program":
     return choice.program
 
 
-def _forward_results(x: Tensor, parameters: Sequence[Tensor], description: str) -> tuple[Tensor, Tensor]:
+def _forward_results(
+    x: Tensor, parameters: Sequence[Tensor], description: str
+) -> tuple[Tensor, Tensor]:
     chain = decode(description)
     y = x.new_empty((*x.shape[:-1], chain.sizes[-1]), dtype=chain.dtype)
     columns = training_layout(chain).saved_columns if chain.training else 0

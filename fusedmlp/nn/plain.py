@@ -11,16 +11,22 @@ from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Activation, Chain
 from fusedmlp.nn.activations import apply
 
-# Activations of one block, per thread. docs/performance.md has the measurement.
-_BLOCK_BYTES = 2**18
+# Of one layer's activations, per thread. With 1 MiB of L2, 128 and 256 KiB were no faster on deep
+# chains and slower on shallow ones.
+_BLOCK_BYTES = 2**19
 _LEAST_BLOCK_ROWS = 256
-_LEAST_BLOCKS = 4
-LEAST_BLOCKED_ROWS = _LEAST_BLOCKS * _LEAST_BLOCK_ROWS
+LEAST_BLOCKED_ROWS = 2 * _LEAST_BLOCK_ROWS
 
 
-def run_plain(x: Tensor, pairs: Sequence[Any], activations: Sequence[Activation]) -> Tensor:
+def run_plain(
+    x: Tensor, pairs: Sequence[Any], activations: Sequence[Activation], *, in_place: bool = False
+) -> Tensor:
     for index, activation in enumerate(activations):
-        x = apply(activation, F.linear(x, pairs[2 * index], pairs[2 * index + 1]))
+        x = F.linear(x, pairs[2 * index], pairs[2 * index + 1])
+        if activation.name == "relu":
+            x = x.relu_() if in_place else x.relu()
+        elif activation.name != "identity":
+            x = apply(activation, x)
     return x
 
 
@@ -28,13 +34,16 @@ def run_chain(chain: Chain, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """A kernel's twin: the same arguments, and the autocast state that the chain stands for."""
     given = iter(parameters)
     pairs = [
-        entry for layer in chain.layers for entry in (next(given), next(given) if layer.bias else None)
+        entry
+        for layer in chain.layers
+        for entry in (next(given), next(given) if layer.bias else None)
     ]
     casts = chain.parameter_dtype != chain.dtype or x.dtype != chain.dtype
-    dtype = chain.dtype if casts else None
-    with torch.autocast(x.device.type, dtype, enabled=casts, cache_enabled=False):
-        y = run_plain(x, pairs, [layer.activation for layer in chain.layers])
-    return y.to(chain.dtype)
+    activations = [layer.activation for layer in chain.layers]
+    if not (casts or compat.any_autocast()):  # a race must not charge PyTorch for the context
+        return run_plain(x, pairs, activations)
+    with torch.autocast(x.device.type, chain.dtype if casts else None, casts, cache_enabled=False):
+        return run_plain(x, pairs, activations).to(chain.dtype)
 
 
 def block_rows(x: Tensor, pairs: Sequence[Any]) -> int:
@@ -45,15 +54,25 @@ def block_rows(x: Tensor, pairs: Sequence[Any]) -> int:
         or not x.is_cpu
         or compat.any_autocast()
         or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or not all(map(compat.is_plain, tensors))
-        or any(weight.dim() != 2 or not weight.numel() for weight in pairs[::2])
-        or any(bias is not None and bias.dim() != 1 for bias in pairs[1::2])
-        or x.shape[-1] != pairs[0].shape[1]
     ):
         return 0
-    widest = max(len(weight) for weight in pairs[:-2:2])
-    rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (widest * x.itemsize)) * torch.get_num_threads()
-    return rows if x.numel() >= _LEAST_BLOCKS * rows * x.shape[-1] else 0
+    shapes = [weight.shape for weight in pairs[::2] if isinstance(weight, Tensor)]
+    if 2 * len(shapes) != len(pairs) or any(len(shape) != 2 or 0 in shape for shape in shapes):
+        return 0
+    # Each block reads the weights again, so large weights need many rows to pay for that.
+    rows = max(
+        _BLOCK_BYTES // (max(shape[0] for shape in shapes[:-1]) * x.itemsize),
+        2 * max(map(min, shapes)),
+        _LEAST_BLOCK_ROWS,
+    )
+    rows *= torch.get_num_threads()
+    worthwhile = (
+        x.numel() >= 2 * rows * shapes[0][1]
+        and all(map(compat.is_plain, tensors))
+        and all(bias is None or bias.dim() == 1 for bias in pairs[1::2])
+        and x.shape[-1] == shapes[0][1]
+    )
+    return rows if worthwhile else 0
 
 
 def run_blocked(
@@ -62,9 +81,6 @@ def run_blocked(
     """Activations stay in cache, and the allocator hands back pages that are already mapped."""
     y = x.new_empty((*x.shape[:-1], len(pairs[-2])))
     blocks = x.reshape(-1, x.shape[-1]).split(rows), y.view(-1, y.shape[-1]).split(rows)
-    for h, result in zip(*blocks, strict=True):
-        for weight, bias, activation in zip(pairs[::2], pairs[1::2], activations, strict=True):
-            h = F.linear(h, weight, bias)
-            h = h.relu_() if activation.name == "relu" else apply(activation, h)
-        result.copy_(h)
+    for block, result in zip(*blocks, strict=True):
+        result.copy_(run_plain(block, pairs, activations, in_place=True))
     return y

@@ -65,7 +65,11 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     others.append(uniform_chain(small.sizes, torch.float32, training=True, tf32=True))
     others += [
         uniform_chain(
-            small.sizes, dtype, activation=each, output_activation=Activation("sigmoid"), training=True
+            small.sizes,
+            dtype,
+            activation=each,
+            output_activation=Activation("sigmoid"),
+            training=True,
         )
         for each in _ACTIVATIONS
         for dtype in (torch.float16, torch.float32)[: 1 + on_gpu]

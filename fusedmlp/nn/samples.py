@@ -41,7 +41,8 @@ def random_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0) 
         return [weight, 0.1 + 0.2 * normal(layer.outputs)]
 
     # The gradient has a mean, so that sums over rows do not cancel down to their rounding errors.
-    x, dy = normal(rows, chain.sizes[0]), (1 + normal(rows, chain.sizes[-1])) / 2
+    # With many rows it is smaller, or those sums would overflow in fp16.
+    x, dy = normal(rows, chain.sizes[0]), (1 + normal(rows, chain.sizes[-1])) * min(0.5, 128 / rows)
     return _sample(chain, device, x, dy, draw)
 
 

@@ -109,7 +109,10 @@ def _qualify(chain: Chain, configuration: Configuration, device: Device) -> "Pro
         if verdict == _PASSED or device.kind == "absent" or not (mismatch := check(program)):
             return program, _PASSED
         # Three TF32 products may stand in for fp32 only where they are as precise. No fault.
-        return program, _IMPRECISE if mismatch.slight and configuration.split_fp32 else mismatch.message
+        return (
+            program,
+            _IMPRECISE if mismatch.slight and configuration.split_fp32 else mismatch.message,
+        )
 
     if verdict in (None, _PASSED):
         try:

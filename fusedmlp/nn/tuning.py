@@ -30,7 +30,11 @@ def configurations(model: nn.Module, x: Tensor) -> list[Configuration]:
         autocast,
         torch.is_grad_enabled(),
     )
-    pieces = [] if isinstance(chain, str) else planning.cut(chain, autocast=bool(autocast), for_speed=True)
+    pieces = (
+        []
+        if isinstance(chain, str)
+        else planning.cut(chain, autocast=bool(autocast), for_speed=True)
+    )
     first = next((piece.chain for piece in pieces if piece.chain), None)
     return offered(first, device, x.shape[:-1].numel()) if first else []
 

@@ -65,4 +65,6 @@ def remember(device: Device, question: object, answer: str) -> None:
     key = _key(device, question)
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
         folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(folder() / f"{key}.json", json.dumps(_record(device, key, answer)).encode())
+        write_atomically(
+            folder() / f"{key}.json", json.dumps(_record(device, key, answer)).encode()
+        )

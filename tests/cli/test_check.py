@@ -31,11 +31,16 @@ def test_a_mismatch_fails(cli, monkeypatch):
     chain = uniform_chain(SMALL, torch.half)
     monkeypatch.setattr(Program, "forward", wrong)
     monkeypatch.setattr(
-        qualification, "cases", lambda device, quick: [qualification.Case(chain, offered(chain, device, 1)[0])]
+        qualification,
+        "cases",
+        lambda device, quick: [qualification.Case(chain, offered(chain, device, 1)[0])],
     )
     outcome = cli("check")
     assert outcome.status == 1
-    assert "the output is wrong on exact integer data" in outcome.out and "1 of 1 cases failed" in outcome.out
+    assert (
+        "the output is wrong on exact integer data" in outcome.out
+        and "1 of 1 cases failed" in outcome.out
+    )
 
 
 @pytest.mark.parametrize("arguments", [("--device", "cuda:99"), ("--repeats", "0")])

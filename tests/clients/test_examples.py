@@ -16,7 +16,9 @@ def test_digits():
 
 def test_fit_image(tmp_path):
     out = tmp_path / "fit.png"
-    printed = run_python(ROOT / "examples" / "fit_image.py", "--steps", 100, "--size", 32, "--out", out)
+    printed = run_python(
+        ROOT / "examples" / "fit_image.py", "--steps", 100, "--size", 32, "--out", out
+    )
     qualities = re.findall(r"fused +[\d.]+ ms per step, ([\d.]+) dB", printed)
     assert len(qualities) == 2 and min(map(float, qualities)) > 18  # a flat grey scores about 11
     assert Image.open(out).size == (3 * 27, 32)

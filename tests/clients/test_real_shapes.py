@@ -20,7 +20,11 @@ def test_results_and_path(source, kernels, unchecked):
     layers = [*fusedmlp.FusedMLP(case.shape, init="he", **options)]
     layers += [nn.LayerNorm(case.shape.sizes[-1])] * case.layer_norm
     model = (Loop if source.startswith("rsl_rl") else nn.Sequential)(*layers).to(DEVICE)
-    fused, x, dy = fused_copy(model, trust=[Loop]), randn(3, case.shape.sizes[0]), randn(3, case.shape.sizes[-1])
+    fused, x, dy = (
+        fused_copy(model, trust=[Loop]),
+        randn(3, case.shape.sizes[0]),
+        randn(3, case.shape.sizes[-1]),
+    )
     assert_same(results(fused, x, dy), results(model, x, dy))
     assert kernels.count("forward") == kernels.count("backward") == (source != "SB3 TD3")
     with torch.no_grad(), torch.autocast(DEVICE, torch.half):

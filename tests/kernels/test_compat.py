@@ -10,8 +10,14 @@ from tests.support import ROOT
 
 
 def test_private_names_stay_in_one_file():
-    private = re.compile(r"\b(?:torch|triton|nn|F|tl)(?:\.\w+)*\._[a-zA-Z]|\._(?:modules|parameters|\w+_hooks)\b")
-    files = {path.resolve() for folder in ("fusedmlp", "kernels", "bench") for path in (ROOT / folder).rglob("*.py")}
+    private = re.compile(
+        r"\b(?:torch|triton|nn|F|tl)(?:\.\w+)*\._[a-zA-Z]|\._(?:modules|parameters|\w+_hooks)\b"
+    )
+    files = {
+        path.resolve()
+        for folder in ("fusedmlp", "kernels", "bench")
+        for path in (ROOT / folder).rglob("*.py")
+    }
     using = {path.name for path in files if private.search(path.read_text().replace("self._", ""))}
     assert using == {"compat.py"}
 
@@ -34,7 +40,11 @@ def test_the_guard_sees_each_change(change):
     guard = compat.tensor_guard(x, [weight])
     assert guard(x, weight) and guard(torch.ones(4, 9).t(), weight.clone())
     assert not guard(x, change(weight))
-    assert not guard(torch.ones(2, 5), weight) and not guard(x[0], weight) and not guard(x.half(), weight)
+    assert (
+        not guard(torch.ones(2, 5), weight)
+        and not guard(x[0], weight)
+        and not guard(x.half(), weight)
+    )
 
 
 def test_only_dense_bytes_are_plain():

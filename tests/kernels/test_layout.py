@@ -32,7 +32,12 @@ def test_column_tiles():
 @given(chains, st.sampled_from([1, 2]))
 def test_forward_stages_visit_each_layer_once(chain, per_turn):
     visited = [
-        (step.inputs, step.outputs, step.place + turn * stage.place_stride, step.saved >= 0 and step.saved + turn * stage.saved_stride)
+        (
+            step.inputs,
+            step.outputs,
+            step.place + turn * stage.place_stride,
+            step.saved >= 0 and step.saved + turn * stage.saved_stride,
+        )
         for stage in layout.forward_stages(chain, 128, 128, per_turn)
         for turn in range(stage.turns)
         for step in stage.steps
@@ -54,7 +59,9 @@ def test_no_program_can_overwrite_anothers_gradient(chain):
             moved, columns = turn * segment.scratch_stride, max(1, training.scratch_columns)
             read = ((segment.reads + moved) % columns, segment.read_pitch)
             written = ((segment.writes + moved) % columns, segment.write_pitch)
-            slots.append((None if segment.last else read, None if segment.first else written, segment))
+            slots.append(
+                (None if segment.last else read, None if segment.first else written, segment)
+            )
     assert [read for read, *_ in slots[:-1]] == [written for _, written, _ in slots[1:]]
     assert all(read != written for read, written, _ in slots if read)
     distinct = sorted({read for read, *_ in slots if read})

@@ -111,3 +111,8 @@ def test_the_last_resort_has_no_wgmma(dtype, build):
     chain = equal(64, dtype, training=True)
     (codes,) = build(chain, 90, only=last_resort(chain))
     assert len(codes) == 2 and not any(code.wgmma for code in codes)
+
+
+def test_256_fits_in_sm_100s_tensor_memory(build):
+    ((code,),) = build(equal(256), 100)
+    assert code.tensor_memory and code.tensor_core_instructions

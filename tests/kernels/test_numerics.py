@@ -86,7 +86,10 @@ def errors(model, x, dy):
     """Of the fused model and of eager, against float64."""
     truth = results(copy.deepcopy(model).double(), x.double(), dy.to(x.dtype))
     return [
-        [float((got - exact).norm()) for got, exact in zip(results(each, x, dy), truth, strict=True)]
+        [
+            float((got - exact).norm())
+            for got, exact in zip(results(each, x, dy), truth, strict=True)
+        ]
         for each in (fused_copy(model), model)
     ]
 
@@ -134,7 +137,7 @@ def test_activation_from_tiny_to_huge(name, dtype, strict, unchecked):
     nn.init.ones_(model[0].weight).requires_grad_(False)
     sizes = torch.tensor([1e-4, 3e-3, 0.02, 0.1, 0.3, 0.6, 1, 2, 5, 9, 21, 50, 89, 200, 6e4])
     x = torch.cat([sizes, -sizes, torch.tensor([0, torch.inf, -torch.inf, torch.nan])])
-    x = x[:, None].to(randn(1).device, dtype)
+    x = x[:, None].half().to(randn(1).device, dtype)
     y, dx = results(fused_copy(model.to(x)), x)
     exact_y, exact_dx = (each.to(dtype) for each in results(model.double(), x.double()))
     # Small values keep their relative precision, except where PyTorch's own formula cancels.

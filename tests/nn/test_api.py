@@ -102,7 +102,10 @@ def test_explain_leaves_no_trace():
     model, x = fused_copy(model.to(DEVICE)), randn(4, 5)
     before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
     with fusedmlp.backend("torch"):
-        assert str(fusedmlp.explain(model, x)) == "5-16-16-3 (layers 1.0 to 1.4): torch, the backend is 'torch'"
+        assert (
+            str(fusedmlp.explain(model, x))
+            == "5-16-16-3 (layers 1.0 to 1.4): torch, the backend is 'torch'"
+        )
     assert_equal((model.state_dict(), x, torch.get_rng_state()), before)
 
 

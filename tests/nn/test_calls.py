@@ -202,7 +202,16 @@ def test_offsets_are_widened_before_they_are_multiplied(strict, monkeypatch):
 
     def far_away(self, *arguments):
         *grid, x_address, y_address, saved, table, parameters, rows = arguments
-        launch(self, *grid, x_address - shift, y_address - shift, saved, table, parameters, rows + skipped)
+        launch(
+            self,
+            *grid,
+            x_address - shift,
+            y_address - shift,
+            saved,
+            table,
+            parameters,
+            rows + skipped,
+        )
 
     def last_tile(self, axis):
         handle = program_id(self, axis)
@@ -280,14 +289,26 @@ def test_a_wrong_input_gets_eagers_error(wrong, kernels):
 
 
 CHANGES = {
-    "data.copy_": lambda model, new: [p.data.copy_(q) for p, q in zip(model.parameters(), new.parameters(), strict=True)],
-    "data =": lambda model, new: [setattr(p, "data", q.data.clone()) for p, q in zip(model.parameters(), new.parameters(), strict=True)],
-    "assign": lambda model, new: model.load_state_dict(copy.deepcopy(new.state_dict()), assign=True),
+    "data.copy_": lambda model, new: [
+        p.data.copy_(q) for p, q in zip(model.parameters(), new.parameters(), strict=True)
+    ],
+    "data =": lambda model, new: [
+        setattr(p, "data", q.data.clone())
+        for p, q in zip(model.parameters(), new.parameters(), strict=True)
+    ],
+    "assign": lambda model, new: model.load_state_dict(
+        copy.deepcopy(new.state_dict()), assign=True
+    ),
     "there and back": lambda model, new: model.half().float(),
-    "transposed in place": lambda model, new: setattr(model[4].weight, "data", model[4].weight.data.t()),
+    "transposed in place": lambda model, new: setattr(
+        model[4].weight, "data", model[4].weight.data.t()
+    ),
     "new parameter": lambda model, new: setattr(model[6], "weight", copy.deepcopy(new[6].weight)),
     "bias removed": lambda model, new: setattr(model[6], "bias", None),
-    "weight made a tensor": lambda model, new: (delattr(model[6], "weight"), setattr(model[6], "weight", new[6].weight.data)),
+    "weight made a tensor": lambda model, new: (
+        delattr(model[6], "weight"),
+        setattr(model[6], "weight", new[6].weight.data),
+    ),
 }
 
 

@@ -53,7 +53,9 @@ def trained(model, rank):
         optimizer.zero_grad()
         model(x).square().mean().backward()
         optimizer.step()
-    return [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
+    return [
+        each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()
+    ]
 
 
 def main(store, rank):

@@ -185,7 +185,9 @@ def test_two_processes_at_once(untrusted):
             assert verdicts.recall(gpu, "question") in ("a" * 9999, "b" * 9999)
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    both = [subprocess.Popen([sys.executable, "-c", script, each], cwd=ROOT, **pipes) for each in "ab"]
+    both = [
+        subprocess.Popen([sys.executable, "-c", script, each], cwd=ROOT, **pipes) for each in "ab"
+    ]
     assert [each.stdout.readline() for each in both] == [b"ready\n"] * 2
     for each in both:
         each.stdin.write(b"\n")

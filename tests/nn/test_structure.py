@@ -13,7 +13,16 @@ from torch.nn.utils import parametrizations, prune
 
 import fusedmlp
 from fusedmlp import FusedMLP
-from tests.support import DEVICE, SMALL, assert_equal, assert_same, fused_copy, network, randn, results
+from tests.support import (
+    DEVICE,
+    SMALL,
+    assert_equal,
+    assert_same,
+    fused_copy,
+    network,
+    randn,
+    results,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")
 
@@ -46,7 +55,11 @@ def test_a_seed_gives_sequentials_weights():
 
 def test_fusedmlps_options():
     model = FusedMLP(
-        [2, 3, 4, 5], activation=nn.Softplus(beta=100), output_activation="Sigmoid", bias=False, dtype=torch.half
+        [2, 3, 4, 5],
+        activation=nn.Softplus(beta=100),
+        output_activation="Sigmoid",
+        bias=False,
+        dtype=torch.half,
     )
     assert [type(each) for each in model][1::2] == [nn.Softplus, nn.Softplus, nn.Sigmoid]
     assert model[3].beta == 100 and model[1] is not model[3]
@@ -54,14 +67,23 @@ def test_fusedmlps_options():
 
 
 @pytest.mark.parametrize(
-    "options", [{"sizes": [4]}, {"sizes": [4, 0]}, {"activation": "swish?"}, {"activation": torch.relu}, {"init": "x"}]
+    "options",
+    [
+        {"sizes": [4]},
+        {"sizes": [4, 0]},
+        {"activation": "swish?"},
+        {"activation": torch.relu},
+        {"init": "x"},
+    ],
 )
 def test_bad_options(options):
     with pytest.raises(ValueError):
         FusedMLP(**{"sizes": [4, 4, 4], **options})
 
 
-@pytest.mark.parametrize("make", [lambda: FusedMLP(SMALL, device=DEVICE), lambda: fused_copy(network())])
+@pytest.mark.parametrize(
+    "make", [lambda: FusedMLP(SMALL, device=DEVICE), lambda: fused_copy(network())]
+)
 @torch.no_grad()
 def test_sequentials_methods(make, strict):
     model, x = make(), randn(4, 5)
@@ -133,16 +155,47 @@ def tied():
 
 # Each with the number of forward launches that it takes.
 MODELS = {
-    "nested": (lambda: [nn.Sequential(linear(), nn.ReLU()), nn.Sequential(nn.Sequential(linear()))], 1),
+    "nested": (
+        lambda: [nn.Sequential(linear(), nn.ReLU()), nn.Sequential(nn.Sequential(linear()))],
+        1,
+    ),
     "tied, one activation": (tied, 1),
-    "idle layers": (lambda: [linear(), nn.Identity(), nn.Dropout(0), nn.ReLU(), nn.Dropout().eval(), linear()], 1),
+    "idle layers": (
+        lambda: [linear(), nn.Identity(), nn.Dropout(0), nn.ReLU(), nn.Dropout().eval(), linear()],
+        1,
+    ),
     "activations at both ends": (lambda: [nn.ReLU(), linear(), nn.ReLU(), linear(), nn.ReLU()], 1),
     "some biases": (lambda: [linear(bias=False), nn.ReLU(), linear()], 1),
     "two activations": (lambda: [linear(), nn.ReLU(), nn.Tanh(), linear()], 2),
-    "norms": (lambda: [linear(), nn.ReLU(), nn.LayerNorm(16), linear(), nn.ReLU(), nn.BatchNorm1d(16), linear()], 3),
+    "norms": (
+        lambda: [
+            linear(),
+            nn.ReLU(),
+            nn.LayerNorm(16),
+            linear(),
+            nn.ReLU(),
+            nn.BatchNorm1d(16),
+            linear(),
+        ],
+        3,
+    ),
     "subclasses": (lambda: [linear(), Clipped(), Doubled(16, 16), linear()], 2),
-    "wide": (lambda: [linear(), nn.ReLU(), linear(16, 300), nn.ReLU(), linear(300, 300), linear(300), linear()], 2),
-    "too wide an input": (lambda: [linear(16, 1025), nn.ReLU(), linear(1025), nn.ReLU(), linear(), linear()], 1),
+    "wide": (
+        lambda: [
+            linear(),
+            nn.ReLU(),
+            linear(16, 300),
+            nn.ReLU(),
+            linear(300, 300),
+            linear(300),
+            linear(),
+        ],
+        2,
+    ),
+    "too wide an input": (
+        lambda: [linear(16, 1025), nn.ReLU(), linear(1025), nn.ReLU(), linear(), linear()],
+        1,
+    ),
 }
 
 
@@ -178,11 +231,15 @@ LATER = {
     "hook on a nested Sequential": lambda m: m[1].register_forward_hook(halve),
     "pre-hook": lambda m: m[1][0].register_forward_pre_hook(lambda _, given: given[0] + 1),
     "backward hook": lambda m: m[1][0].register_full_backward_hook(lambda _, g, __: (g[0] * 3,)),
-    "backward pre-hook": lambda m: m[1][0].register_full_backward_pre_hook(lambda _, g: (g[0] * 3,)),
+    "backward pre-hook": lambda m: m[1][0].register_full_backward_pre_hook(
+        lambda _, g: (g[0] * 3,)
+    ),
     "tensor hook": lambda m: m[1][0].weight.register_hook(lambda g: g * 3),
     "instance forward": lambda m: setattr(m[1][1], "forward", torch.sin),
     "old weight_norm": lambda m: nn.utils.weight_norm(m[1][0]).weight_g.data.mul_(2),
-    "parametrization": lambda m: parametrizations.weight_norm(m[1][0]).parametrizations.weight.original0.data.mul_(2),
+    "parametrization": lambda m: parametrizations.weight_norm(
+        m[1][0]
+    ).parametrizations.weight.original0.data.mul_(2),
     "pruning": lambda m: prune.l1_unstructured(m[1][0], "weight", 0.5),
     "constant": lambda m: setattr(m[1][1], "negative_slope", 0.5),
     "nested append": lambda m: m[1].append(nn.Tanh()),
@@ -198,7 +255,10 @@ def test_changes_after_fuse_are_honoured(change, kernels):
     for _ in range(2):
         after = results(fused, x)
         assert_same(after, results(model, x))
-    assert any(a.shape != b.shape or not torch.allclose(a, b, atol=1e-3) for a, b in zip(after, before, strict=False))
+    assert any(
+        a.shape != b.shape or not torch.allclose(a, b, atol=1e-3)
+        for a, b in zip(after, before, strict=False)
+    )
     assert kernels.count("backward") >= 3
 
 
@@ -225,7 +285,9 @@ def test_global_hooks_see_every_module(kernels):
 
 @torch.no_grad()
 def test_a_lazy_layer_fuses_once_it_has_run(kernels):
-    model = fusedmlp.fuse(nn.Sequential(nn.LazyLinear(16, device=DEVICE), nn.ReLU(), nn.LazyLinear(16, device=DEVICE)))
+    model = fusedmlp.fuse(
+        nn.Sequential(nn.LazyLinear(16, device=DEVICE), nn.ReLU(), nn.LazyLinear(16, device=DEVICE))
+    )
     x = randn(4, 16)
     first = model(x)
     assert not kernels

@@ -51,7 +51,9 @@ def test_inductor_with_dynamic_rows(strict):
 def test_a_model_of_several_parts(dynamic, kernels):
     inner = fusedmlp.FusedMLP([3, 8, 4], activation=nn.LeakyReLU(0.3), bias=False)
     wide = network((4, 300, 300, 2))
-    model = nn.Sequential(network(), nn.LayerNorm(3), inner, nn.Dropout().eval(), nn.LayerNorm(4), wide)
+    model = nn.Sequential(
+        network(), nn.LayerNorm(3), inner, nn.Dropout().eval(), nn.LayerNorm(4), wide
+    )
     fused, x = fused_copy(fusedmlp.unfuse(model.to(DEVICE))), randn(2, 6, 5)
     assert_same(results(compiled(fused, dynamic=dynamic), x), results(model, x))
     assert kernels == ["forward"] * 2 + ["backward"] * 2
@@ -163,7 +165,9 @@ def test_onnx(dynamo, strict, tmp_path):
     from onnx.reference import ReferenceEvaluator
 
     model, x = network().eval(), randn(4, 5)
-    torch.onnx.export(fused_copy(model), (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+    torch.onnx.export(
+        fused_copy(model), (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False
+    )
     graph = onnx.load(tmp_path / "model.onnx")
     assert [node.op_type for node in graph.graph.node] == ["Gemm", "Relu", "Gemm", "Relu", "Gemm"]
     (y,) = ReferenceEvaluator(graph).run(None, {graph.graph.input[0].name: x.cpu().numpy()})

@@ -14,7 +14,16 @@ from fusedmlp.kernels.chain import Activation, uniform_chain
 from fusedmlp.kernels.configurations import last_resort
 from fusedmlp.nn import checking, choosing, trust
 from fusedmlp.nn.backend import State, changed, settings
-from tests.support import DEVICE, KERNEL_PATH, SMALL, assert_same, fused_copy, network, randn, results
+from tests.support import (
+    DEVICE,
+    KERNEL_PATH,
+    SMALL,
+    assert_same,
+    fused_copy,
+    network,
+    randn,
+    results,
+)
 
 Program = pytest.importorskip("fusedmlp.kernels.program").Program
 Launch = pytest.importorskip("fusedmlp.kernels.launch").Launch
@@ -61,7 +70,9 @@ def test_a_wrong_backward_is_found_before_the_forward_pass(monkeypatch, kernels)
     model, x = network(), randn(4, 5)
     fused = fused_copy(model)
     assert len(caught(lambda: assert_same(results(fused, x), results(model, x)))) == 3
-    assert not kernels and "a layer's gradient is wrong" in str(fusedmlp.explain(fused, x.requires_grad_()))
+    assert not kernels and "a layer's gradient is wrong" in str(
+        fusedmlp.explain(fused, x.requires_grad_())
+    )
     with fusedmlp.backend("triton", strict=True), pytest.raises(RuntimeError, match="no kernel"):
         fused(x)
     with torch.no_grad():
@@ -155,7 +166,12 @@ def test_a_kernel_that_writes_nothing_cannot_inherit_an_answer(monkeypatch):
 
 def test_repeats_find_a_race(monkeypatch):
     calls = []
-    sabotage(monkeypatch, "forward", lambda y, _: y[0].add_(1), lambda _: calls.append(1) or len(calls) == 3)
+    sabotage(
+        monkeypatch,
+        "forward",
+        lambda y, _: y[0].add_(1),
+        lambda _: calls.append(1) or len(calls) == 3,
+    )
     mismatch = checking.check(loaded(uniform_chain(SMALL, torch.float16)), repeats=3)
     assert mismatch.message == "run 3 gave other bits than the first"
 
