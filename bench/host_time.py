@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 import torch
-from fusedmlp.nn.tuning import launch_left_out
 
 from bench.targets import HOST_ONLY, HOST_TARGETS, judge, targets_table
 from fusedmlp.cli.bench_table import print_results
@@ -20,6 +19,7 @@ from fusedmlp.latency.records import Result, Run
 from fusedmlp.latency.timing import time_calls
 from fusedmlp.latency.variants import Variant, eager, fused
 from fusedmlp.latency.workload import build_workload
+from fusedmlp.nn.tuning import launch_left_out
 
 CPU = torch.device("cpu")
 CASES = tuple(case for target in HOST_TARGETS for case in target.cases)

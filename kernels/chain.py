@@ -1,6 +1,7 @@
 """What a kernel computes: a chain of Linear layers, each followed by an activation."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -53,11 +54,19 @@ class Chain:
     tf32: bool = False
     input_gradient: bool = False
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Each backward pass looks a chain up. Only numbers go in, so it survives pickling."""
+        return hash((self.sizes, self.wanted, self.input_gradient, self.dtype.itemsize))
+
+    @cached_property
     def sizes(self) -> tuple[int, ...]:
         return (self.layers[0].inputs, *(layer.outputs for layer in self.layers))
 
-    @property
+    @cached_property
     def training(self) -> bool:
         return self.input_gradient or any(layer.learns for layer in self.layers)
 
@@ -71,7 +80,7 @@ class Chain:
             and self.layers[0].outputs <= 2**22  # offsets within parameters are 32-bit
         )
 
-    @property
+    @cached_property
     def wanted(self) -> tuple[bool, ...]:
         """For each parameter, whether its gradient is asked for."""
         return tuple(
