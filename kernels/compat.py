@@ -22,7 +22,7 @@ from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
-_interpreter_lock = threading.Lock()
+_triton_lock = threading.Lock()
 
 # PyTorch: modules. A module's own attributes are read directly, as `layer.weight` is slow.
 
@@ -182,7 +182,7 @@ def quick_interpreter() -> Iterator[None]:
     """
     from triton.runtime import interpreter
 
-    with _interpreter_lock:
+    with _triton_lock:
         prepare, prepared = interpreter._patch_lang, list[object]()
 
         def prepare_once(function: Any) -> Any:
@@ -205,6 +205,26 @@ def aligned_pointer(dtype: torch.dtype) -> object:
     from triton.runtime.jit import MockTensor
 
     return MockTensor(dtype)
+
+
+@contextlib.contextmanager
+def quick_cache_key() -> Iterator[None]:
+    """Identify Triton's build by its library's size and date, in keys of Triton's cache.
+
+    Triton would hash the whole library in each process, which takes two seconds on some CPUs.
+    """
+    import triton
+    from triton._C import libtriton
+    from triton.runtime import cache
+
+    library = os.stat(libtriton.__file__)
+    with _triton_lock:
+        thorough = cache.triton_key
+        cache.triton_key = lambda: f"{triton.__version__}-{library.st_size}-{library.st_mtime_ns}"
+        try:
+            yield
+        finally:
+            cache.triton_key = thorough
 
 
 def load(compiled: Any) -> tuple[Callable[..., None], tuple[object, ...]]:

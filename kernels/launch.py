@@ -42,9 +42,9 @@ class Launch:
 
     def compile(self) -> Any:
         arguments = _map(lambda dtype, _: compat.aligned_pointer(dtype), *[self.signature] * 2)
-        return self.kernel.warmup(
-            *arguments, *self.constants, grid=(1,), num_warps=self.warps, num_stages=self.stages
-        )
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        with compat.quick_cache_key():
+            return self.kernel.warmup(*arguments, *self.constants, grid=(1,), **options)
 
     def load(self, device: Device) -> None:
         """Raises whatever keeps it from compiling or from fitting on the current device."""

@@ -1,6 +1,7 @@
 """What compat.py assumes of private names. CI runs it on the oldest and newest versions."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -74,3 +75,11 @@ def test_triton_gets_a_cache_when_home_is_read_only(tmp_path, monkeypatch):
         triton.knobs.cache.dir = str(tmp_path / "file" / "cache")
         compat.use_writable_cache()
         assert triton.runtime.cache.get_cache_manager("ab").put("x", "name").endswith("name")
+
+
+def test_tritons_cache_key_comes_from_the_function_that_is_replaced():
+    cache = pytest.importorskip("triton.runtime.cache")
+    part, thorough = SimpleNamespace(hash=lambda: "part"), cache.triton_key
+    with compat.quick_cache_key():
+        assert cache.get_cache_key(part, part, part, {}).startswith(cache.triton_key())
+    assert cache.triton_key is thorough
