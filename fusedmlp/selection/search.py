@@ -1,7 +1,7 @@
 """Which trials to run: short ones to find learning rates, then full ones for those still in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fusedmlp.selection.deadline import Deadline, Progress
@@ -16,6 +16,7 @@ from fusedmlp.shapes.shape import Shape
 _RATE_FACTOR = 3
 _FIRST_RATES = (0, -1, 1)  # as powers of that factor, around the usual rate
 _FURTHEST_RATE = 3
+_ALL_RATES = range(-_FURTHEST_RATE, _FURTHEST_RATE + 1)
 _SHORT_SHARE = 6
 _SHORTEST_STEPS = 50
 _SHORT_TIME_SHARE = 0.5
@@ -23,6 +24,9 @@ _SHORT_TIME_SHARE = 0.5
 # full runs of one shape differ by about a third from seed to seed.
 _SHORT_MARGIN = 2.0
 _FULL_MARGIN = 1.6
+# Adam's first steps move a layer's output in proportion to its width. A short run has no time to
+# recover, so it understates both a wide shape's quality and its best learning rate.
+_WIDE = 256
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,10 @@ class Standing:
 
 
 class Search:
-    """What runs next depends only on the scores so far, so a resumed run ends as a whole one."""
+    """What runs next depends only on the scores so far, so a resumed run ends as a whole one.
+
+    A `thorough` search tries every learning rate at full length, and drops no shape.
+    """
 
     def __init__(
         self,
@@ -53,10 +60,10 @@ class Search:
         recipe: Recipe,
         journal: Journal,
         *,
-        drop_losers: bool = True,
+        thorough: bool = False,
     ) -> None:
         self._shapes, self._problem, self._recipe = shapes, problem, recipe
-        self._journal, self._drop_losers = journal, drop_losers
+        self._journal, self._thorough = journal, thorough
         self._done: dict[Shape, dict[Trial, Outcome]] = {shape: {} for shape in shapes}
         self._most_macs = max(shape.macs for shape in shapes)
 
@@ -64,18 +71,31 @@ class Search:
         # Half of the time goes to breadth and half to the leaders; then again with what is left.
         while True:
             last_start = deadline.share(_SHORT_TIME_SHARE)
-            done = total = 0
-            while trials := self._short_trials():
-                total += len(trials)
-                done += self._run(
-                    trials, runner, last_start, deadline, _offset(progress, done, total)
-                )
-                if done < total:
-                    break
-            for stage, plan in (("Training", self._first_seeds), ("More seeds", self._other_seeds)):
-                self._run(plan(), runner, deadline, deadline, progress, stage)
-            if done == total or deadline.passed:
+            tuned = self._climb(
+                self._short_trials, runner, last_start, deadline, progress, "Learning rates"
+            )
+            self._run(self._first_seeds(), runner, deadline, deadline, progress, "Training")
+            self._climb(self._higher_rates, runner, deadline, deadline, progress, "Higher rates")
+            self._run(self._other_seeds(), runner, deadline, deadline, progress, "More seeds")
+            if tuned or deadline.passed:
                 return self._standings()
+
+    def _climb(
+        self,
+        plan: Callable[[], list[Trial]],
+        runner: Runner,
+        last_start: Deadline,
+        deadline: Deadline,
+        progress: Progress,
+        stage: str,
+    ) -> bool:
+        """Run what `plan` asks for until it asks for no more. False if time ran out first."""
+        done = total = 0
+        while done == total and (trials := plan()):
+            total += len(trials)
+            shifted = _offset(progress, done, total)
+            done += self._run(trials, runner, last_start, deadline, shifted, stage)
+        return done == total
 
     def _run(
         self,
@@ -84,7 +104,7 @@ class Search:
         last_start: Deadline,
         deadline: Deadline,
         progress: Progress,
-        stage: str = "Learning rates",
+        stage: str,
     ) -> int:
         """Run those that are neither done nor saved, and return how many are now done."""
         for trial in trials:
@@ -116,17 +136,20 @@ class Search:
     def _short(self, shape: Shape, power: int) -> Trial:
         steps = self._steps(shape)
         rate = float(f"{usual_learning_rate(shape) * _RATE_FACTOR**power:.3g}")
-        short = min(steps, max(steps // _SHORT_SHARE, _SHORTEST_STEPS))
-        return Trial(shape, rate, short, self._recipe.seed)
+        if not self._thorough:
+            steps = min(steps, max(steps // _SHORT_SHARE, _SHORTEST_STEPS))
+        return Trial(shape, rate, steps, self._recipe.seed)
 
     def _short_done(self, shape: Shape) -> dict[int, Trial]:
-        trials = {p: self._short(shape, p) for p in range(-_FURTHEST_RATE, _FURTHEST_RATE + 1)}
+        trials = {power: self._short(shape, power) for power in _ALL_RATES}
         return {power: trial for power, trial in trials.items() if trial in self._done[shape]}
 
-    def _best_short(self, shape: Shape) -> Trial | None:
+    def _best(self, trials: Iterable[Trial]) -> Trial | None:
         """Among equals the lowest rate, which is the way to go when all diverge."""
-        trials = self._short_done(shape).values()
-        return min(trials, key=lambda trial: self._done[shape][trial].rank, default=None)
+        return min(trials, key=lambda trial: self._done[trial.shape][trial].rank, default=None)
+
+    def _best_short(self, shape: Shape) -> Trial | None:
+        return self._best(self._short_done(shape).values())
 
     def _missing_rates(self, shape: Shape) -> list[int]:
         """The first three, then one further for as long as the best is at an end."""
@@ -145,6 +168,25 @@ class Search:
     def _full(self, short: Trial, repeat: int = 0) -> Trial:
         return replace(short, steps=self._steps(short.shape), seed=short.seed + repeat)
 
+    def _full_done(self, shape: Shape) -> dict[int, Trial]:
+        trials = {power: self._full(self._short(shape, power)) for power in _ALL_RATES}
+        return {power: trial for power, trial in trials.items() if trial in self._done[shape]}
+
+    def _best_full(self, shape: Shape) -> Trial | None:
+        return self._best(self._full_done(shape).values())
+
+    def _higher_rate(self, shape: Shape) -> Trial | None:
+        """A wide shape's next rate up, for as long as its highest is its best at full length."""
+        done = self._full_done(shape)
+        if not _is_wide(shape) or not done or (top := max(done)) == _FURTHEST_RATE:
+            return None
+        if done[top] != self._best_full(shape) or self._done[shape][done[top]].failure:
+            return None
+        return self._full(self._short(shape, top + 1))
+
+    def _higher_rates(self) -> list[Trial]:
+        return [trial for shape in self._shapes if (trial := self._higher_rate(shape))]
+
     def _contest(
         self, trials: Sequence[Trial], margin: float
     ) -> tuple[list[Trial], dict[Shape, str]]:
@@ -154,7 +196,7 @@ class Search:
             (trial for trial, outcome in outcomes.items() if outcome.failure is None),
             key=lambda trial: outcomes[trial].rank,
         )
-        if not ranked or not self._drop_losers:
+        if not ranked or self._thorough:
             return ranked, {}
         best, metric = outcomes[ranked[0]].error, self._problem.metric
         limit = margin * best
@@ -174,44 +216,54 @@ class Search:
 
     def _after_short(self) -> tuple[list[Trial], dict[Shape, str]]:
         best = [trial for shape in self._shapes if (trial := self._best_short(shape))]
-        return self._contest(best, _SHORT_MARGIN)
+        ranked, losers = self._contest(best, _SHORT_MARGIN)
+        # A wide shape is out only if it also loses to another wide one.
+        wide, wide_losers = self._contest([t for t in best if _is_wide(t.shape)], _SHORT_MARGIN)
+        losers = {shape: why for shape, why in losers.items() if not _is_wide(shape)} | wide_losers
+        return list(dict.fromkeys([*ranked, *wide])), losers
 
     def _first_seeds(self) -> list[Trial]:
         return [self._full(trial) for trial in self._after_short()[0]]
 
+    def _after_full(self) -> tuple[list[Trial], dict[Shape, str]]:
+        shapes = [trial.shape for trial in self._after_short()[0]]
+        return self._contest([t for shape in shapes if (t := self._best_full(shape))], _FULL_MARGIN)
+
     def _other_seeds(self) -> list[Trial]:
-        finalists, _ = self._contest(self._first_seeds(), _FULL_MARGIN)
+        finalists, _ = self._after_full()
         return [self._full(t, repeat) for t in finalists for repeat in range(1, self._recipe.seeds)]
 
     def _standings(self) -> dict[Shape, Standing]:
         dropped = self._after_short()[1]
         if self._recipe.seeds > 1:
-            dropped |= self._contest(self._first_seeds(), _FULL_MARGIN)[1]
+            dropped |= self._after_full()[1]
         return {shape: self._standing(shape, dropped.get(shape)) for shape in self._shapes}
 
     def _standing(self, shape: Shape, dropped: str | None) -> Standing:
         done = self._done[shape]
         if not done:
             return Standing(untried="not trained")
-        shorts = sorted(self._short_done(shape).values(), key=lambda trial: done[trial].rank)
-        # When time ran short, the rate that was trained in full may not be the best one found.
-        short = next((trial for trial in shorts if self._full(trial) in done), shorts[0])
-        runs = [self._full(short, repeat) for repeat in range(self._recipe.seeds)]
+        short, full = self._best_short(shape), self._best_full(shape)
+        assert short is not None
+        first = full or short
+        runs = [self._full(first, repeat) for repeat in range(self._recipe.seeds)]
         runs = [trial for trial in runs if trial in done] or [short]
         outcomes = tuple(done[trial] for trial in runs)
         full_length = runs[0].steps == self._steps(shape)
         standing = Standing(
             outcomes,
-            short.learning_rate,
+            first.learning_rate,
             runs[0].steps,
             sum(outcome.seconds for outcome in done.values()),
             full_length,
         )
         untried = None
-        if self._missing_rates(shape) or short != shorts[0]:
+        # When time ran short, the best rate found may not be one that was trained in full.
+        stale = full is not None and self._full(short) not in done
+        if stale or self._missing_rates(shape) or self._higher_rate(shape):
             untried = "learning-rate search unfinished"
         if failure := next((outcome.failure for outcome in outcomes if outcome.failure), None):
-            rate = f"learning rate {short.learning_rate:g}"
+            rate = f"learning rate {first.learning_rate:g}"
             when = "every learning rate tried" if done[short].failure else rate
             return replace(standing, outcomes=(), failure=f"{failure} at {when}", untried=untried)
         if not dropped and not full_length:
@@ -219,6 +271,10 @@ class Search:
         elif not dropped and len(runs) < self._recipe.seeds:
             untried = untried or f"{len(runs)} of {self._recipe.seeds} seeds"
         return replace(standing, dropped=dropped, untried=untried)
+
+
+def _is_wide(shape: Shape) -> bool:
+    return max(shape.sizes[1:-1]) >= _WIDE
 
 
 def _offset(progress: Progress, before: int, total: int) -> Progress:

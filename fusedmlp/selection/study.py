@@ -38,9 +38,11 @@ def run_study(
     out: Path | None = None,
     overwrite: bool = False,
 ) -> dict[str, Any]:
-    """No depth is dropped early and none is chosen, so every seed is scored on the test grid."""
+    """Rates are tuned on full runs. No depth is dropped or chosen, so all seeds see the grid."""
     recipe = replace(recipe, equal_flop=True)
-    problems = [Problem.of(sample_function(f, seed=recipe.seed), recipe.seed) for f in functions]
+    sampled = (sample_function(function, seed=recipe.seed) for function in functions)
+    distinct = {data.source: data for data in sampled}
+    problems = [Problem.of(data, recipe.seed) for data in distinct.values()]
     settings = {**asdict(space), **asdict(recipe), "dtype": deployment.dtype}
     if out is not None and not overwrite:
         refuse_earlier(out, [STUDY_FILE])
@@ -59,7 +61,7 @@ def run_study(
             shapes = family_at(space, budget_of(space, *sizes), *sizes).shapes
             trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
             with open_runner(trainer, ray) as runner:
-                standings = Search(shapes, problem, recipe, journal, drop_losers=False).run(
+                standings = Search(shapes, problem, recipe, journal, thorough=True).run(
                     runner, deadline.share(1 / (len(problems) - place)), _named(progress, name)
                 )
             targets.append(

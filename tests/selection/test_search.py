@@ -1,5 +1,6 @@
 """The search, on a made-up trainer and a made-up clock."""
 
+import json
 import math
 from collections import Counter
 
@@ -33,6 +34,9 @@ class Scripted:
     def of(self, one):
         return [trial for trial in self.trials if trial.shape == one.shape]
 
+    def full_runs(self, one):
+        return [t for t in self.of(one) if (t.steps, t.learning_rate) == (1500, one.learning_rate)]
+
 
 @pytest.fixture
 def script(monkeypatch):
@@ -43,14 +47,15 @@ def script(monkeypatch):
 
 
 def select(function="exp", **options):
-    return fusedmlp.select(function=function, params="2k", steps=1500, device="cpu", **options)
+    options = {"params": "2k", "steps": 1500, "device": "cpu", **options}
+    return fusedmlp.select(function=function, **options)
 
 
 def test_all_get_the_same_steps_and_seeds(script):
     for one in select(seed=7).candidates:
         runs = Counter(trial.steps for trial in script.of(one))
         assert set(runs) == {250, 1500} and one.steps == 1500
-        assert [trial.seed for trial in script.of(one) if trial.steps == 1500] == [7, 8, 9]
+        assert [trial.seed for trial in script.full_runs(one)] == [7, 8, 9]
 
 
 def test_equal_flop_gives_cheaper_shapes_more_steps(script):
@@ -73,12 +78,46 @@ def test_clear_losers_are_dropped_early_and_divergence_stops_only_one(script):
     selection = select()
     assert selection.choice.sizes == (2, 16, 1)
     for one in selection.candidates:
-        full = sum(trial.steps == 1500 for trial in script.of(one))
-        assert full == {1: 3, 2: 1, 4: 0, 8: 0}[one.shape.depth]
+        assert len(script.full_runs(one)) == {1: 3, 2: 1, 4: 0, 8: 0}[one.shape.depth]
         if one.shape.depth > 1:
             assert one.status == ("failed" if one.shape.depth == 8 else "dropped")
             assert ("diverged" in one.reason) == (one.shape.depth == 8)
     assert selection.report["complete"]
+
+
+def off_by(trial, factor):
+    """How far a trial's rate is from `factor` times the usual one, in steps of the search."""
+    return abs(math.log(trial.learning_rate / usual_learning_rate(trial.shape) / factor, 3))
+
+
+def test_a_wide_shape_that_starts_slowly_is_tuned_in_full_and_can_win(script):
+    def error(trial):
+        if trial.shape.sizes != (2, 499, 1):
+            return (10 if trial.steps < 1500 else 2) + off_by(trial, 1)
+        return 90 + off_by(trial, 1 / 3) if trial.steps < 1500 else 1 + 2 * off_by(trial, 3)
+
+    script.error = error
+    selection = select()
+    assert selection.choice.sizes == (2, 499, 1) and selection.report["complete"]
+    assert selection.choice.learning_rate == 0.09 and len(selection.choice.errors) == 3
+
+
+def test_a_wide_shape_is_dropped_early_by_another_wide_one(script):
+    errors = {(2, 496, 1): 9.0, (2, 1999, 1): 30.0}
+    script.error = lambda trial: errors.get(trial.shape.sizes, 1.0)
+    table = {one.sizes: one for one in select(params="8k", depths=[1]).candidates}
+    assert (table[2, 1999, 1].steps, table[2, 496, 1].steps) == (250, 1500)
+
+
+def test_the_study_tunes_every_depth_at_full_length(script, cli):
+    script.error = lambda trial: 9**trial.shape.depth + off_by(trial, 1 / 9)
+    options = ("--function", "exp,EXP", "--params", "2k", "--depths", "1,4", "--json")
+    (target,) = json.loads(cli("select", "--study", *options).out)["targets"]
+    for row in target["shapes"]:
+        shape = fusedmlp.Shape(row["sizes"])
+        assert {trial.steps for trial in script.trials if trial.shape == shape} == {row["steps"]}
+        assert row["learning_rate"] == pytest.approx(usual_learning_rate(shape) / 9, rel=0.01)
+        assert row["steps"] >= 1000 and len(row["rmse_by_seed"]) == 3
 
 
 def test_a_few_more_wrong_rows_do_not_make_a_clear_loser(script, xy):
@@ -102,7 +141,7 @@ def test_a_time_budget_is_honoured_and_what_is_left_is_named(script, seconds):
     assert script.time <= seconds and selection.model is not None
     note = next(note for note in selection.report["notes"] if "Left untried" in note)
     for one in selection.candidates:
-        finished = sum(trial.steps == 1500 for trial in script.of(one)) == 3
+        finished = len(script.full_runs(one)) == 3
         assert finished or f"{one.shape}," in note or f"{one.shape} (" in note
     assert not selection.report["complete"]
     assert selection.choice.steps == max(trial.steps for trial in script.trials)
