@@ -4,7 +4,6 @@ from collections.abc import Hashable
 
 import torch
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
 from fusedmlp.errors import InputError
 from fusedmlp.nn.layer_parts import Entry, layer_name, tally_entries
@@ -12,7 +11,10 @@ from fusedmlp.shapes.tally import Count, Kind
 
 _CLASSES: dict[Kind, tuple[type[nn.Module], ...]] = {
     "dense": (nn.Linear, nn.Bilinear, nn.MultiheadAttention),
-    "convolution": (_ConvNd,),
+    "convolution": (
+        *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+        *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+    ),
     "embedding": (nn.Embedding, nn.EmbeddingBag),
 }
 
