@@ -80,7 +80,9 @@ def select(
     sizes = optional(count, inputs, "--inputs"), optional(count, outputs, "--outputs")
     if evaluate is not None and not callable(evaluate):
         raise InputError(f"evaluate must be a function of a Shape, not {evaluate!r:.40}")
-    folder = None if out is None else Path(out)
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
+    folder = None if out is None else Path(os.path.expanduser(out))
     if folder is not None and not overwrite:
         refuse_to_overwrite(folder)
 

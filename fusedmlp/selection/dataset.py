@@ -9,6 +9,7 @@ import numpy as np
 Label = str | int | float | bool
 
 MIN_ROWS = 20
+LARGEST_VALUE = 1e150  # its square is still finite
 _HELD_OUT_SHARE = 0.15
 # Every trial is scored on the validation rows, and past this many the score hardly moves.
 _MOST_HELD_OUT = 20_000

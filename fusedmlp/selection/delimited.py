@@ -211,9 +211,21 @@ def _header(
     keys = {name_key(name) for name in wanted}
     named = [place for place in leading if keys & set(map(name_key, records[place].cells))]
     if not leading and numeric_places:
-        return None, records[full[0] :]
+        first = records[full[0]]
+        # Years or wavelengths as names: only the user's naming one tells them from data.
+        if set(wanted) & set(first.cells) - {str(place + 1) for place in range(len(first.cells))}:
+            return first, records[full[0] + 1 :]
+        start = next(
+            place for place in range(full[0] + 1) if place == full[0] or _is_gappy(records[place])
+        )
+        return None, records[start:]
     place = max(named or leading or full[:1], key=lambda place: records[place].filled)
     return records[place], records[place + 1 :]
+
+
+def _is_gappy(record: _Record) -> bool:
+    """A row of data with empty cells, which is no title however few it fills."""
+    return len(record.cells) > 1 and all(cells.is_number(cell) for cell in record.cells if cell)
 
 
 def _holds_names(record: _Record, numeric_places: set[int]) -> bool:

@@ -50,7 +50,7 @@ def evaluate_shapes(
         else:
             standings[shape] = Standing(tuple(outcomes), seconds=seconds)
     progress("Evaluating", len(shapes), len(shapes))
-    if len(raised) == len(shapes):  # a fault in the function, whose traceback its author needs
+    if raised and len(raised) == len(shapes):  # a fault in the function: its author needs to see it
         raise raised[0]
     return standings
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusedmlp.errors import InputError
-from fusedmlp.selection.dataset import Dataset, Split
+from fusedmlp.selection.dataset import LARGEST_VALUE, Dataset, Split
 from fusedmlp.selection.sources import as_array
 from fusedmlp.selection.table import check_size, name_key
 from fusedmlp.shapes.shape import whole_number
@@ -120,10 +120,11 @@ def _values(compute: Callable[[Any], Any], x: np.ndarray, source: str) -> np.nda
             f"({len(x)},) or ({len(x)}, outputs), not {y.dtype} of shape {y.shape}"
         )
     y = y.reshape(len(x), -1).astype(np.float64)
-    finite = np.isfinite(y).all(axis=1)
+    finite = (np.abs(y) < LARGEST_VALUE).all(axis=1)
     if not finite.all():
         point = np.round(x[finite.argmin()], 4).tolist()
-        raise InputError(f"{source} is not finite at {point}; give a domain where it is")
+        problem = "too large" if np.isfinite(y[finite.argmin()]).all() else "not finite"
+        raise InputError(f"{source} is {problem} at {point}; give a narrower domain")
     return y
 
 

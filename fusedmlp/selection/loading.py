@@ -10,7 +10,7 @@ import pandas as pd
 
 from fusedmlp.errors import InputError
 from fusedmlp.selection import cells
-from fusedmlp.selection.dataset import MIN_ROWS, Dataset, Label
+from fusedmlp.selection.dataset import LARGEST_VALUE, MIN_ROWS, Dataset, Label
 from fusedmlp.selection.sources import open_table
 from fusedmlp.selection.table import Table, listing, name_key
 
@@ -22,7 +22,6 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 _MOST_GUESSED_CLASSES = 32
 _ROWS_PER_GUESSED_CLASS = 5
 _MOST_CLASSES = 10_000
-_LARGEST_VALUE = 1e150  # its square is still finite
 
 Names = str | int | Iterable[str | int] | None
 
@@ -143,10 +142,19 @@ def _features(table: Table, places: Sequence[int]) -> tuple[list[int], list[str]
                 raise InputError(f"{where} of {table.source} is a row of totals; remove it")
             notes.append(f"Left out column {place + 1}{f' ({name!r})' * bool(name)}: an index.")
         else:
+            if place == 0 and _counts_rows(column):
+                notes.append(f"Kept {name!r} as an input, though it counts the rows: see --ignore.")
             features.append(place)
     if not features:
         raise InputError(f"{table.source} has no column left to use as an input")
     return features, notes
+
+
+def _counts_rows(column: pd.Series) -> bool:
+    if column.dtype.kind not in "iuf" or len(column) < MIN_ROWS:
+        return False
+    values = cells.numbers(column, ".")
+    return values[0] in (0, 1) and bool((np.diff(values) == 1).all())
 
 
 def _is_index(table: Table, column: pd.Series, name: str, *, leading: bool) -> bool:
@@ -162,6 +170,9 @@ def _is_index(table: Table, column: pd.Series, name: str, *, leading: bool) -> b
 def _read_target(table: Table, place: int, task: str | None) -> _Target:
     column = table.frame[place]
     values = cells.numbers(column, table.decimal).astype(np.float64)
+    if task != "regression" and _holds_long_codes(column, task):
+        codes, texts = cells.labels(column)
+        return _Target(place, np.where(codes < 0, np.nan, codes), texts)
     if task == "regression" or column.dtype.kind in "iuf":
         return _Target(place, values)
     codes, texts = cells.labels(column)
@@ -175,11 +186,18 @@ def _read_target(table: Table, place: int, task: str | None) -> _Target:
     return _Target(place, np.where(codes < 0, np.nan, codes), texts)
 
 
+def _holds_long_codes(column: pd.Series, task: str | None) -> bool:
+    """Labels such as hashes, which a float would round, and so rename or merge."""
+    if column.dtype.kind not in "iu" or not (column.abs() > 2**53).any():
+        return False
+    return task == "classification" or column.nunique() <= _MOST_GUESSED_CLASSES
+
+
 def _usable(
     table: Table, place: int, values: np.ndarray, drop: bool, *, is_target: bool
 ) -> np.ndarray:
     """The rows with a usable value. Raises at the first other row unless those may be dropped."""
-    good = np.abs(values, dtype=np.float64) < _LARGEST_VALUE
+    good = np.abs(values, dtype=np.float64) < LARGEST_VALUE
     if good.all() or (drop and good.any()):
         return good
     row, name = int(good.argmin()), table.names[place]

@@ -34,7 +34,7 @@ class Selection:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write report.json, model.safetensors and, if the model needs it, scaling.json."""
-        folder = Path(folder)
+        folder = Path(os.path.expanduser(folder))
         prepare_folder(folder)
         if not overwrite:
             refuse_earlier(folder, RESULT_FILES)

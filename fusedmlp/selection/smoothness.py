@@ -150,7 +150,7 @@ def _examine(
     degree: int,
     doubt: str | None,
 ) -> Smoothness:
-    if y.max() == y.min():
+    if y.max() == y.min() or y.std() == 0:  # the squares of tiny values underflow
         return Smoothness(name, UNKNOWN, "the target is constant")
     mean, deviation = y.mean(), y.std(ddof=1)
     centred = (y - mean) / deviation

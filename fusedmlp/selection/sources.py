@@ -31,7 +31,7 @@ _OTHER_FORMATS = {
 def open_table(data: Any, wanted: Sequence[str]) -> tuple[Table, tuple[str, ...]]:
     """The table, and the names of its targets where the source itself says which they are."""
     if isinstance(data, str | os.PathLike):
-        return _read_file(Path(data), wanted)
+        return _read_file(Path(os.path.expanduser(data)), wanted)
     if isinstance(data, pd.DataFrame):
         return _from_frame(data, "the data frame"), ()
     if isinstance(data, Mapping) and "x" in data and "y" in data:
@@ -172,10 +172,12 @@ def _columns(values: Any, name: str, source: str) -> Table:
 def as_array(values: Any, name: str) -> np.ndarray:
     """Lists, NumPy arrays, and torch tensors on any device."""
     if hasattr(values, "detach"):
-        values = values.detach().cpu()
+        values = values.detach().cpu().to_dense()
         if values.is_floating_point() and values.element_size() < 4:
             values = values.float()  # NumPy has no bfloat16
         return values.numpy()
+    if np.ma.is_masked(values):  # np.asarray would hand out the values under the mask
+        return values.astype(np.float64 if values.dtype.kind in "biuf" else object).filled(np.nan)
     try:
         return np.asarray(values)
     except (ValueError, TypeError) as error:

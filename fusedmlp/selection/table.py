@@ -52,7 +52,8 @@ class Table:
 
 
 def name_key(name: str) -> str:
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    key = "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+    return key.removeprefix("#") or key  # np.savetxt puts one before the first name
 
 
 def listing(items: Sequence[object], most: int = 5) -> str:

@@ -177,3 +177,12 @@ def test_bad_input_gets_one_line(cli, tmp_path, arguments, cause):
     result = cli("select", *arguments)
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
     assert cause in result.err
+
+
+def test_a_tilde_means_the_home_folder(cli, tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    np.savez("data.npz", x=np.linspace(0, 1, 30), y=np.linspace(0, 1, 30))
+    brief = ("--params=49", "--steps=2", "--seeds=1")
+    assert cli("select", "~/data.npz", *brief, "--out=~/result").status == 0
+    assert len(list((tmp_path / "result").iterdir())) == 3 and not (tmp_path / "~").exists()

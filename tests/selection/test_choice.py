@@ -85,6 +85,8 @@ def test_only_what_fits_is_scored(limit, field, most, word):
 def test_nothing_fits_names_the_nearest_miss():
     with pytest.raises(InputError, match=r"nearest miss is 2-16-1.*20\.5 µs.*limit of 5 µs"):
         select(max_latency="5us")
+    with pytest.raises(InputError, match="nearest miss is 2-16-1"):
+        select(lambda shape: 0, max_latency="5us")
     with pytest.raises(InputError, match=r"nearest miss is 2-17×64-1, whose score 64 misses.* 65"):
         select(lambda shape: shape.depth - (shape.sizes[1] == 16), min_score=65)
 
@@ -136,6 +138,7 @@ def test_without_a_budget_the_limits_alone_bound_the_size():
         ({"function": "exp", "outputs": 3}, "--outputs is 3"),
         ({"function": "exp", "ray": "somewhere"}, "--ray must be"),
         ({"evaluate": lambda shape: None}, "must return a score"),
+        ({"progress": True}, "progress must be a function"),
         ({"dtype": "int8"}, "int8"),
         ({"data": 5}, "a path, a DataFrame or a pair"),
     ],

@@ -286,3 +286,36 @@ def test_whatever_pandas_writes_reads_back(load, cells, columns, style, encoding
     text = title + frame.to_csv(sep=style[0], decimal=style[1], index=index)
     data = load(text.encode(encoding), task="regression")
     assert np.array_equal(np.c_[data.x, data.y], values)
+
+
+def test_the_header_of_savetxt_is_found_by_its_names(tmp_path):
+    np.savetxt(tmp_path / "a.csv", VALUES, delimiter=",", header="y,a,b")
+    assert np.array_equal(load_data(tmp_path / "a.csv").y[:, 0], VALUES[:, 0])
+
+
+def test_numbers_as_names_are_a_header_once_the_user_names_one(load):
+    text = "\n".join(["2,2020,2021", *LINES[1:]])
+    assert np.array_equal(load(text, target="2021").x, VALUES[:, :2])
+    assert len(load(text, target="2").x) == len(VALUES) + 1  # the second column, by its number
+
+
+def test_a_first_row_with_gaps_is_not_taken_for_a_title(load):
+    with pytest.raises(InputError, match=r"row 1 \(line 2\).*missing value"):
+        load("\n".join(["Results", "1.5,,", *LINES[1:]]), target="3")
+
+
+def test_a_first_column_that_counts_the_rows_is_pointed_out(load):
+    data = load(FRAME.rename_axis("No.").to_csv())
+    assert data.inputs == 3 and "'No.'" in data.notes[0] and not load(CLEAN).notes
+
+
+def test_long_whole_numbers_stay_distinct_labels(load):
+    labels = [2**60, 2**60 + 1] * 20
+    assert load(FRAME.assign(y=labels).to_csv()).classes == (tuple(map(str, labels[:2])),)
+
+
+def test_masked_values_are_missing_and_sparse_tensors_are_read():
+    x, y = VALUES[:, :2], VALUES[:, 2]
+    with pytest.raises(InputError, match="row 4 .* missing value"):
+        load_data((np.ma.masked_equal(x, x[3, 1]), y))
+    assert np.array_equal(load_data((torch.tensor(x).to_sparse(), y)).x, x)

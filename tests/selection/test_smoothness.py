@@ -71,7 +71,7 @@ def test_it_says_when_it_cannot_tell(x, why):
 
 def test_labels_and_constants_have_no_smoothness():
     assert "class labels" in probe_smoothness(load_data((X, X[:, 0] > 0))).reason
-    assert probe(X, np.ones(2000)).verdict == "cannot tell"
+    assert probe(X, np.ones(2000)).verdict == probe(X, EXP * 1e-200).verdict == "cannot tell"
 
 
 def test_one_rough_target_makes_the_whole_rough():
@@ -111,6 +111,7 @@ def test_a_function_is_tested_on_a_grid_over_its_domain():
         (np.sin, None, "how many inputs"),
         (np.sum, 2, "must return real numbers of shape"),
         (lambda x: np.where(x > 0, np.inf, 0), 1, "not finite at"),
+        (lambda x: x * 1e300, 1, "too large at"),
     ],
 )
 def test_unusable_functions(function, inputs, message):
