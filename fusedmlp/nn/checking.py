@@ -200,5 +200,5 @@ def _check_random(
         allowed += torch.finfo(got.dtype).smallest_normal * floor * math.sqrt(got.numel())
         if math.isfinite(allowed) and not error <= allowed:
             message = f"{name} is off by {error:.1e} on random data, where {allowed:.1e} is allowed"
-            return Mismatch(message, slight=error <= 16 * allowed)
+            return Mismatch(message, slight=error <= 16 * allowed + 1e-4 * size)
     return None

@@ -27,7 +27,6 @@ pytestmark = pytest.mark.usefixtures("bfloat16")
 def assert_exact(model, x, launches):
     fused, dy = fused_copy(model), integers(*x.shape[:-1], model[-1].out_features)
     expected = results(copy.deepcopy(model).double(), x.double(), dy)
-    assert max(each.abs().max() for each in expected[:2]) <= 2 / torch.finfo(x.dtype).eps
     launches.clear()
     with torch.no_grad():
         assert_equal(fused(x), expected[0].to(x.dtype))

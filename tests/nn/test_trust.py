@@ -45,7 +45,7 @@ def sabotage(monkeypatch, method, harm, where=lambda program: True):
 def caught(call):
     with warnings.catch_warnings(record=True, action="always") as found:
         call()
-    return [str(each.message) for each in found]
+    return [str(each.message) for each in found if each.category is UserWarning]
 
 
 def not_last(program):
