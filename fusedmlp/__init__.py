@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusedmlp import functional
+    import fusedmlp.functional as functional
     from fusedmlp.nn.backend import backend
     from fusedmlp.nn.counting import count
     from fusedmlp.nn.explanation import explain

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -85,6 +86,9 @@ def has_global_hooks() -> bool:
 # PyTorch: who else is watching this call.
 
 
+TRACED = "torch.jit or torch.fx is tracing"
+
+
 def transformed() -> bool:
     """Under torch.func or forward-mode AD. torch.compile can trace this."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -101,8 +105,9 @@ def observer() -> str | None:
         return "a dispatch mode is active"
     if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func or forward-mode AD is active"
-    if _C._is_tracing():
-        return "torch.jit is tracing"
+    # torch.fx traces by replacing the call of every module.
+    if _C._is_tracing() or nn.Module.__call__ is not nn.Module._wrapped_call_impl:
+        return TRACED
     for place in range(_C._len_torch_function_stack()):
         # torch.set_default_device is such a mode, and a harmless one.
         if type(_C._get_function_stack_at(place)) is not DeviceContext:
@@ -137,6 +142,19 @@ def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
     return guards.check
+
+
+def dynamo_is_loaded() -> bool:
+    """If not, nothing is compiled, and the second that it takes to import can be saved."""
+    return "torch._dynamo" in sys.modules
+
+
+_disabled = functools.cache(torch.compiler.disable)
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Compiled autograd would otherwise trace into a launcher."""
+    return _disabled(function) if dynamo_is_loaded() else function
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -99,22 +99,23 @@ def add_product(
     h: tl.tensor,
     w_ptr: tl.tensor,
     first_out: tl.tensor,
-    first_in: tl.tensor,
+    FIRST_IN: tl.constexpr,
     STEP: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
     OUT: tl.constexpr = z.shape[1]
     IN: tl.constexpr = h.shape[1]
     if FORM.terms >= IN:
-        z = dot(h, load_weight(w_ptr, first_out, first_in, OUT, IN, STEP, FORM, True), z, FORM)
+        z = dot(h, load_weight(w_ptr, first_out, FIRST_IN, OUT, IN, STEP, FORM, True), z, FORM)
     else:
         # An fp32 product holds all its operands in registers, so a long one is taken in parts.
-        for term in range(0, IN, FORM.terms):
+        LEFT: tl.constexpr = STEP.inputs - FIRST_IN
+        for term in range(0, IN if IN < LEFT else LEFT, FORM.terms):
             part = tl.broadcast_to(
                 term + tl.arange(0, FORM.terms)[None, :], (FORM.rows, FORM.terms)
             )
             weight = load_weight(
-                w_ptr, first_out, first_in + term, OUT, FORM.terms, STEP, FORM, True
+                w_ptr, first_out, FIRST_IN + term, OUT, FORM.terms, STEP, FORM, True
             )
             z = dot(tl.gather(h, part, 1), weight, z, FORM)
     return z

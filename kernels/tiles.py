@@ -81,7 +81,7 @@ def load_weight(
     FORM: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
-    """An [OUT, IN] block of a Linear's weight, or that block as [IN, OUT]."""
+    """An [OUT, IN] block of a Linear's weight, or that block as [IN, OUT]. It must start inside."""
     unit, source = first_out + tl.arange(0, OUT), first_in + tl.arange(0, IN)
     if TRANSPOSED:
         unit, source = unit[None, :], source[:, None]

@@ -42,10 +42,11 @@ def through_kernels(
     return [dx if chain.input_gradient else None, *unpack(chain, flat)]
 
 
-def through_torch(chain: Chain, tensors: Sequence[Tensor], dy: Tensor) -> list[Tensor | None]:
+def through_torch(
+    chain: Chain, tensors: Sequence[Tensor], dy: Tensor, asked: Sequence[bool]
+) -> list[Tensor | None]:
     """The same by running the chain again, which can be differentiated and batched."""
     create_graph = torch.is_grad_enabled()
-    asked = (chain.input_gradient, *chain.wanted)
     with torch.enable_grad():
         # Each use gets an alias of its own, or a tied weight's gradient would be counted twice.
         aliases = [
@@ -78,17 +79,24 @@ class FusedChain(torch.autograd.Function):
     def forward(ctx: Any, program: "Program", x: Tensor, *parameters: Tensor) -> Tensor:
         y, saved = program.forward(x, parameters)
         ctx.program = program
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, x, *parameters)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        program, tensors = ctx.program, ctx.saved_tensors
-        if (
-            torch.is_grad_enabled()
-            or compat.observer()
-            or not compat.is_plain(dy)
-            or not _as_in_forward(program.chain, tensors, dy)
-        ):
-            return None, *through_torch(program.chain, tensors, dy)
-        return None, *through_kernels(program.chain, program.backward, tensors, dy)
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *compat.hidden_from_dynamo(_gradients)(ctx, dy)
+
+
+def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
+    program, tensors, asked = ctx.program, ctx.saved_tensors, ctx.needs_input_grad[1:]
+    if dy is None:
+        return [None] * len(asked)
+    if (
+        torch.is_grad_enabled()
+        or compat.observer()
+        or not compat.is_plain(dy)
+        or not _as_in_forward(program.chain, tensors, dy)
+    ):
+        return through_torch(program.chain, tensors, dy, asked)
+    return through_kernels(program.chain, program.backward, tensors, dy)

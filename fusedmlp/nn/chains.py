@@ -41,7 +41,16 @@ def role(module: Any) -> str | Activation | None:
         found = "nested" if plain_call and is_fused(module) else None
     else:
         found = describe(module)
-    return None if found is None or compat.customised([module]) else found
+    if found is None or compat.customised([module]):
+        return None
+    return found if isinstance(module, nn.Sequential) or _is_pytorchs(kind.forward) else None
+
+
+def _is_pytorchs(forward: Any) -> bool:
+    """Some libraries patch a layer's class."""
+    return getattr(forward, "__module__", "").startswith("torch.nn.") and not hasattr(
+        forward, "__wrapped__"
+    )
 
 
 def is_fused(module: nn.Module) -> bool:
@@ -92,4 +101,6 @@ def why_called(linear: nn.Module) -> str:
         return f"it is a {type(linear).__name__}, a subclass of Linear"
     if compat.customised([linear]):
         return "it has hooks or a forward of its own"
+    if not _is_pytorchs(nn.Linear.forward):
+        return "nn.Linear.forward has been patched"
     return "its weight or bias is not a parameter"

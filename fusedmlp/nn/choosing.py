@@ -2,6 +2,7 @@
 
 import bisect
 import time
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -135,7 +136,13 @@ def _race(
             entrants.append(program)
     if not entrants:
         return None
-    *ours, theirs = isolated(device, lambda: race.seconds_per_call(chain, device, rows, entrants))
+    try:
+        *ours, theirs = isolated(
+            device, lambda: race.seconds_per_call(chain, device, rows, entrants)
+        )
+    except RuntimeError as error:  # the entrants have passed their check, so the call can go on
+        warnings.warn(f"fusedmlp could not time its kernels: {error}", stacklevel=2)
+        return None
     if min(*ours, theirs) == float("inf"):
         return None
     return repr(entrants[ours.index(min(ours))].configuration) if min(ours) < theirs else _TORCH

@@ -1,5 +1,6 @@
 """Running one chain: plan it once, then check on each call that the plan still applies."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -199,13 +200,20 @@ class Site:
 
 
 def _guard(x: Tensor, pairs: list[Any]) -> Callable[..., bool]:
-    absent = [each is None for each in pairs]
-    guard = compat.tensor_guard(x, [each for each in pairs if each is not None])
-    if not any(absent):
+    """The fast guard takes neither an absent bias nor a tied weight twice."""
+    first: dict[int, int] = {}
+    same_as = [first.setdefault(id(each), place) for place, each in enumerate(pairs)]
+    distinct = [place for place in first.values() if pairs[place] is not None]
+    guard = compat.tensor_guard(x, [pairs[place] for place in distinct])
+    if len(distinct) == len(pairs):
         return guard
+    absent = first.get(id(None))
 
-    def with_absent_biases(x: Tensor, *pairs: Any) -> bool:
-        present = [each for each in pairs if each is not None]
-        return absent == [each is None for each in pairs] and guard(x, *present)
+    def guard_of_distinct(x: Tensor, *pairs: Any) -> bool:
+        return (
+            (absent is None or pairs[absent] is None)
+            and all(map(operator.is_, pairs, [pairs[place] for place in same_as]))
+            and guard(x, *[pairs[place] for place in distinct])
+        )
 
-    return with_absent_biases
+    return guard_of_distinct

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fusedmlp.kernels import compat
 from fusedmlp.nn import chains
@@ -55,7 +55,7 @@ def explain(model: nn.Module, x: Any) -> Explanation:
     notes: list[Note] = []
     earlier, settings.recorder = settings.recorder, notes
     try:
-        with _restored(model, x):
+        with _restored(model, x), _uncompiled():
             model(x)
     finally:
         settings.recorder = earlier
@@ -73,6 +73,12 @@ def explain(model: nn.Module, x: Any) -> Explanation:
         if not any(_repeats(report, earlier) for earlier in reports):
             reports.append(report)
     return Explanation(tuple(reports))
+
+
+def _uncompiled() -> Any:
+    if compat.dynamo_is_loaded():
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
 
 
 def _repeats(report: ChainReport, earlier: ChainReport) -> bool:
@@ -118,20 +124,25 @@ def _not_fused(model: nn.Module) -> list[Note]:
 
 @contextlib.contextmanager
 def _restored(model: nn.Module, x: Any) -> Iterator[None]:
-    tensors = [each for each in (x, *model.buffers()) if compat.is_plain(each)]
+    buffers = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    tensors = [each for each in (x, *model.buffers()) if compat.is_plain(each) and not each.is_meta]
     copies = [each.detach().clone() for each in tensors]
     places = {each.device for each in itertools.chain(tensors, model.parameters())}
     try:
         with torch.random.fork_rng([place.index for place in places if place.type == "cuda"]):
             yield
     finally:
+        for module, name, buffer in buffers:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+        # Through .data, or a backward pass that is still to come would take this for a change.
         for tensor, before in zip(tensors, copies, strict=True):
-            if not tensor.is_meta and not _same(tensor, before):
-                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                    if tensor.shape != before.shape:  # a quantisation observer's, at first use
-                        tensor.resize_(before.shape)
-                    tensor.copy_(before)
-
-
-def _same(tensor: Tensor, before: Tensor) -> bool:
-    return tensor.shape == before.shape and bool(((tensor == before) | (before != before)).all())
+            with torch.inference_mode(tensor.is_inference()):
+                if tensor.shape != before.shape:  # a quantisation observer's, at first use
+                    tensor.data = before
+                elif not ((tensor == before) | (before != before)).all():
+                    tensor.data.copy_(before)

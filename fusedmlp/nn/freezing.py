@@ -40,18 +40,6 @@ class _Graph:
     lock: threading.Lock
 
 
-class _Refusal(torch.autograd.Function):
-    """Detaching instead would silently leave this model out of a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, forward: Any, x: Tensor) -> Any:
-        return forward(x)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise RuntimeError("a model from fusedmlp.freeze is for inference only: use fuse to train")
-
-
 class Frozen(compat.AwareOfMoves):
     def __init__(self, model: nn.Module, rows: int | None) -> None:
         super().__init__()
@@ -71,32 +59,32 @@ class Frozen(compat.AwareOfMoves):
         for module in self.model.modules():
             if is_fused(module):
                 module.__dict__[SCHEDULE] = Schedule(module, frozen=True)
-        # One Module.__call__ is enough, and looking up a child module is slow.
-        self._call = (self.model if compat.customised([self.model]) else self.model.forward,)
+        self._has_hooks = compat.customised([self.model])
 
     def train(self, mode: bool = True) -> "Frozen":
         """It stays in eval mode, also inside a model that trains."""
         return super().train(False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_graphs": {}, "_call": ()}
+        return {**super().__getstate__(), "_graphs": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.moved()
 
-    def forward(self, x: Any, *others: Any, **options: Any) -> Any:
-        if others or options or type(x) is not Tensor:
-            return self._call[0](x, *others, **options)
-        if x.requires_grad and torch.is_grad_enabled():
-            return _Refusal.apply(self.forward, x)
-        if self.rows and x.is_cuda and self._replays(x):
-            return self._replay(x)
-        return self._call[0](x)
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        if self.rows and len(arguments) == 1 and not options and self._replays(arguments[0]):
+            return self._replay(arguments[0])
+        # Looking a child up by name is slow, and so is a second Module.__call__.
+        (model,) = compat.children(self)
+        return (model if self._has_hooks else model.forward)(*arguments, **options)
 
-    def _replays(self, x: Tensor) -> bool:
+    def _replays(self, x: Any) -> bool:
         return (
             not torch.compiler.is_compiling()
+            and type(x) is Tensor
+            and x.is_cuda
+            and not (x.requires_grad and torch.is_grad_enabled())
             and x.shape[:-1].numel() == self.rows
             and settings.recorder is None
             and not compat.observer()
@@ -125,14 +113,14 @@ class Frozen(compat.AwareOfMoves):
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 for _ in range(_WARM_UP_CALLS):
-                    y = self._call[0](fixed)
+                    y = self.model(fixed)
             torch.cuda.current_stream().wait_stream(side)
             if not isinstance(y, Tensor):
                 raise TypeError(
                     f"rows= needs a model that returns a tensor, not {type(y).__name__}"
                 )
             with torch.cuda.graph(graph, stream=side):
-                y = self._call[0](fixed)
+                y = self.model(fixed)
         return _Graph(graph, fixed, y, threading.Lock())
 
 

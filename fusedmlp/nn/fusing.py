@@ -1,7 +1,6 @@
 """`fuse` and `unfuse` change a Sequential's class, so that every reference to it stays valid."""
 
 import copy
-import inspect
 import warnings
 from collections.abc import Iterable
 from functools import cache
@@ -49,7 +48,8 @@ def fuse_quietly(model: nn.Module, trust: Iterable[type] = ()) -> bool:
     found = False
     for module in reversed(list(model.modules())):  # inner ones first
         module.__dict__.pop(FUSED, None)
-        if not _holds_linear(module):
+        # Quantisation finds its own Sequentials, such as LinearReLU, by their exact class.
+        if not _holds_linear(module) or type(module).__module__.startswith("torch.ao."):
             continue
         kind: Any = type(module)
         if (
@@ -104,12 +104,11 @@ def _fused_class(original: Any) -> type:
             made.__class__ = kind
         return made
 
-    takes_x = list(inspect.signature(original.forward).parameters)[1:2] == ["x"]
     members = {
         _ORIGINAL: original,
         "__module__": __name__,
         "__reduce_ex__": reduce,
-        "forward": sequential.forward_of_x if takes_x else sequential.forward,
+        "forward": sequential.forward_like(original.forward),
     }
     for name, method in (("__copy__", _copy), ("__deepcopy__", _deepcopy)):
         if not hasattr(original, name):
@@ -120,8 +119,10 @@ def _fused_class(original: Any) -> type:
 
 
 def _state(module: Any) -> Any:
-    module.__dict__.pop(sequential.SCHEDULE, None)
-    return module.__getstate__()
+    state = module.__getstate__()
+    if isinstance(state, dict):
+        state = {name: value for name, value in state.items() if name != sequential.SCHEDULE}
+    return state
 
 
 def _copy(module: Any) -> Any:

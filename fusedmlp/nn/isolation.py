@@ -1,7 +1,8 @@
 """Running a check or a race in the middle of someone else's forward pass."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 import torch
@@ -18,10 +19,16 @@ def isolated(device: Device, work: Callable[[], Result]) -> Result:
     all per thread. So none of them affects the work, and none of them sees it.
     """
 
-    def alone() -> Result:
-        # The caller may be autograd's own thread for this device, and it is waiting for us.
-        with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(device.index):
-            return work()
+    outcome: Future[Result] = Future()
 
-    with ThreadPoolExecutor(1, "fusedmlp") as thread:
-        return thread.submit(alone).result()
+    def alone() -> None:
+        try:
+            # The caller may be autograd's own thread for this device, and it is waiting for us.
+            with torch.autograd.set_multithreading_enabled(False), torch.cuda.device(device.index):
+                outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor: those refuse work once the main thread has ended, as a server's may have.
+    threading.Thread(target=alone, name="fusedmlp").start()
+    return outcome.result()

@@ -100,6 +100,7 @@ def backward(
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, parameters, ctx.description = inputs
     ctx.save_for_backward(output[1], x, *parameters)
+    ctx.asked = [each.requires_grad for each in (x, *parameters)]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -108,9 +109,12 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
     chain, tensors = decode(ctx.description), ctx.saved_tensors
     if dy is None:
         return None, [None] * len(chain.wanted), None
-    # Both can happen only where a compiler backend leaves autograd to run eagerly.
-    if torch.is_grad_enabled() or (type(dy) is Tensor and not compat.is_plain(dy)):
-        dx, *rest = autograd.through_torch(chain, tensors, dy)
+    # A graph may be differentiated for more than it was traced for, as the body of a scan is.
+    planned = (chain.input_gradient, *chain.wanted)
+    unplanned = any(asked > was for asked, was in zip(ctx.asked, planned, strict=True))
+    # The other two need a compiler backend that leaves autograd to run eagerly.
+    if unplanned or torch.is_grad_enabled() or (type(dy) is Tensor and not compat.is_plain(dy)):
+        dx, *rest = autograd.through_torch(chain, tensors, dy, ctx.asked)
     else:
         dx, *rest = autograd.through_kernels(
             chain, lambda *given: backward(*given, ctx.description), tensors, dy

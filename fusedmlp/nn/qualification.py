@@ -16,7 +16,7 @@ from fusedmlp.nn.choosing import offered
 from fusedmlp.nn.isolation import isolated
 
 # Between them they reach every tiling, a loop over layers, ragged tiles and both chunked ends.
-_SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 256, 192, 130), (2, 333, 1))
+_SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 224, 256, 130), (2, 333, 1))
 _ACTIVATIONS = (
     Activation("leaky_relu", 0.01),
     Activation("elu", 1.0),

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fusedmlp.kernels import compat
 from fusedmlp.nn.backend import settings
 
 
@@ -22,7 +23,7 @@ def refuse(reason: str) -> RuntimeError:
 
 def is_traced(x: object) -> bool:
     """A tracer is after the plain chain, so strict mode has nothing to object to."""
-    return not isinstance(x, torch.Tensor) or torch.jit.is_tracing()
+    return not isinstance(x, torch.Tensor) or compat.observer() is compat.TRACED
 
 
 def note(layers: Sequence[Any], path: str, reason: str, *, excused: bool = False) -> None:

@@ -16,6 +16,12 @@ class Sample:
     dy: Tensor
 
 
+def _fenced(tensor: Tensor) -> Tensor:
+    """With NaN after its end, so that a kernel that reads too far is caught."""
+    fence = tensor.new_full((256,), torch.nan)
+    return torch.cat([tensor.flatten(), fence])[: tensor.numel()].view(tensor.shape)
+
+
 def _sample(
     chain: Chain, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], list[Tensor]]
 ) -> Sample:
@@ -24,7 +30,7 @@ def _sample(
         return tensor.to(chain.dtype).to(device, dtype)
 
     drawn = [tensor for layer in chain.layers for tensor in draw(layer)[: 1 + layer.bias]]
-    parameters = [placed(tensor, chain.parameter_dtype) for tensor in drawn]
+    parameters = [_fenced(placed(tensor, chain.parameter_dtype)) for tensor in drawn]
     return Sample(placed(x, chain.input_dtype), parameters, placed(dy, chain.dtype))
 
 

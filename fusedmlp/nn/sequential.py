@@ -1,5 +1,7 @@
 """The forward pass of a fused Sequential."""
 
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +25,8 @@ class _LiveRun:
 
     def __init__(self, run: Run, schedule: "Schedule") -> None:
         self._modules, self._linears = run.modules, run.linears
-        self._types = list(map(type, run.modules))
+        self._types: list[Any] = list(map(type, run.modules))
+        self._forwards = [(kind, kind.forward) for kind in set(self._types)]
         changeable = (*WITH_CONSTANTS, *chains.DROPOUTS)
         self._roles = [(each, role(each)) for each in run.modules if isinstance(each, changeable)]
         self._site = Site(run.activations)
@@ -37,6 +40,9 @@ class _LiveRun:
             pairs = compat.weights_and_biases(self._linears)
         except KeyError:
             pairs = []
+        for kind, forward in self._forwards:
+            if kind.forward is not forward:
+                pairs = []
         if (
             pairs
             and self._types == list(map(type, modules))
@@ -78,10 +84,10 @@ class Schedule:
             self._roles.append((step, role(step)))
 
     def holds_for(self, sequential: nn.Module) -> bool:
-        if self._frozen:
-            return True
         if self.outdated or self._children != compat.children(sequential):
             return False
+        if self._frozen:
+            return True
         for module, was in self._roles:
             if role(module) != was:
                 return False
@@ -147,9 +153,7 @@ def _marked(forward: compat.Function) -> compat.Function:
     return forward
 
 
-# TorchScript compiles only the loops of these two, and reads no annotation but a tensor's.
-
-
+# TorchScript compiles only its loop, and reads no annotation but a tensor's.
 @_marked
 def forward(self, input):  # type: ignore[no-untyped-def]
     if not torch.jit.is_scripting():
@@ -159,11 +163,11 @@ def forward(self, input):  # type: ignore[no-untyped-def]
     return input
 
 
-@_marked
-def forward_of_x(self, x):  # type: ignore[no-untyped-def]
-    """For trusted subclasses that call their argument `x`."""
-    if not torch.jit.is_scripting():
-        return run(self, x)
-    for module in self:
-        x = module(x)
-    return x
+def forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward`, with the name that a trusted subclass gave its argument."""
+    names = list(forward.__code__.co_varnames)
+    given = list(inspect.signature(original).parameters)[1:2]
+    if not given or given[0] in names:
+        return forward
+    code = forward.__code__.replace(co_varnames=(names[0], *given, *names[2:]))
+    return _marked(types.FunctionType(code, globals()))

@@ -201,3 +201,30 @@ def test_every_configuration_on_offer_can_be_pinned(strict):
             with tuning.pinned(configuration):
                 assert str(configuration) in str(fusedmlp.explain(fused, x))
     assert len(strict) == len(offered) == 4
+
+
+def test_explain_between_the_passes_and_a_buffer_that_is_rebound():
+    class Counting(nn.BatchNorm1d):
+        def forward(self, x):
+            self.num_batches_tracked = self.num_batches_tracked + 1
+            return super().forward(x)
+
+    model, x = fused_copy(nn.Sequential(network(), Counting(3)).to(DEVICE)), randn(4, 5)
+    y, before = model(x), copy.deepcopy(model.state_dict())
+    fusedmlp.explain(model, x)
+    y.sum().backward()
+    assert_equal(model.state_dict(), before)
+
+
+def test_first_use_after_the_main_thread_has_ended():
+    script = """if True:
+        import threading, torch, fusedmlp, fusedmlp.kernels.program
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        model, explain = fusedmlp.FusedMLP([5, 8, 3], device=device), fusedmlp.explain
+        def serve():
+            threading.main_thread().join()
+            with fusedmlp.backend("triton"), torch.no_grad():
+                print(explain(model, torch.ones(5, device=device)).path)
+        threading.Thread(target=serve).start()
+    """
+    assert run_python("-c", script).strip() == KERNEL_PATH

@@ -215,3 +215,13 @@ def test_backward_does_not_depend_on_the_backend_at_the_time(launches):
     with fusedmlp.backend("torch"):
         assert_same(torch.autograd.grad(y.sum(), x), results(model, x)[1:2])
     assert launches == ["forward", "backward"]
+
+
+def test_an_undefined_gradient_stays_undefined(strict):
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, y: y.clone())
+        backward = staticmethod(lambda ctx, dy: None)
+
+    model = fused_copy(network())
+    Blocked.apply(model(randn(4, 5))).sum().backward()
+    assert model[0].weight.grad is None and strict == ["forward"]

@@ -7,7 +7,7 @@ from torch import nn
 
 import fusedmlp
 from fusedmlp.kernels import compat
-from tests.support import DEEP, KERNEL_PATH, assert_same, needs_gpu, network, randn
+from tests.support import DEEP, KERNEL_PATH, assert_same, needs_gpu, network, randn, results
 
 
 @pytest.mark.parametrize("rows", [None, 4])
@@ -41,12 +41,19 @@ def test_it_is_always_in_eval_mode(strict):
     assert strict == ["forward"] * 2
 
 
-def test_asking_it_for_a_gradient_is_an_error(strict):
-    frozen, x = fusedmlp.freeze(network()), randn(4, 5, requires_grad=True)
-    y = frozen(x)
+def test_an_input_that_asks_gets_its_gradient(strict):
+    model, x = network(), randn(4, 5)
+    assert_same(results(fusedmlp.freeze(model, rows=4), x), results(model, x)[:2])
+    assert strict == ["forward", "backward"]
+
+
+def test_a_copy_leaves_the_original_frozen(strict, monkeypatch):
+    model, x = network(), randn(4, 5)
+    frozen = fusedmlp.freeze(model)
+    copy.deepcopy(frozen), pickle.dumps(frozen)
+    monkeypatch.setattr(compat, "weights_and_biases", None)
+    assert_same(frozen(input=x), model(x))
     assert strict == ["forward"]
-    with pytest.raises(RuntimeError, match="inference only"):
-        (y.sum() + x.sum()).backward()
 
 
 def test_moving_loading_and_copying_pack_again(kernels):

@@ -357,3 +357,29 @@ def test_a_model_with_no_chain_gets_a_pointer():
         fusedmlp.fuse(nn.ModuleList([linear(), linear()]))
     with pytest.raises(TypeError, match=r"nn\.Module"):
         fusedmlp.fuse([linear()])
+
+
+@torch.no_grad()
+def test_a_patched_class_is_honoured(kernels, monkeypatch):
+    model, x = network(), randn(4, 5)
+    fused = fused_copy(model)
+    fused(x)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * x @ self.weight.t())
+    assert_same([fused(x), fused(x)], [model(x)] * 2)
+    assert kernels == ["forward"]
+
+
+def test_quantisations_own_sequentials_keep_their_class():
+    pair = torch.ao.nn.intrinsic.LinearReLU(linear(), nn.ReLU())
+    assert type(fusedmlp.fuse(nn.Sequential(pair, linear()))[0]) is torch.ao.nn.intrinsic.LinearReLU
+
+
+@pytest.mark.parametrize("name", ["tied, one activation", "some biases", "nested"])
+@torch.no_grad()
+def test_a_chain_is_planned_once(name, strict, monkeypatch):
+    model, x = nn.Sequential(*MODELS[name][0]()), randn(4, 16)
+    fused = fused_copy(model)
+    fused(x)
+    monkeypatch.setattr("fusedmlp.nn.dispatch.make_plan", None)
+    assert_same(fused(x), model(x))
+    assert strict == ["forward"] * 2

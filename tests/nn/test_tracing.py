@@ -12,6 +12,7 @@ from fusedmlp.nn import ops
 from tests.support import (
     DEEP,
     DEVICE,
+    KERNEL_PATH,
     SMALL,
     assert_equal,
     assert_same,
@@ -209,3 +210,36 @@ def test_compile_with_cuda_graphs(strict):
         x = randn(300, 5)
         assert_same(results(fused, x), results(model, x))
     assert strict[:2] == ["forward", "backward"]
+
+
+def test_a_graph_that_is_differentiated_for_more_than_it_was_traced_for(strict):
+    model, x = network(), randn(4, 5)
+    description = ops.encode(uniform_chain(SMALL, torch.float32))  # as if for inference
+    y, _ = ops.forward(x.requires_grad_(), list(model.parameters()), description)
+    assert_same(torch.autograd.grad(y.sum(), [x, *model.parameters()]), results(model, x)[1:])
+    assert strict == ["forward"]
+
+
+def test_fx_keeps_a_chain_whose_input_is_a_buffer(strict):
+    class Biased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mlp, self.table = network(), nn.Buffer(randn(4, 5))
+
+        def forward(self, x):
+            return x + self.mlp(self.table)
+
+    assert len(list(torch.fx.symbolic_trace(fusedmlp.fuse(Biased())).parameters())) == 6
+
+
+def test_compiled_autograd_over_an_eager_forward_pass(strict):
+    model, x = network(), randn(4, 5, requires_grad=True)
+    loss = fused_copy(model)(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_same(x.grad, results(model, x)[1])
+    assert strict == ["forward", "backward"]
+
+
+def test_explain_sees_through_compile(strict):
+    assert fusedmlp.explain(compiled(fused_copy(network())), randn(4, 5)).path == KERNEL_PATH
