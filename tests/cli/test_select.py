@@ -20,6 +20,7 @@ from fusedmlp.selection.loading import load_data
 from fusedmlp.shapes.shape import Shape
 
 QUICK = ("--params", 420, "--depths", "1,2", "--steps", 50, "--seeds", 2)
+SINGLE = ("--params", 70, "--steps", 20, "--seeds", 1)
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def test_the_default_target_with_table_pick_and_plot(cli, tmp_path):
 
 def test_digits_ship_with_95_percent_test_accuracy(cli, tmp_path):
     load_digits(as_frame=True).frame.to_csv("digits.csv", index=False)
-    brief = ("--depths", "1,2", "--steps", 300)  # docs/selection.md has the whole run
+    brief = ("--depths", 1, "--steps", 300, "--seeds", 1)  # docs/selection.md has the whole run
     options = ("--target", "target", "--params", "10k", *brief, "--out", ".", "--json")
     report = json.loads(cli("select", "digits.csv", *options).out)
     assert report == json.loads((tmp_path / "report.json").read_text())
@@ -62,7 +63,7 @@ def test_names_and_labels_stay_text_in_tables_and_plots(cli, tmp_path):
     name = r"[/bold] $\nope{$ 速度"
     x = np.linspace(0, 1, 60)
     pd.DataFrame({"x": x, name: np.where(x > 0.5, "[red]", "NA")}).to_csv("$a_$.csv", index=False)
-    result = cli("select", "$a_$.csv", "--target", name, *QUICK, "--out", "result")
+    result = cli("select", "$a_$.csv", "--target", name, *SINGLE, "--out", "result")
     assert result.status == 0 and repr(name) in result.out
     assert json.loads((tmp_path / "result/report.json").read_text())["classes"] == ["NA", "[red]"]
 
@@ -139,7 +140,9 @@ def test_a_killed_run_resumes(cli, tmp_path):
     script = (
         "import os, signal, sys\n"
         "from fusedmlp.cli.app import main\n"
+        "from fusedmlp.selection import costs\n"
         "from fusedmlp.selection.training import Trainer\n"
+        "costs.DEFAULT_SECONDS = 0.01\n"
         "train, calls = Trainer.train, []\n"
         "def fatal(*arguments):\n"
         "    calls.append(1)\n"
@@ -149,10 +152,10 @@ def test_a_killed_run_resumes(cli, tmp_path):
         "Trainer.train = fatal\n"
         "main(sys.argv[1:])\n"
     )
-    arguments = ["select", *map(str, QUICK), "--out", str(tmp_path / "result")]
+    arguments = ["select", *map(str, SINGLE), "--out", str(tmp_path / "result")]
     root = costs.__file__.rpartition("fusedmlp")[0]
     killed = subprocess.run([sys.executable, "-c", script, *arguments], cwd=root, timeout=300)
-    assert killed.returncode != 0
+    assert killed.returncode not in (0, 1)  # neither finished nor raised
     assert "its mup changed" in cli(*arguments, "--mup").err
     result = cli(*arguments)
     assert result.status == 0 and "Resumed with 2 saved trials" in result.out

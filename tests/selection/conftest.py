@@ -34,3 +34,9 @@ def xy():
 def quick():
     """Two candidates, 2-18-18-1 and 2-16-16-1, trained briefly."""
     return {"params": 420, "depths": [2], "steps": 60, "seeds": 2, "device": "cpu"}
+
+
+@pytest.fixture
+def single():
+    """One candidate, two layers of 18, for tests of what happens around the search."""
+    return {"params": 455, "depths": [2], "min_width": 18, "steps": 50, "seeds": 1, "device": "cpu"}

@@ -60,6 +60,9 @@ def test_ray_gives_the_same_scores_locally_and_by_address(xy, quick, tmp_path, m
             return
         seen["listening"] = listening_addresses()
         address = ray.get_runtime_context().gcs_address
+        # Each worker of the guest would load torch again, and one shows that it can join.
+        if spare := ray.cluster_resources()["CPU"] - 1:
+            ray.util.placement_group([{"CPU": spare}])
         command = [sys.executable, "-m", "fusedmlp", "select", tmp_path / "data.npz", *options]
         seen["guest"] = subprocess.run(
             [*command, "--ray", address], capture_output=True, text=True, timeout=300

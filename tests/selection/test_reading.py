@@ -316,6 +316,6 @@ def test_long_whole_numbers_stay_distinct_labels(load):
 
 def test_masked_values_are_missing_and_sparse_tensors_are_read():
     x, y = VALUES[:, :2], VALUES[:, 2]
-    with pytest.raises(InputError, match="row 4 .* missing value"):
+    with pytest.raises(InputError, match=r"row 4 .* missing value"):
         load_data((np.ma.masked_equal(x, x[3, 1]), y))
     assert np.array_equal(load_data((torch.tensor(x).to_sparse(), y)).x, x)

@@ -51,36 +51,36 @@ def test_a_resumed_run_repeats_nothing_and_ends_the_same(
     assert not (tmp_path / "trials").exists() and not list(verdicts.folder().glob("select/*"))
 
 
-def test_changed_data_or_settings_are_refused_and_nothing_is_lost(xy, quick, tmp_path):
-    interrupt(xy, **quick, out=tmp_path)
+def test_changed_data_or_settings_are_refused_and_nothing_is_lost(xy, single, tmp_path):
+    interrupt(xy, **single, out=tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.glob("trials/*.*")}
     y = xy[1].copy()
     y[7] += 1e-9
     with pytest.raises(InputError, match="its data changed"):
-        fusedmlp.select((xy[0], y), **quick, out=tmp_path)
+        fusedmlp.select((xy[0], y), **single, out=tmp_path)
     with pytest.raises(InputError, match="its steps changed"):
-        fusedmlp.select(xy, **{**quick, "steps": 61}, out=tmp_path)
+        fusedmlp.select(xy, **{**single, "steps": 61}, out=tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.glob("trials/*.*")} == before
-    afresh = fusedmlp.select((xy[0], y), **quick, out=tmp_path, overwrite=True)
+    afresh = fusedmlp.select((xy[0], y), **single, out=tmp_path, overwrite=True)
     assert not any("Resumed" in note for note in afresh.report["notes"])
 
 
-def test_a_damaged_trial_runs_again(xy, quick, tmp_path):
-    interrupt(xy, **quick, out=tmp_path)
+def test_a_damaged_trial_runs_again(xy, single, tmp_path):
+    interrupt(xy, **single, out=tmp_path)
     victim = next(tmp_path.glob("trials/trial-*"))
     victim.write_bytes(victim.read_bytes()[:-9])
-    notes = fusedmlp.select(xy, **quick, out=tmp_path).report["notes"]
+    notes = fusedmlp.select(xy, **single, out=tmp_path).report["notes"]
     assert "Resumed with 2 saved trials." in notes
 
 
-def test_after_nothing_fits_looser_limits_can_use_the_same_folder(xy, quick, tmp_path, trained):
+def test_after_nothing_fits_looser_limits_can_use_the_same_folder(xy, single, tmp_path, trained):
     with pytest.raises(InputError, match="median latency"):
-        fusedmlp.select(xy, **quick, max_latency="1us", out=tmp_path)
+        fusedmlp.select(xy, **single, max_latency="1us", out=tmp_path)
     assert not trained
     with pytest.raises(InputError, match="whose RMSE"):
-        fusedmlp.select(xy, **quick, max_error=1e-9, out=tmp_path)
+        fusedmlp.select(xy, **single, max_error=1e-9, out=tmp_path)
     spent = len(trained)
-    assert fusedmlp.select(xy, **quick, max_error=0.5, out=tmp_path).choice.error < 0.5
+    assert fusedmlp.select(xy, **single, max_error=0.5, out=tmp_path).choice.error < 0.5
     assert len(trained) == spent
 
 
@@ -108,10 +108,10 @@ def test_two_runs_cannot_share_a_folder(xy, quick, tmp_path):
         fusedmlp.select(xy, **quick, out=tmp_path, overwrite=True)
 
 
-def test_an_unusable_cache_does_not_stop_a_run(xy, quick, tmp_path, monkeypatch):
+def test_an_unusable_cache_does_not_stop_a_run(xy, single, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "file"))
-    assert fusedmlp.select(xy, **quick).report["complete"]
+    assert fusedmlp.select(xy, **single).report["complete"]
 
 
 @pytest.fixture

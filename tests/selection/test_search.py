@@ -1,5 +1,6 @@
 """The search, on a made-up trainer and a made-up clock."""
 
+import functools
 import json
 import math
 from collections import Counter
@@ -12,6 +13,11 @@ from fusedmlp.errors import InputError
 from fusedmlp.selection import deadline
 from fusedmlp.selection.optimizer import usual_learning_rate
 from fusedmlp.selection.training import Outcome, Trainer
+
+
+@functools.cache
+def any_weights(shape):
+    return fusedmlp.FusedMLP(shape.sizes).state_dict()
 
 
 class Scripted:
@@ -29,7 +35,7 @@ class Scripted:
         error = self.error(trial)
         if not math.isfinite(error):
             return Outcome(math.inf, math.inf, 1, failure="diverged")
-        return Outcome(error, error, 1, fusedmlp.FusedMLP(trial.shape.sizes).state_dict())
+        return Outcome(error, error, 1, any_weights(trial.shape))
 
     def of(self, one):
         return [trial for trial in self.trials if trial.shape == one.shape]

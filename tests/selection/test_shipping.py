@@ -42,10 +42,10 @@ def check_reported_rmse(selection, folder, data):
     assert (rmse < 0.2 * data.y.std(axis=0)).all()
 
 
-def test_the_file_takes_raw_inputs_and_scores_as_reported(xy, quick, tmp_path):
+def test_the_file_takes_raw_inputs_and_scores_as_reported(xy, single, tmp_path):
     x = np.c_[xy[0] * [30, 0.01] + [100, 0], np.full(300, 1e9)]
     y = np.c_[xy[1] * 500 + 20, xy[0][:, 0]]
-    selection = fusedmlp.select((x, y), **{**quick, "params": 450}, out=tmp_path)
+    selection = fusedmlp.select((x, y), **single, out=tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "report.json"]
     check_reported_rmse(selection, tmp_path, load_data((x, y)))
     own = selection.model(torch.tensor(x).float()).detach()
@@ -65,11 +65,11 @@ def test_the_file_takes_raw_inputs_and_scores_as_reported(xy, quick, tmp_path):
     ],
 )
 def test_a_column_that_folding_would_ruin_is_named(
-    xy, quick, tmp_path, dtype, column, offset, scale
+    xy, single, tmp_path, dtype, column, offset, scale
 ):
     frame = pd.DataFrame({"speed": xy[0][:, 0], "time": xy[0][:, 1], "y": xy[1]})
     frame[column] = offset + scale * frame[column]
-    selection = fusedmlp.select(frame, **quick, dtype=dtype, out=tmp_path)
+    selection = fusedmlp.select(frame, **single, dtype=dtype, out=tmp_path)
     assert selection.report["model"]["columns_harmed_by_folding"] == [column]
     assert any(f"{column!r} would" in note for note in selection.report["notes"])
     data = load_data(frame)
@@ -78,10 +78,10 @@ def test_a_column_that_folding_would_ruin_is_named(
     assert np.allclose(own, predict(tmp_path, data.x), rtol=0, atol=0.05)
 
 
-def test_class_i_is_entry_i_and_names_of_classes_change_nothing(xy, quick, tmp_path):
+def test_class_i_is_entry_i_and_names_of_classes_change_nothing(xy, single, tmp_path):
     x, codes = xy[0], np.digitize(xy[0][:, 0], [-0.3, 0.3])
     words = np.array(["low", "middle", "high"])[codes]
-    numbered, named = fusedmlp.select((x, codes), **quick), fusedmlp.select((x, words), **quick)
+    numbered, named = fusedmlp.select((x, codes), **single), fusedmlp.select((x, words), **single)
     assert [one.errors for one in named.candidates] == [one.errors for one in numbered.candidates]
     assert numbered.report["classes"] == [0, 1, 2]
     assert named.report["classes"] == ["high", "low", "middle"]
@@ -92,21 +92,21 @@ def test_class_i_is_entry_i_and_names_of_classes_change_nothing(xy, quick, tmp_p
     assert right.mean() > 0.95
 
 
-def test_several_class_targets_share_one_model(xy, quick, tmp_path):
+def test_several_class_targets_share_one_model(xy, single, tmp_path):
     x = xy[0]
     y = np.c_[np.where(x[:, 0] > 0, "right", "left"), np.where(x[:, 1] > 0, "up", "down")]
-    report = fusedmlp.select((x, y), **{**quick, "params": 500}, out=tmp_path).report
+    report = fusedmlp.select((x, y), **{**single, "params": 500}, out=tmp_path).report
     for target, (start, stop) in enumerate(report["data"]["target_outputs"]):
         best = predict(tmp_path, x)[:, start:stop].argmax(axis=1)
         assert (np.array(report["classes"][start:stop])[best] == y[:, target]).mean() > 0.95
 
 
-def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, quick, tmp_path):
-    fusedmlp.select((xy[0] + 1e9, xy[1]), **quick, out=tmp_path)
+def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, single, tmp_path):
+    fusedmlp.select((xy[0] + 1e9, xy[1]), **single, out=tmp_path)
     (tmp_path / "mine.txt").write_text("keep")
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert tmp_path / "scaling.json" in before
-    other = fusedmlp.select(xy, **quick)
+    other = fusedmlp.select(xy, **single)
     for attempt in (lambda: other.save(tmp_path), lambda: fusedmlp.select(xy, out=tmp_path)):
         with pytest.raises(InputError, match="--overwrite"):
             attempt()
@@ -115,11 +115,11 @@ def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, quick, tmp
     assert {p.name for p in tmp_path.iterdir()} == {"mine.txt", "model.safetensors", "report.json"}
 
 
-def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, quick):
+def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, single):
     assert np.abs(predict(SAMPLE, xy[0] + [1e9, 0])[:, 0] - xy[1]).mean() < 0.1
     stored, current = (
         json.loads((SAMPLE / "report.json").read_text()),
-        fusedmlp.select(xy, **quick).report,
+        fusedmlp.select(xy, **single).report,
     )
     assert stored.keys() <= current.keys()
     for part in ("settings", "data", "choice", "model", "probe"):

@@ -117,16 +117,16 @@ def test_coordinate_check():
     assert coordinate_slopes(mup=False)[1:].min() > 0.5
 
 
-def test_mup_reaches_the_trials(xy, quick):
-    plain, scaled = (fusedmlp.select(xy, **quick, mup=mup).choice.error for mup in (False, True))
+def test_mup_reaches_the_trials(xy, single):
+    plain, scaled = (fusedmlp.select(xy, **single, mup=mup).choice.error for mup in (False, True))
     assert plain != scaled < 0.2
 
 
 @pytest.mark.parametrize(
     "function", [lambda x: np.stack([x[:, 0], x[:, 1] * 100], 1), lambda x: torch.abs(x)]
 )
-def test_a_function_for_numpy_or_for_torch(quick, function):
-    selection = fusedmlp.select(function=function, inputs=2, domain=(1, 3), **quick)
+def test_a_function_for_numpy_or_for_torch(single, function):
+    selection = fusedmlp.select(function=function, inputs=2, domain=(1, 3), **single)
     x = torch.rand(50, 2) * 2 + 1
     expected = torch.as_tensor(function(x))
     assert ((selection.model(x) - expected).abs().mean(0) < 0.1 * expected.std(0)).all()
