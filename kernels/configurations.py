@@ -83,7 +83,7 @@ def _half_forward(chain: Chain, device: Device) -> list[Tiling]:
         # A whole layer's weights, loaded ahead, would not fit in shared memory.
         return [Tiling(128, 128, 8, 1), Tiling(128, 64, 8, 1)]
     if width > 64:
-        tilings = [Tiling(128, 128, 8), *[Tiling(64, 128, 4)] * hopper]
+        tilings = [Tiling(128, 128, 8), *[Tiling(256, 128, 8)] * hopper]
     else:
         tilings = [Tiling(128, 64, 4), Tiling(64, 64, 4), Tiling(256, 64, 8)]
     # With mma.sync an activation stays in registers only if two layers share a turn of the loop.

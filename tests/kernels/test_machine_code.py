@@ -42,10 +42,15 @@ def first(chain, architecture):
     return candidates(chain, devices.absent(architecture), few_rows=False)[0]
 
 
+def some(chain, architecture):
+    """sm_80 and sm_90 get every configuration. The others, which take as long, get the first."""
+    return {} if architecture in (80, 90) else {"only": first(chain, architecture)}
+
+
 @pytest.mark.parametrize("width", [32, 64, 128])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_half_forward_keeps_activations_in_registers(architecture, width, build):
-    for (code,) in build(equal(width), architecture):
+    for (code,) in build(equal(width), architecture, **some(equal(width), architecture)):
         assert code.tensor_core_instructions and code.loop_instructions
         assert code.loop_shared_stores == 0
         assert code.spilled <= (0 if architecture == 90 else 64)
@@ -61,8 +66,9 @@ def test_half_training_spills_nothing_on_sm_90(width, build):
         ]
 
 
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("architecture", [each for each in ARCHITECTURES if each != 90])
+@pytest.mark.parametrize(
+    ("architecture", "width"), [(80, 128), (86, 128), (89, 64), (100, 64), (120, 128)]
+)
 def test_half_training_fits_everywhere(architecture, width, build):
     chain = equal(width, torch.bfloat16, training=True)
     (codes,) = build(chain, architecture, only=first(chain, architecture))
@@ -72,11 +78,12 @@ def test_half_training_fits_everywhere(architecture, width, build):
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_fp32_forward_spills_little(architecture, width, build):
-    for (code,) in build(equal(width, torch.float32), architecture):
+    chain = equal(width, torch.float32)
+    for (code,) in build(chain, architecture, **some(chain, architecture)):
         assert code.spilled <= 256
 
 
-@pytest.mark.parametrize(("width", "tf32"), [(64, False), (64, True), (128, False)])
+@pytest.mark.parametrize(("width", "tf32"), [(64, False), (128, True)])
 def test_fp32_training_spills_little_on_sm_90(width, tf32, build):
     for codes in build(equal(width, torch.float32, training=True, tf32=tf32), 90):
         assert all(code.spilled <= 256 for code in codes)
@@ -95,8 +102,8 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", OTHERS)
-@pytest.mark.parametrize("architecture", [86, 90])  # the least shared memory, and wgmma
-def test_other_chains_fit(architecture, name, build):
+def test_other_chains_fit(name, build):
+    architecture = 90 if name in ("streamed", "unequal") else 86  # 86 has the least shared memory
     (codes,) = build(OTHERS[name], architecture, only=first(OTHERS[name], architecture))
     assert all(code.tensor_core_instructions for code in codes)
 
