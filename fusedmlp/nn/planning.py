@@ -24,7 +24,7 @@ from fusedmlp.kernels.chain import (
 Facts = tuple[tuple[int, ...], torch.dtype, torch.device, bool]
 
 # In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
-_MOST_UNROLLED = 16
+_MOST_UNROLLED = 12
 
 
 @dataclass(frozen=True)
@@ -129,11 +129,12 @@ def _kernel_piece(chain: Chain, start: int, stop: int, autocast: bool) -> Piece:
 
 def _quick_to_compile(chain: Chain, start: int, stop: int) -> list[tuple[int, int]]:
     """Layers that do not repeat are unrolled, so a long run of them is halved."""
-    unrolled = sum(
+    costs = [
         min(len(list(run)), 2) * (2 if max(layer.inputs, layer.outputs) > 128 else 1)
         for layer, run in itertools.groupby(chain.layers[start:stop])
-    )
-    if stop - start < 4 or unrolled * (2 if chain.training else 1) <= _MOST_UNROLLED:
+    ]
+    equal_widths = len(costs) <= 3  # the first layer, a loop and the last
+    if equal_widths or sum(costs) * (2 if chain.training else 1) <= _MOST_UNROLLED:
         return [(start, stop)]
     middle = math.ceil((start + stop) / 2)
     return _quick_to_compile(chain, start, middle) + _quick_to_compile(chain, middle, stop)

@@ -9,6 +9,7 @@ from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_chain
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import candidates, last_resort
+from fusedmlp.nn.activations import MODULES
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -123,3 +124,17 @@ def test_the_last_resort_has_no_wgmma(dtype, build):
 def test_256_fits_in_sm_100s_tensor_memory(build):
     ((code,),) = build(equal(256), 100)
     assert code.tensor_memory and code.tensor_core_instructions
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_activation_compiles_and_keeps_nan(dtype, build):
+    """The compiler turns some selections into a maximum, which `build` would object to."""
+    names = [*MODULES, "gelu_tanh"]
+    chain = uniform_chain((16,) * (len(names) + 1), dtype, training=True)
+    layers = [
+        replace(layer, activation=Activation(name, 0.5, 20.0))
+        for layer, name in zip(chain.layers, names, strict=True)
+    ]
+    chain = replace(chain, layers=tuple(layers))
+    (codes,) = build(chain, 90, only=first(chain, 90))
+    assert len(codes) == 3
