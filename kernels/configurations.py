@@ -95,14 +95,16 @@ def _half_forward(chain: Chain, device: Device) -> list[Tiling]:
 
 
 def _half_backward(chain: Chain, device: Device) -> list[Tiling]:
-    stages = 2 if device.shared_memory > 2**17 else 1
+    # For sm_100, Triton 3.6 fails to compile a segment of two layers that loads ahead.
+    narrow_stages = 1 if device.architecture == 100 else 2
+    stages = narrow_stages if device.shared_memory > 2**17 else 1
     if chain.streamed:
         return [Tiling(64, 64, 4 if _width(chain) <= 64 else 8, stages, programs=2)]
     steps = [step for segment in training_layout(chain).segments for step in segment.steps]
     if max(max(step.inputs, step.outputs) for step in steps) > 64:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
-    four_warps = Tiling(64, 64, 4, programs=2)
+    four_warps = Tiling(64, 64, 4, narrow_stages, programs=2)
     return [
         four_warps,
         four_warps,

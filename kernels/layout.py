@@ -162,7 +162,7 @@ def forward_stages(
         )
     keys = [replace(step, place=0, saved=min(step.saved, 0)) for step in steps]
     stages = []
-    for start, period, turns in _loops(keys, range(layers_per_turn, 7, layers_per_turn)):
+    for start, period, turns in _loops(keys, range(layers_per_turn, 5, layers_per_turn)):
         body = tuple(steps[start : start + period])
         stored = sum(step.pitch for step in body if step.saved != ABSENT)
         stages.append(Stage(body, turns, sum(1 + step.bias for step in body), stored))
@@ -206,17 +206,17 @@ def _cut_segments(chain: Chain) -> list[tuple[range, bool]]:
     """Runs of layers whose weight gradients fit in registers together, and whether they do.
 
     From the machine code on sm_90: two layers of 64 or one of 128 fit in half precision, three
-    of 64 spill, and fp32 has room for one of 64.
+    spill even at 32 (with Triton 3.6), and fp32 has room for one of 64.
     """
     half = chain.dtype.itemsize == 2
-    widest, together, most = (128, 2 * 64 * 64, 3) if half else (64, 64 * 64, 2)
+    widest, together = (128, 2 * 64 * 64) if half else (64, 64 * 64)
     lowest = 0 if chain.input_gradient else [x.learns for x in chain.layers].index(True)
     cuts: list[tuple[range, bool]] = []
     held = 0
     for index, layer in list(enumerate(chain.layers))[lowest:]:
         fits = max(layer.inputs, layer.outputs) <= widest
         area = padded(layer.inputs) * padded(layer.outputs)
-        if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < most:
+        if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < 2:
             cuts[-1], held = (range(cuts[-1][0].start, index + 1), True), held + area
         else:
             cuts.append((range(index, index + 1), fits))
