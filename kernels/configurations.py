@@ -105,13 +105,10 @@ def _half_backward(chain: Chain, device: Device) -> list[Tiling]:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
     four_warps = Tiling(64, 64, 4, narrow_stages, programs=2)
-    if max(chain.sizes) <= 32 and narrow_stages > 1:
-        return [replace(four_warps, stages=3)]  # with two, Triton 3.6 spills on sm_90
-    return [
-        four_warps,
-        four_warps,
-        Tiling(128, 64, 8, stages) if max(chain.sizes) > 32 else four_warps,
-    ]
+    if max(chain.sizes) > 32:
+        return [four_warps, four_warps, Tiling(128, 64, 8, stages)]
+    # With two stages, Triton 3.6 spills on sm_90.
+    return [replace(four_warps, stages=3) if narrow_stages > 1 else four_warps]
 
 
 def _tf32_forward(chain: Chain) -> list[Tiling]:

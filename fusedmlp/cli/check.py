@@ -94,8 +94,10 @@ def _target(place: Any) -> "Device":
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:
+    from fusedmlp.latency.environment import dtype_name
+
     chain = outcome.case.chain
-    dtype = str(chain.dtype).removeprefix("torch.")
+    dtype = dtype_name(chain.dtype)
     autocast = chain.parameter_dtype != chain.dtype
     return {
         "sizes": list(chain.sizes),
