@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint bench gpu-report
+.PHONY: run test test-all lint bench gpu-report
 
 run: $(VENV)/.run
 	$(BIN)/fusedmlp bench
 
 test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m "not exhaustive"
+
+test-all: $(VENV)/.dev
 	$(BIN)/pytest -n 2
 
 lint: $(VENV)/.dev
