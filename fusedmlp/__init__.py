@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import fusedmlp.functional as functional
+    from fusedmlp.counting.modules import count
     from fusedmlp.nn.backend import backend
-    from fusedmlp.nn.counting import count
     from fusedmlp.nn.explanation import explain
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
@@ -33,7 +33,7 @@ _HOMES = {
     "FusedMLP": "nn.module",
     "Shape": "shapes.shape",
     "backend": "nn.backend",
-    "count": "nn.counting",
+    "count": "counting.modules",
     "explain": "nn.explanation",
     "freeze": "nn.freezing",
     "fuse": "nn.fusing",

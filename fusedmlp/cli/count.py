@@ -65,7 +65,7 @@ def _report_shape(shape: Shape, as_json: bool) -> None:
 
 
 def _report_checkpoint(name: str, as_json: bool) -> None:
-    from fusedmlp.nn.checkpoints import count_checkpoint  # a shape need not wait for it
+    from fusedmlp.counting.checkpoints import count_checkpoint  # a shape need not wait for it
 
     checkpoint = count_checkpoint(name)
     tally, chain = checkpoint.count, dense_chain(checkpoint.count)

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 import torch
 from torch import nn
 
+from fusedmlp.counting.layers import Entry, layer_name, tally_entries
 from fusedmlp.errors import InputError
-from fusedmlp.nn.layer_parts import Entry, layer_name, tally_entries
 from fusedmlp.shapes.tally import Count, Kind
 
 _CLASSES: dict[Kind, tuple[type[nn.Module], ...]] = {
