@@ -1,23 +1,32 @@
-"""Writing files so that a reader sees the old content or the new, never a part."""
+"""Paths as users type them, and writing so that a reader sees the old content or the new."""
 
 import os
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from fusedmlp.errors import InputError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` and `~name` expanded. As in a shell, a name that is no user's stays as it is."""
+    return Path(os.path.expanduser(path))
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    scratch = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.tmp")
     try:
         with scratch.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:  # which names the scratch file, or for a full disk none
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):
+            scratch.unlink()
 
 
 def prepare_folder(folder: Path) -> None:

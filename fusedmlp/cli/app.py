@@ -1,15 +1,19 @@
 """The `fusedmlp` command: finds the subcommand and turns bad input into one line."""
 
+import functools
 import importlib
 import io
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 import fusedmlp
+from fusedmlp.cli.output import visible
 from fusedmlp.errors import InputError
+from fusedmlp.files import user_path
 
 # The command NAME is the function NAME in fusedmlp/cli/NAME.py.
 COMMANDS = ("bench", "check", "count", "cut", "shapes", "transformer", "probe", "select")
@@ -29,6 +33,16 @@ def _root(
     """Benchmark, count and choose the shapes of small MLPs."""
 
 
+def _expanding_paths(command: Callable[..., Any]) -> Callable[..., Any]:
+    """A shell leaves the ~ of --out=~/result alone."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> Any:
+        return command(**{k: user_path(v) if isinstance(v, Path) else v for k, v in given.items()})
+
+    return run
+
+
 def _build(names: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
@@ -39,12 +53,12 @@ def _build(names: Sequence[str]) -> typer.Typer:
     for name in names:
         module = importlib.import_module(f"fusedmlp.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
-        app.command(name, context_settings=settings)(getattr(module, name))
+        app.command(name, context_settings=settings)(_expanding_paths(getattr(module, name)))
     return app
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", " ".join(message.splitlines()), file=sys.stderr)
+    print("error:", visible(" ".join(message.splitlines())), file=sys.stderr)
     return status
 
 
@@ -59,7 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         return _fail(str(error), 2)
     except OSError as error:
-        return _fail(str(error), 1)
+        named = error.filename is not None and error.strerror
+        return _fail(f"{error.filename}: {error.strerror}" if named else str(error), 1)
     except (typer.Abort, KeyboardInterrupt):
         return _fail("interrupted", 130)
     except Exception as error:

@@ -1,19 +1,34 @@
 """What all commands share in how they print."""
 
 import json
+import re
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print one JSON object and nothing else on standard output.")
 ]
 
+# Control characters, line separators, and the marks that reverse the direction of text.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def visible(line: str) -> str:
+    """One line that cannot move the cursor or change colours: an escape becomes `\\x1b`."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
+
+
+class _Console(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str("\n".join(map(visible, text.split("\n"))), **options)
+
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that prints names and labels as they are, never as markup."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    """A console that prints a string as text, never as markup or terminal codes."""
+    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """`fusedmlp select`: from data and a latency budget to a model to ship."""
 
 import math
-import os
 from pathlib import Path
 from time import monotonic
 from typing import Annotated, Any
@@ -108,8 +107,6 @@ def select(
 ) -> None:
     """Measure which width and depth serve your data best within a latency budget."""
     given = {name: value for name, value in locals().items() if name not in ("json", "study")}
-    if out is not None:  # a shell leaves the ~ of --out=~/result alone
-        given["out"] = Path(os.path.expanduser(out))
     seconds = settings.optional(parse_seconds, time_budget, "--time-budget")
     # From here, since loading torch takes seconds; the plot and Python's exit take some more.
     ends = monotonic() + (math.inf if seconds is None else seconds - min(0.15 * seconds, 3))
