@@ -8,7 +8,7 @@ import argparse
 import torch
 
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import uniform_chain
+from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import candidates
 from fusedmlp.shapes import parse_shape
@@ -29,9 +29,9 @@ def main() -> None:
         for text, dtype in cases:
             shape = parse_shape(text)
             for training in (False, True):
-                chain = uniform_chain(shape.sizes, dtype, training=training)
-                first = candidates(chain, device, few_rows=False)[0]
-                codes = pool.submit(machine_code_of, chain, first, device.architecture).result()
+                call = uniform_call(shape.sizes, dtype, training=training)
+                first = candidates(call, device, few_rows=False)[0]
+                codes = pool.submit(machine_code_of, call, first, device.architecture).result()
                 slowest = max(slowest, sum(code.seconds for code in codes))
                 code, tiling = codes[training], first.backward or first.forward
                 row = (

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import fusedmlp.functional as functional
     from fusedmlp.counting.modules import count
-    from fusedmlp.nn.backend import backend
+    from fusedmlp.dispatch.backend import backend
     from fusedmlp.nn.explanation import explain
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "FusedMLP": "nn.module",
     "Shape": "shapes.shape",
-    "backend": "nn.backend",
+    "backend": "dispatch.backend",
     "count": "counting.modules",
     "explain": "nn.explanation",
     "freeze": "nn.freezing",

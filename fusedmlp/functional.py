@@ -6,13 +6,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.dispatch.reports import is_traced, note
+from fusedmlp.dispatch.site import Site
 from fusedmlp.errors import InputError
+from fusedmlp.execution import activations
+from fusedmlp.execution.plain import run_plain
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import IDENTITY, Activation
-from fusedmlp.nn import activations, tracing
-from fusedmlp.nn.dispatch import Site
-from fusedmlp.nn.plain import run_plain
-from fusedmlp.nn.reports import is_traced, note
+from fusedmlp.nn import tracing
 
 __all__ = ["mlp"]
 

@@ -1,7 +1,9 @@
-"""What a kernel computes: a chain of Linear layers, each followed by an activation."""
+"""The one description of a chain, and apart from it the facts of one call of that chain."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -9,6 +11,8 @@ WIDEST_HIDDEN = 256  # held on chip
 WIDEST_END = 1024  # inputs and outputs, which are read and written in chunks
 _STREAMED_END_BYTES = 256  # of a row of the input or output, where the hidden layer is streamed
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -26,96 +30,134 @@ RELU = Activation("relu")
 
 @dataclass(frozen=True)
 class Layer:
+    """A Linear, and what follows it up to the next one."""
+
     inputs: int
     outputs: int
-    activation: Activation = IDENTITY
     bias: bool = True
-    weight_gradient: bool = False
-    bias_gradient: bool = False
+    activation: Activation = IDENTITY
 
     @property
-    def learns(self) -> bool:
-        return self.weight_gradient or self.bias_gradient
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of its parameters, by role. No other place says which there are, or in what order."""
+        shapes: dict[str, tuple[int, ...]] = {"weight": (self.outputs, self.inputs)}
+        if self.bias:
+            shapes["bias"] = (self.outputs,)
+        return shapes
 
-    @property
-    def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Of its parameters: the weight, then the bias if it has one."""
-        return ((self.outputs, self.inputs), (self.outputs,))[: 1 + self.bias]
+
+class Slot(NamedTuple):
+    """One entry in the flat list in which a chain's parameters travel."""
+
+    layer: int
+    role: str
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Its parameters travel as one flat list: each layer's weight, then its bias if it has one."""
+    """The mathematics alone: no dtype, no device and no gradients."""
 
     layers: tuple[Layer, ...]
-    dtype: torch.dtype  # of the products' operands and of the output
-    input_dtype: torch.dtype  # these two differ from `dtype` only under autocast
-    parameter_dtype: torch.dtype
-    tf32: bool = False
-    input_gradient: bool = False
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @cached_property
-    def _hash(self) -> int:
-        """Each backward pass looks a chain up. Only numbers go in, so it survives pickling."""
-        return hash((self.sizes, self.wanted, self.input_gradient, self.dtype.itemsize))
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         return (self.layers[0].inputs, *(layer.outputs for layer in self.layers))
 
     @cached_property
+    def parameters(self) -> tuple[Slot, ...]:
+        return tuple(
+            Slot(index, role, shape)
+            for index, layer in enumerate(self.layers)
+            for role, shape in layer.shapes.items()
+        )
+
+    def by_layer(self, values: Iterable[Value]) -> list[dict[str, Value]]:
+        """One value for each slot, as each layer's values by role."""
+        grouped: list[dict[str, Value]] = [{} for _ in self.layers]
+        for slot, value in zip(self.parameters, values, strict=True):
+            grouped[slot.layer][slot.role] = value
+        return grouped
+
+    def span(self, start: int, stop: int) -> slice:
+        """The slots of layers `start` to `stop`."""
+        counts = [len(layer.shapes) for layer in self.layers[:stop]]
+        return slice(sum(counts[:start]), sum(counts))
+
+
+@dataclass(frozen=True)
+class Call:
+    """A chain with everything else that a kernel is compiled for."""
+
+    chain: Chain
+    dtype: torch.dtype  # of the products' operands and of the output
+    input_dtype: torch.dtype  # these two differ from `dtype` only under autocast
+    parameter_dtype: torch.dtype
+    tf32: bool
+    input_gradient: bool
+    wanted: tuple[bool, ...]  # for each slot, whether its gradient is asked for
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Each backward pass looks a call up. Only numbers go in, so it survives pickling."""
+        return hash((self.chain.sizes, self.wanted, self.input_gradient, self.dtype.itemsize))
+
+    @cached_property
     def training(self) -> bool:
-        return self.input_gradient or any(layer.learns for layer in self.layers)
+        return self.input_gradient or any(self.wanted)
+
+    @cached_property
+    def learned(self) -> tuple[tuple[str, ...], ...]:
+        """For each layer, the roles whose gradients are asked for."""
+        grouped = self.chain.by_layer(self.wanted)
+        return tuple(tuple(role for role, asked in own.items() if asked) for own in grouped)
 
     @property
     def streamed(self) -> bool:
         """One hidden layer, too wide for the chip, that is computed in chunks and never stored."""
+        sizes = self.chain.sizes
         return (
-            len(self.layers) == 2
-            and self.layers[0].outputs > WIDEST_HIDDEN
-            and max(self.sizes[0], self.sizes[2]) * self.dtype.itemsize <= _STREAMED_END_BYTES
-            and self.layers[0].outputs <= 2**22  # offsets within parameters are 32-bit
+            len(sizes) == 3
+            and WIDEST_HIDDEN < sizes[1] <= 2**22  # offsets within parameters are 32-bit
+            and max(sizes[0], sizes[2]) * self.dtype.itemsize <= _STREAMED_END_BYTES
         )
 
     @cached_property
-    def wanted(self) -> tuple[bool, ...]:
-        """For each parameter, whether its gradient is asked for."""
-        return tuple(
-            asked
-            for layer in self.layers
-            for asked in (layer.weight_gradient, layer.bias_gradient)[: 1 + layer.bias]
+    def generic(self) -> "Call":
+        """Without the activations' constants. Calls that agree in this share their kernels."""
+        layers = tuple(
+            replace(layer, activation=Activation(layer.activation.name))
+            for layer in self.chain.layers
         )
+        return replace(self, chain=Chain(layers))
 
-    def place(self, layer: int) -> int:
-        """Where a layer's weight stands in the list of parameters."""
-        return layer + sum(earlier.bias for earlier in self.layers[:layer])
-
-    def part(self, start: int, stop: int) -> "Chain":
-        """Layers `start` to `stop`, as a chain that takes the output of those before."""
+    def part(self, start: int, stop: int) -> "Call":
+        """Layers `start` to `stop`, as a call that takes the output of those before."""
+        slots = self.chain.span(start, stop)
         return replace(
             self,
-            layers=self.layers[start:stop],
+            chain=Chain(self.chain.layers[start:stop]),
             input_dtype=self.dtype if start else self.input_dtype,
-            input_gradient=self.input_gradient or any(x.learns for x in self.layers[:start]),
+            input_gradient=self.input_gradient or any(self.wanted[: slots.start]),
+            wanted=self.wanted[slots],
         )
 
 
-def uniform_chain(
+def uniform_call(
     sizes: tuple[int, ...],
     dtype: torch.dtype,
     *,
     activation: Activation = RELU,
     output_activation: Activation = IDENTITY,
+    bias: bool = True,
     training: bool = False,
     tf32: bool = False,
-) -> Chain:
-    """The chain of an ordinary MLP. In training, every gradient is asked for."""
+) -> Call:
+    """A call of an ordinary MLP. In training, every gradient is asked for."""
     activations = [activation] * (len(sizes) - 2) + [output_activation]
-    layers = tuple(
-        Layer(inputs, outputs, after, True, training, training)
-        for inputs, outputs, after in zip(sizes, sizes[1:], activations, strict=False)
-    )
-    return Chain(layers, dtype, dtype, dtype, tf32, training)
+    layers = zip(sizes, sizes[1:], activations, strict=False)
+    chain = Chain(tuple(Layer(inputs, outputs, bias, after) for inputs, outputs, after in layers))
+    return Call(chain, dtype, dtype, dtype, tf32, training, (training,) * len(chain.parameters))

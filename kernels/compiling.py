@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 
 if TYPE_CHECKING:
@@ -40,14 +40,14 @@ def _stop_interpreting() -> None:
 
 
 def machine_code_of(
-    chain: Chain, configuration: Configuration, architecture: int
+    call: Call, configuration: Configuration, architecture: int
 ) -> list["MachineCode"]:
     """Of each launch, the forward kernel's first."""
     from fusedmlp.kernels.machine_code import build
     from fusedmlp.kernels.program import Program
 
     try:
-        program = Program(chain, configuration, devices.absent(architecture))
+        program = Program(call, configuration, devices.absent(architecture))
         return [build(launch, architecture) for launch in program.launches]
     except Exception as error:
         cause: BaseException = error

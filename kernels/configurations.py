@@ -6,7 +6,7 @@ order within each list is a guess, which the race corrects on the user's device.
 
 from dataclasses import dataclass, replace
 
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.layout import padded, training_layout
 
@@ -36,46 +36,46 @@ class Configuration:
         return f"{self.forward}{backward}{', tf32x3' * self.split_fp32}"
 
 
-def candidates(chain: Chain, device: Device, *, few_rows: bool) -> list[Configuration]:
+def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configuration]:
     """The likeliest winner first. `few_rows` changes the order alone."""
-    half = chain.dtype.itemsize == 2
-    forwards = _half_forward(chain, device) if half else _tf32_forward(chain)
-    found = [Configuration(each, split_fp32=not (half or chain.tf32)) for each in forwards]
-    if chain.training:
-        backwards = _half_backward(chain, device) if half else [_fp32_backward(chain)]
+    half = call.dtype.itemsize == 2
+    forwards = _half_forward(call, device) if half else _tf32_forward(call)
+    found = [Configuration(each, split_fp32=not (half or call.tf32)) for each in forwards]
+    if call.training:
+        backwards = _half_backward(call, device) if half else [_fp32_backward(call)]
         found = [
             replace(each, backward=backwards[min(place, len(backwards) - 1)])
             for place, each in enumerate(found)
         ]
-    if few_rows and _width(chain) <= 64:
+    if few_rows and _width(call) <= 64:
         found.sort(key=lambda each: each.forward.rows)
-    return found + [last_resort(chain)] * found[0].split_fp32
+    return found + [last_resort(call)] * found[0].split_fp32
 
 
-def last_resort(chain: Chain) -> Configuration:
+def last_resort(call: Call) -> Configuration:
     """It has no wgmma, which is what the reports of wrong results on Hopper have in common."""
-    width = _width(chain)
-    if chain.dtype.itemsize == 4 and not chain.tf32:
+    width = _width(call)
+    if call.dtype.itemsize == 4 and not call.tf32:
         forward = Tiling(64, 64, 8, terms=16) if width <= 64 else Tiling(32, width, 8, terms=16)
-        forward = Tiling(32, 32, 8, 1) if chain.streamed else forward
-        backward = _fp32_backward(chain)
+        forward = Tiling(32, 32, 8, 1) if call.streamed else forward
+        backward = _fp32_backward(call)
     else:
-        terms = 64 if chain.dtype.itemsize == 2 else 32
+        terms = 64 if call.dtype.itemsize == 2 else 32
         forward = Tiling(32 if width <= 128 else 16, 64, 2, 1, terms)
         backward = Tiling(32 if terms == 64 else 16, 64, 2, 1, terms, programs=4)
-    return Configuration(forward, backward if chain.training else None)
+    return Configuration(forward, backward if call.training else None)
 
 
-def _width(chain: Chain) -> int:
+def _width(call: Call) -> int:
     """Of the widest hidden layer that the forward kernel holds."""
-    if chain.streamed:
-        return padded(max(chain.sizes[0], chain.sizes[2]))
-    return padded(max(chain.sizes[1:-1], default=64))
+    if call.streamed:
+        return padded(max(call.chain.sizes[0], call.chain.sizes[2]))
+    return padded(max(call.chain.sizes[1:-1], default=64))
 
 
-def _half_forward(chain: Chain, device: Device) -> list[Tiling]:
-    width, hopper = _width(chain), device.architecture == 90
-    if chain.streamed:
+def _half_forward(call: Call, device: Device) -> list[Tiling]:
+    width, hopper = _width(call), device.architecture == 90
+    if call.streamed:
         return [Tiling(128, 64, 4 if width <= 64 else 8), Tiling(64, 64, 4)]
     if width > 128 and device.architecture == 100:
         return [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
@@ -88,32 +88,32 @@ def _half_forward(chain: Chain, device: Device) -> list[Tiling]:
         tilings = [Tiling(128, 64, 4), Tiling(64, 64, 4), Tiling(256, 64, 8)]
     # With mma.sync an activation stays in registers only if two layers share a turn of the loop.
     per_turn = 1 if device.architecture in (90, 100) else 2
-    ahead = max(2, per_turn) * width * width * chain.parameter_dtype.itemsize
-    ahead = max(ahead, 2 * min(chain.sizes[0], 64) * (256 + width) * chain.input_dtype.itemsize)
+    ahead = max(2, per_turn) * width * width * call.parameter_dtype.itemsize
+    ahead = max(ahead, 2 * min(call.chain.sizes[0], 64) * (256 + width) * call.input_dtype.itemsize)
     stages = 2 if ahead + 2**14 <= device.shared_memory else 1
     return [replace(each, layers_per_turn=per_turn, stages=stages) for each in tilings]
 
 
-def _half_backward(chain: Chain, device: Device) -> list[Tiling]:
+def _half_backward(call: Call, device: Device) -> list[Tiling]:
     # For sm_100, Triton 3.6 fails to compile a segment of two layers that loads ahead.
     narrow_stages = 1 if device.architecture == 100 else 2
     stages = narrow_stages if device.shared_memory > 2**17 else 1
-    if chain.streamed:
-        return [Tiling(64, 64, 4 if _width(chain) <= 64 else 8, stages, programs=2)]
-    steps = [step for segment in training_layout(chain).segments for step in segment.steps]
+    if call.streamed:
+        return [Tiling(64, 64, 4 if _width(call) <= 64 else 8, stages, programs=2)]
+    steps = [step for segment in training_layout(call).segments for step in segment.steps]
     if max(max(step.inputs, step.outputs) for step in steps) > 64:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
     four_warps = Tiling(64, 64, 4, narrow_stages, programs=2)
-    if max(chain.sizes) > 32:
+    if max(call.chain.sizes) > 32:
         return [four_warps, four_warps, Tiling(128, 64, 8, stages)]
     # With two stages, Triton 3.6 spills on sm_90.
     return [replace(four_warps, stages=3) if narrow_stages > 1 else four_warps]
 
 
-def _tf32_forward(chain: Chain) -> list[Tiling]:
-    width = _width(chain)
-    if chain.streamed:
+def _tf32_forward(call: Call) -> list[Tiling]:
+    width = _width(call)
+    if call.streamed:
         return [Tiling(64, 32, 4, 1)]
     if width > 128:
         return [Tiling(32, 256, 8, terms=32)]
@@ -122,5 +122,5 @@ def _tf32_forward(chain: Chain) -> list[Tiling]:
     return [Tiling(128, 64, 8, terms=64), Tiling(64, 64, 4, terms=64)]
 
 
-def _fp32_backward(chain: Chain) -> Tiling:
-    return Tiling(32, 32 if chain.streamed else 64, 8, 1, terms=32, programs=2)
+def _fp32_backward(call: Call) -> Tiling:
+    return Tiling(32, 32 if call.streamed else 64, 8, 1, terms=32, programs=2)

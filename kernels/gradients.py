@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedmlp.kernels import layout, streamed
 from fusedmlp.kernels.backward import Backward, backward_kernel, output_gradient_kernel
-from fusedmlp.kernels.chain import IDENTITY, Chain
+from fusedmlp.kernels.chain import IDENTITY, Call
 from fusedmlp.kernels.configurations import Tiling
 from fusedmlp.kernels.forward import Output
 from fusedmlp.kernels.launch import INTEGER, Launch, form_of
@@ -31,17 +31,17 @@ class Operands:
 
 
 class Gradients:
-    def __init__(self, chain: Chain, output: Output, tiling: Tiling, split_fp32: bool) -> None:
-        self._chain, self._tiling, self._output = chain, tiling, output
-        self._layout = layout.training_layout(chain)
-        self._form = form_of(chain, tiling, split_fp32)
+    def __init__(self, call: Call, output: Output, tiling: Tiling, split_fp32: bool) -> None:
+        self._call, self._tiling, self._output = call, tiling, output
+        self._layout = layout.training_layout(call)
+        self._form = form_of(call, tiling, split_fp32)
         self.launches: list[Launch] = []
         self.uses_table = any(segment.turns > 1 for segment in self._layout.segments)
         if output.activation != IDENTITY:
             chunk = min(layout.padded(output.size), 64)
-            signature = (chain.dtype,) * 3
+            signature = (call.dtype,) * 3
             self._output_launch = self._add(output_gradient_kernel, signature, output, chunk)
-        if chain.streamed:
+        if call.streamed:
             self._plan_streamed()
         else:
             self._plan_segments()
@@ -53,20 +53,20 @@ class Gradients:
         return launch
 
     def _plan_streamed(self) -> None:
-        chain, dtype = self._chain, self._chain.dtype
+        call, dtype = self._call, self._call.dtype
         self._stage = layout.streamed_stage(self._layout.segments[0], self._tiling.columns)
-        parameters = (chain.parameter_dtype,) * len(chain.wanted)
-        if chain.input_gradient:
+        parameters = (call.parameter_dtype,) * len(call.wanted)
+        if call.input_gradient:
             kernel = streamed.streamed_input_gradient_kernel
             self._to_input = self._add(kernel, (dtype, dtype, dtype, parameters), self._stage)
-        if any(chain.wanted):
+        if any(call.wanted):
             kernel = streamed.streamed_parameter_gradient_kernel
             signature = (dtype, dtype, torch.float32, parameters)
             self._to_parameters = self._add(kernel, signature, self._stage)
 
     def _plan_segments(self) -> None:
-        chain, dtype, columns = self._chain, self._chain.dtype, self._tiling.columns
-        whole = max(layout.padded(size) for size in chain.sizes)
+        call, dtype, columns = self._call, self._call.dtype, self._tiling.columns
+        whole = max(layout.padded(size) for size in call.chain.sizes)
         segments, self._places = layout.with_arguments(
             [
                 layout.with_single_tiles(
@@ -81,7 +81,7 @@ class Gradients:
             plan = Backward(
                 segments, max(1, self._layout.scratch_columns), layout.pitch(self._on_chip)
             )
-            parameters = (chain.parameter_dtype,) * len(self._places)
+            parameters = (call.parameter_dtype,) * len(self._places)
             signature = (*[dtype] * 5, torch.float32, torch.int64, parameters)
             self._walk = self._add(backward_kernel, signature, plan)
         self._large = []
@@ -101,14 +101,14 @@ class Gradients:
                 tiles, 1, 1, at.stream, given.data_ptr(), kept, dy.data_ptr(), at.rows
             )
         flat = dy.new_empty(sum(size for _, size in self._layout.gradients), dtype=torch.float32)
-        if self._chain.streamed:
+        if self._call.streamed:
             self._run_streamed(at, tiles, dy.data_ptr(), dx.data_ptr(), flat)
         else:
             self._run_segments(at, dy.data_ptr(), dx.data_ptr(), flat)
         return flat
 
     def _column(self, buffer: int, column: int, at: Operands) -> int:
-        return buffer + column * at.rows * self._chain.dtype.itemsize
+        return buffer + column * at.rows * self._call.dtype.itemsize
 
     def _partials(self, flat: Tensor, size: int, at: Operands, blocks: int = 1) -> Tensor:
         tiles = -(-at.rows // self._tiling.rows)
@@ -116,17 +116,17 @@ class Gradients:
         return flat.new_empty((max(1, shares), size))
 
     def _run_streamed(self, at: Operands, tiles: int, dy: int, dx: int, flat: Tensor) -> None:
-        if self._chain.input_gradient:
+        if self._call.input_gradient:
             self._to_input(tiles, 1, 1, at.stream, at.x, dy, dx, at.parameters, at.rows)
         if len(flat):
-            chunks = -(-self._chain.sizes[1] // self._tiling.columns)
+            chunks = -(-self._call.chain.sizes[1] // self._tiling.columns)
             partials = self._partials(flat, len(flat), at, chunks)
             arguments = at.x, dy, partials.data_ptr(), at.parameters, at.rows
             self._to_parameters(chunks, len(partials), 1, at.stream, *arguments)
             torch.sum(partials, 0, out=flat)
 
     def _run_segments(self, at: Operands, dy: int, dx: int, flat: Tensor) -> None:
-        scratch = flat.new_empty(at.rows * self._layout.scratch_columns, dtype=self._chain.dtype)
+        scratch = flat.new_empty(at.rows * self._layout.scratch_columns, dtype=self._call.dtype)
         done = self._on_chip
         if self._walk:
             partials = self._partials(flat, layout.pitch(done), at)

@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 
 from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Tiling
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.layout import Form
@@ -26,9 +26,9 @@ INTEGER = 2**40 + 1
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-def form_of(chain: Chain, tiling: Tiling, split_fp32: bool) -> Form:
-    precision = "tf32" if chain.tf32 else "tf32x3" if split_fp32 else "ieee"
-    dtypes = _TRITON_DTYPES[chain.dtype], _TRITON_DTYPES[chain.parameter_dtype]
+def form_of(call: Call, tiling: Tiling, split_fp32: bool) -> Form:
+    precision = "tf32" if call.tf32 else "tf32x3" if split_fp32 else "ieee"
+    dtypes = _TRITON_DTYPES[call.dtype], _TRITON_DTYPES[call.parameter_dtype]
     return Form(tiling.rows, tiling.terms, *dtypes, precision)
 
 

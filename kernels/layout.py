@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
+from fusedmlp.kernels.chain import IDENTITY, Activation, Call
 
 ABSENT = -1
 
@@ -114,10 +114,10 @@ def _chunk(width: int, widest: int) -> int:
     return min(padded(width), widest)
 
 
-def steps_of(chain: Chain) -> list[Step]:
+def steps_of(call: Call) -> list[Step]:
     steps: list[Step] = []
     place, before = 0, IDENTITY
-    for layer in chain.layers:
+    for layer in call.chain.layers:
         stride = pitch(layer.inputs) if steps else layer.inputs
         steps.append(Step(layer.inputs, layer.outputs, int(layer.bias), before, place, stride))
         place, before = place + 1 + layer.bias, layer.activation
@@ -142,14 +142,12 @@ def _loops(keys: Sequence[Hashable], periods: Iterable[int]) -> Iterator[tuple[i
         start += math.prod(best)
 
 
-def forward_stages(
-    chain: Chain, columns: int, terms: int, layers_per_turn: int
-) -> tuple[Stage, ...]:
+def forward_stages(call: Call, columns: int, terms: int, layers_per_turn: int) -> tuple[Stage, ...]:
     """Layers that repeat become a loop, so that compile time does not grow with depth."""
-    steps = steps_of(chain)
-    if chain.streamed:
+    steps = steps_of(call)
+    if call.streamed:
         return (streamed_stage(Segment(tuple(steps)), columns),)
-    saved = training_layout(chain).saved if chain.training else [ABSENT] * len(steps)
+    saved = training_layout(call).saved if call.training else [ABSENT] * len(steps)
     for index, step in enumerate(steps):
         # The chain's two ends pass through memory, one chunk at a time.
         read = ((0, _chunk(step.inputs, min(terms, 64))),)
@@ -202,18 +200,18 @@ def with_arguments(stages: Sequence[Stage]) -> tuple[tuple[Any, ...], tuple[int,
     return tuple(renumbered), tuple(places)
 
 
-def _cut_segments(chain: Chain) -> list[tuple[range, bool]]:
+def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     """Runs of layers whose weight gradients fit in registers together, and whether they do.
 
     From the machine code on sm_90: two layers of 64 or one of 128 fit in half precision, three
     spill even at 32 (with Triton 3.6), and fp32 has room for one of 64.
     """
-    half = chain.dtype.itemsize == 2
+    half = call.dtype.itemsize == 2
     widest, together = (128, 2 * 64 * 64) if half else (64, 64 * 64)
-    lowest = 0 if chain.input_gradient else [x.learns for x in chain.layers].index(True)
+    lowest = 0 if call.input_gradient else [*map(bool, call.learned)].index(True)
     cuts: list[tuple[range, bool]] = []
     held = 0
-    for index, layer in list(enumerate(chain.layers))[lowest:]:
+    for index, layer in list(enumerate(call.chain.layers))[lowest:]:
         fits = max(layer.inputs, layer.outputs) <= widest
         area = padded(layer.inputs) * padded(layer.outputs)
         if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < 2:
@@ -225,34 +223,34 @@ def _cut_segments(chain: Chain) -> list[tuple[range, bool]]:
 
 
 @lru_cache(maxsize=256)
-def training_layout(chain: Chain) -> Training:
-    steps = steps_of(chain)
-    cuts = [(range(2), True)] if chain.streamed else _cut_segments(chain)
+def training_layout(call: Call) -> Training:
+    steps = steps_of(call)
+    cuts = [(range(2), True)] if call.streamed else _cut_segments(call)
 
     columns = 0
     for start in (layers.start for layers, _ in cuts if layers.start):
         steps[start] = replace(steps[start], saved=columns)
         columns += steps[start].pitch
-    has_output_activation = chain.layers[-1].activation != IDENTITY
-    saved_columns = columns + has_output_activation * pitch(chain.sizes[-1])
+    has_output_activation = call.chain.layers[-1].activation != IDENTITY
+    saved_columns = columns + has_output_activation * pitch(call.chain.sizes[-1])
 
     # Gradients held on chip share one buffer of partial sums, so they come first.
     gradients, offset = [], 0
     order = [(i, held) for layers, held in sorted(cuts, key=lambda cut: not cut[1]) for i in layers]
     for index, on_chip in order:
-        layer, step = chain.layers[index], steps[index]
+        layer, step = call.chain.layers[index], steps[index]
         offset *= on_chip  # every other layer has a buffer of its own
-        if layer.weight_gradient:
+        if "weight" in call.learned[index]:
             step = replace(step, weight_gradient=offset)
             gradients.append((step.place, layer.inputs * layer.outputs))
             offset += layer.inputs * layer.outputs
-        if layer.bias_gradient:
+        if "bias" in call.learned[index]:
             step = replace(step, bias_gradient=offset)
             gradients.append((step.place + 1, layer.outputs))
             offset += layer.outputs
         steps[index] = step
 
-    segments, scratch_columns = _segments(chain, steps, cuts, columns)
+    segments, scratch_columns = _segments(call, steps, cuts, columns)
     return Training(
         segments,
         tuple(step.saved for step in steps),
@@ -264,7 +262,7 @@ def training_layout(chain: Chain) -> Training:
 
 
 def _segments(
-    chain: Chain, steps: list[Step], cuts: list[tuple[range, bool]], stored: int
+    call: Call, steps: list[Step], cuts: list[tuple[range, bool]], stored: int
 ) -> tuple[tuple[Segment, ...], int]:
     # Two slots take turns carrying gradients. Programs advance at their own pace, so both have
     # one pitch: a row must never land on another program's. Where a later kernel needs a
@@ -274,7 +272,8 @@ def _segments(
     scratch_columns = stored if own_slots else slot * min(2, len(cuts) - 1)
 
     keys = [
-        (steps[layers.start].before, chain.layers[layers.start : layers.stop]) for layers, _ in cuts
+        (steps[layers.start].before, [(call.chain.layers[i], call.learned[i]) for i in layers])
+        for layers, _ in cuts
     ]
     segments = []
     for index, _, turns in _loops(keys, [1]):
@@ -290,7 +289,7 @@ def _segments(
                 saved_stride=head.pitch,
                 first=layers.start == 0,
                 last=last,
-                passes=index > 0 or chain.input_gradient,
+                passes=index > 0 or call.input_gradient,
                 on_chip=on_chip,
                 gradient_stride=sum(
                     (
@@ -303,8 +302,8 @@ def _segments(
                 reads=following.saved if own_slots else (index + 1) * slot,
                 writes=head.saved if own_slots else index * slot,
                 scratch_stride=head.pitch if own_slots else slot,
-                read_columns=chain.sizes[-1] if last else following.pitch,
-                read_pitch=chain.sizes[-1] if last else following.pitch if own_slots else slot,
+                read_columns=call.chain.sizes[-1] if last else following.pitch,
+                read_pitch=call.chain.sizes[-1] if last else following.pitch if own_slots else slot,
                 write_pitch=head.pitch if own_slots or layers.start == 0 else slot,
             )
         )

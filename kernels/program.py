@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedmlp.kernels import compat, layout
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.forward import Forward, Output, forward_kernel
@@ -39,39 +39,50 @@ def operand(tensor: Tensor) -> Tensor:
 class Program:
     """Callers see to it that tensors match the chain and the device, and that there are rows."""
 
-    def __init__(self, chain: Chain, configuration: Configuration, device: Device) -> None:
-        self.chain, self.configuration, self.device = chain, configuration, device
+    def __init__(self, call: Call, configuration: Configuration, device: Device) -> None:
+        self.call, self.configuration, self.device = call, configuration, device
         tiling, split_fp32 = configuration.forward, configuration.split_fp32
         stages, self._places = layout.with_arguments(
-            layout.forward_stages(chain, tiling.columns, tiling.terms, tiling.layers_per_turn)
+            layout.forward_stages(call, tiling.columns, tiling.terms, tiling.layers_per_turn)
         )
-        training = layout.training_layout(chain) if chain.training else None
+        training = layout.training_layout(call) if call.training else None
         self._saved_columns = training.saved_columns if training else 0
-        self._inputs, self._outputs = chain.sizes[0], chain.sizes[-1]
+        self._inputs, self._outputs = call.chain.sizes[0], call.chain.sizes[-1]
         self._tile, self._index = tiling.rows, device.index
         saved_output = training.saved_output if training else layout.ABSENT
         output = Output(
-            self._outputs, chain.layers[-1].activation, saved_output, layout.pitch(self._outputs)
+            self._outputs,
+            call.chain.layers[-1].activation,
+            saved_output,
+            layout.pitch(self._outputs),
         )
-        parameters = (chain.parameter_dtype,) * len(self._places)
+        parameters = (call.parameter_dtype,) * len(self._places)
         self._forward = Launch(
-            streamed_forward_kernel if chain.streamed else forward_kernel,
-            (chain.input_dtype, chain.dtype, chain.dtype, torch.int64, parameters, INTEGER),
-            (Forward(stages, output), form_of(chain, tiling, split_fp32)),
+            streamed_forward_kernel if call.streamed else forward_kernel,
+            (call.input_dtype, call.dtype, call.dtype, torch.int64, parameters, INTEGER),
+            (Forward(stages, output), form_of(call, tiling, split_fp32)),
             tiling.warps,
             tiling.stages,
         )
         self.launches = [self._forward]
         uses_table = any(stage.turns > 1 for stage in stages)
         if configuration.backward:
-            self._gradients = Gradients(chain, output, configuration.backward, split_fp32)
+            self._gradients = Gradients(call, output, configuration.backward, split_fp32)
             self._programs = device.multiprocessors * configuration.backward.programs
             self.launches += self._gradients.launches
             uses_table |= self._gradients.uses_table
-        self._write_table = TableWriter(len(chain.wanted), device) if uses_table else None
+        self._write_table = TableWriter(len(call.wanted), device) if uses_table else None
         if self._write_table:
             self.launches += self._write_table.launches
         self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
+
+    def for_call(self, call: Call) -> "Program":
+        """This program for a call with the same `generic`, that is, with other constants."""
+        if call == self.call:
+            return self
+        twin = Program(call, self.configuration, self.device)
+        twin.load()
+        return twin
 
     def load(self) -> None:
         """Compile and load every launch, so that none can fail in backward or in a capture."""
@@ -98,7 +109,7 @@ class Program:
         if binding is None or x_address % 16 or not x.is_contiguous():
             return None
         *shape, _ = x.shape
-        y = x.new_empty((*shape, self._outputs), dtype=self.chain.dtype)
+        y = x.new_empty((*shape, self._outputs), dtype=self.call.dtype)
         rows = x.numel() // self._inputs
         self._forward(
             -(-rows // self._tile), 1, 1, stream,
@@ -114,7 +125,7 @@ class Program:
             x, parameters = operand(x), [operand(parameter) for parameter in parameters]
             rows, stream = x.numel() // self._inputs, self._stream()
             binding = self._bind(tuple(map(_address, parameters)), stream, remember)
-            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self.chain.dtype)
+            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self.call.dtype)
             saved = y.new_empty(rows * self._saved_columns)
             buffers = x.data_ptr(), y.data_ptr(), saved.data_ptr(), binding.table_address
             self._forward(-(-rows // self._tile), 1, 1, stream, *buffers, binding.arguments, rows)
@@ -142,8 +153,8 @@ class Program:
             rows = x.numel() // self._inputs
             buffers = x.data_ptr(), saved.data_ptr(), binding.table_address
             at = Operands(*buffers, addresses, rows, stream, programs or self._programs)
-            dx = x.new_empty(x.shape if self.chain.input_gradient else 0)
-            return dx, self._gradients(at, dy, dx).to(self.chain.parameter_dtype)
+            dx = x.new_empty(x.shape if self.call.input_gradient else 0)
+            return dx, self._gradients(at, dy, dx).to(self.call.parameter_dtype)
 
     def _bind(self, addresses: tuple[int, ...], stream: int, remember: bool) -> Binding:
         # A table is a function of its addresses, so it cannot go stale. It belongs to the stream

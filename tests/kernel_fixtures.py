@@ -15,7 +15,7 @@ def launches(monkeypatch):
     pytest.importorskip("triton")
     from fusedmlp.kernels.launch import Launch
     from fusedmlp.kernels.program import Program
-    from fusedmlp.nn.checking import PoisonedOutputs
+    from fusedmlp.trust.checking import PoisonedOutputs
 
     names, launch = [], Launch.__call__
 
@@ -56,7 +56,7 @@ def strict(launches):
 def untrusted(monkeypatch, tmp_path):
     """As in a new process with an empty cache."""
     from fusedmlp import functional
-    from fusedmlp.nn import choosing, trust
+    from fusedmlp.trust import choosing, trust
 
     monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "verdicts"))
     monkeypatch.setattr(trust, "programs", {})
@@ -69,7 +69,7 @@ def untrusted(monkeypatch, tmp_path):
 def unchecked(monkeypatch, untrusted):
     """The test is the comparison, so the interpreter need not make it twice more beforehand."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("fusedmlp.nn.trust.check", lambda program: None)
+        monkeypatch.setattr("fusedmlp.trust.trust.check", lambda program: None)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.kernels.chain import uniform_chain
-from fusedmlp.nn.samples import integer_sample
+from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.trust.samples import integer_sample
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -39,7 +39,7 @@ def integer_network(sizes, *, bias=True, dtype=None):
     """On small integers, every value in it is exact."""
     model = network(sizes, bias=bias)
     drawn = integer_sample(
-        uniform_chain(tuple(sizes), torch.float32), 1, torch.device(DEVICE), seed=1
+        uniform_call(tuple(sizes), torch.float32), 1, torch.device(DEVICE), seed=1
     )
     with torch.no_grad():
         for parameter, value in zip(model.parameters(), drawn.parameters[:: 2 - bias], strict=True):

@@ -13,7 +13,7 @@ from fusedmlp.shapes.shape import Shape
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.devices import Device
-    from fusedmlp.nn.qualification import Outcome
+    from fusedmlp.trust.qualification import Outcome
 
 _NO_GPU = (
     "No GPU is in use: the kernels run in Triton's interpreter and are compiled for sm_90. "
@@ -36,7 +36,7 @@ def check(
     from rich.progress import track
 
     from fusedmlp.latency.environment import describe_environment, resolve_device
-    from fusedmlp.nn.qualification import cases, qualify
+    from fusedmlp.trust.qualification import cases, qualify
 
     place = resolve_device(device)
     environment, target = describe_environment(place), _target(place)
@@ -81,8 +81,8 @@ def check(
 
 
 def _target(place: Any) -> "Device":
-    from fusedmlp.nn.backend import State
-    from fusedmlp.nn.trust import device_for
+    from fusedmlp.dispatch.backend import State
+    from fusedmlp.trust.trust import device_for
 
     if place.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
@@ -96,14 +96,14 @@ def _target(place: Any) -> "Device":
 def _record(outcome: "Outcome") -> dict[str, Any]:
     from fusedmlp.latency.environment import dtype_name
 
-    chain = outcome.case.chain
-    dtype = dtype_name(chain.dtype)
-    autocast = chain.parameter_dtype != chain.dtype
+    call = outcome.case.call
+    dtype = dtype_name(call.dtype)
+    autocast = call.parameter_dtype != call.dtype
     return {
-        "sizes": list(chain.sizes),
-        "activation": chain.layers[0].activation.name,
-        "dtype": "tf32" if chain.tf32 else f"autocast {dtype}" if autocast else dtype,
-        "mode": "training" if chain.training else "inference",
+        "sizes": list(call.chain.sizes),
+        "activation": call.chain.layers[0].activation.name,
+        "dtype": "tf32" if call.tf32 else f"autocast {dtype}" if autocast else dtype,
+        "mode": "training" if call.training else "inference",
         "configuration": str(outcome.case.configuration),
         "status": outcome.status,
         "detail": outcome.detail,

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from fusedmlp.execution.activations import describe
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import IDENTITY, Activation
-from fusedmlp.nn.activations import describe
 
 # On a class: its forward runs its children as chains. On an instance, False switches that off.
 FUSED = "_fusedmlp_fused"

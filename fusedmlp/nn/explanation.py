@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusedmlp.dispatch.backend import settings
+from fusedmlp.dispatch.reports import Note
 from fusedmlp.kernels import compat
 from fusedmlp.nn import chains
-from fusedmlp.nn.backend import settings
 from fusedmlp.nn.fusing import require_module
-from fusedmlp.nn.reports import Note
 from fusedmlp.nn.sequential import SCHEDULE
 from fusedmlp.shapes.shape import Shape
 

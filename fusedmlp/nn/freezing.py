@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.dispatch import planning
+from fusedmlp.dispatch.backend import settings
 from fusedmlp.kernels import compat
-from fusedmlp.nn import planning
-from fusedmlp.nn.backend import settings
 from fusedmlp.nn.chains import is_fused
 from fusedmlp.nn.fusing import fuse_quietly, require_module
 from fusedmlp.nn.sequential import SCHEDULE, Schedule

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from fusedmlp.execution.activations import module_class
 from fusedmlp.nn import sequential
-from fusedmlp.nn.activations import module_class
 from fusedmlp.nn.init import initialise
 from fusedmlp.shapes.shape import Shape
 

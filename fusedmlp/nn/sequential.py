@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.dispatch.backend import settings
+from fusedmlp.dispatch.reports import is_traced, note
+from fusedmlp.dispatch.site import Site
+from fusedmlp.execution.activations import WITH_CONSTANTS
 from fusedmlp.kernels import compat
 from fusedmlp.nn import chains, tracing
-from fusedmlp.nn.activations import WITH_CONSTANTS
-from fusedmlp.nn.backend import settings
 from fusedmlp.nn.chains import FUSED, Run, role
-from fusedmlp.nn.dispatch import Site
-from fusedmlp.nn.reports import is_traced, note
 
 SCHEDULE = "_fusedmlp_schedule"
 _ORDINARY = (Tensor, nn.Parameter)

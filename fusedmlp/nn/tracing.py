@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.dispatch import ops, planning
+from fusedmlp.dispatch.backend import settings
+from fusedmlp.dispatch.reports import refuse
+from fusedmlp.dispatch.site import make_plan
+from fusedmlp.execution import plain
+from fusedmlp.execution.activations import apply
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Activation
-from fusedmlp.nn import chains, ops, plain, planning
-from fusedmlp.nn.activations import apply
-from fusedmlp.nn.backend import settings
-from fusedmlp.nn.choosing import ROW_BOUNDS
-from fusedmlp.nn.dispatch import make_plan
-from fusedmlp.nn.reports import refuse
+from fusedmlp.nn import chains
+from fusedmlp.trust.choosing import ROW_BOUNDS
 
 
 def _wants_plain_chain() -> bool:
@@ -97,8 +99,8 @@ def _plan(
         (
             piece.start,
             piece.stop,
-            ops.encode(choice.program.chain) if choice.program else "",
-            choice.program.chain.input_dtype if choice.program else torch.float32,
+            ops.encode(choice.program.call) if choice.program else "",
+            choice.program.call.input_dtype if choice.program else torch.float32,
             piece.after.name != "identity",
             choice.reason,
         )

@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.dispatch import planning
+from fusedmlp.dispatch.backend import changed, settings
 from fusedmlp.kernels import compat, devices
 from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.nn import chains, planning
-from fusedmlp.nn.backend import changed, settings
-from fusedmlp.nn.choosing import offered
-from fusedmlp.nn.trust import device_for
+from fusedmlp.nn import chains
+from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.trust import device_for
 
 __all__ = ["Configuration", "configurations", "launch_left_out", "pinned"]
 
@@ -23,7 +24,7 @@ def configurations(model: nn.Module, x: Tensor) -> list[Configuration]:
         return []
     pairs = compat.weights_and_biases(steps[0].linears)
     autocast = planning.autocast_dtype(x.device.type)
-    chain = planning.describe(
+    call = planning.describe(
         planning.facts_of(x),
         [None if each is None else planning.facts_of(each) for each in pairs],
         steps[0].activations,
@@ -31,11 +32,9 @@ def configurations(model: nn.Module, x: Tensor) -> list[Configuration]:
         torch.is_grad_enabled(),
     )
     pieces = (
-        []
-        if isinstance(chain, str)
-        else planning.cut(chain, autocast=bool(autocast), for_speed=True)
+        [] if isinstance(call, str) else planning.cut(call, autocast=bool(autocast), for_speed=True)
     )
-    first = next((piece.chain for piece in pieces if piece.chain), None)
+    first = next((piece.call for piece in pieces if piece.call), None)
     return offered(first, device, x.shape[:-1].numel()) if first else []
 
 

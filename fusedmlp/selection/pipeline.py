@@ -10,7 +10,6 @@ from pathlib import Path
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import resolve_dtype
-from fusedmlp.nn import verdicts
 from fusedmlp.selection import candidates, report
 from fusedmlp.selection.choice import Decision, choose_best, choose_largest
 from fusedmlp.selection.costs import Cost, fits, measure_costs
@@ -33,6 +32,7 @@ from fusedmlp.selection.shipping import Shipment, load_model, ship
 from fusedmlp.selection.smoothness import probe_smoothness
 from fusedmlp.selection.training import Trainer
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.trust import verdicts
 
 TRIALS_FOLDER = "trials"
 _LATENCY_SHARE = 0.3  # of a time budget that also has to pay for training

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 import fusedmlp
+from fusedmlp.dispatch.backend import repeatable
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory
-from fusedmlp.nn.backend import repeatable
 from fusedmlp.selection.dataset import blocks
 from fusedmlp.selection.deadline import Deadline, now
 from fusedmlp.selection.optimizer import FlatAdam, schedule

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import uniform_chain
-from fusedmlp.nn import qualification
-from fusedmlp.nn.choosing import offered
+from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.trust import qualification
+from fusedmlp.trust.choosing import offered
 from tests.support import DEVICE, SMALL
 
 
@@ -28,12 +28,12 @@ def test_a_mismatch_fails(cli, monkeypatch):
         y, saved = forward(self, *arguments, **options)
         return y + 1, saved
 
-    chain = uniform_chain(SMALL, torch.half)
+    call = uniform_call(SMALL, torch.half)
     monkeypatch.setattr(Program, "forward", wrong)
     monkeypatch.setattr(
         qualification,
         "cases",
-        lambda device, quick: [qualification.Case(chain, offered(chain, device, 1)[0])],
+        lambda device, quick: [qualification.Case(call, offered(call, device, 1)[0])],
     )
     outcome = cli("check")
     assert outcome.status == 1
@@ -54,5 +54,5 @@ def test_every_tiling_of_an_equal_width_chain_is_checked():
     checked = {case.configuration for case in qualification.cases(device)}
     for width in (32, 64, 128, 256):
         for dtype in (torch.float16, torch.float32):
-            chain = uniform_chain((64, *[width] * 4, 4), dtype, training=True)
-            assert checked >= set(offered(chain, device, 1))
+            call = uniform_call((64, *[width] * 4, 4), dtype, training=True)
+            assert checked >= set(offered(call, device, 1))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from fusedmlp.kernels.chain import uniform_chain
+from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.layout import training_layout
 from tests.support import (
     DEEP,
@@ -88,9 +88,8 @@ def test_frozen_parameters(sizes, frozen, strict, unchecked):
 
 
 def test_layers_below_the_lowest_that_learns_are_left_out():
-    chain = uniform_chain(DEEP, torch.half)
-    last = replace(chain.layers[-1], weight_gradient=True)
-    layout = training_layout(replace(chain, layers=(*chain.layers[:-1], last)))
+    call = uniform_call(DEEP, torch.half)
+    layout = training_layout(replace(call, wanted=(*call.wanted[:-2], True, False)))
     (segment,) = layout.segments
     assert (len(segment.steps), segment.passes, layout.saved_columns) == (1, False, 16)
     assert layout.gradients == ((24, 48),)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import Activation, uniform_chain
-from fusedmlp.nn.choosing import offered
-from fusedmlp.nn.samples import random_sample
+from fusedmlp.kernels.chain import Activation, uniform_call
+from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.samples import random_sample
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="watches the interpreter")
@@ -56,15 +56,15 @@ def test_every_access_is_inside_one_tensor(sizes, dtype, training, monkeypatch):
     builder = pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder
     from fusedmlp.kernels.program import Program
 
-    chain = uniform_chain(sizes, dtype, output_activation=Activation("tanh"), training=training)
-    sample, watch = random_sample(chain, 3, torch.device("cpu")), Watch()
+    call = uniform_call(sizes, dtype, output_activation=Activation("tanh"), training=training)
+    sample, watch = random_sample(call, 3, torch.device("cpu")), Watch()
     monkeypatch.setattr(builder, "create_masked_load", watch.guarded(builder.create_masked_load, 0))
     monkeypatch.setattr(
         builder, "create_masked_store", watch.guarded(builder.create_masked_store, 1)
     )
-    first, *_, last = offered(chain, devices.INTERPRETER, 3)
+    first, *_, last = offered(call, devices.INTERPRETER, 3)
     for configuration in (first, last):
-        program = Program(chain, configuration, devices.INTERPRETER)
+        program = Program(call, configuration, devices.INTERPRETER)
         program.load()
         watch.tensors.clear()
         with watch:

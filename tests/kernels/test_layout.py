@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusedmlp.kernels import layout
-from fusedmlp.kernels.chain import uniform_chain
+from fusedmlp.kernels.chain import uniform_call
 
 runs = st.lists(st.tuples(st.integers(1, 256), st.integers(1, 12)), min_size=1, max_size=4)
 chains = st.builds(
-    lambda inputs, runs, outputs, dtype: uniform_chain(
+    lambda inputs, runs, outputs, dtype: uniform_call(
         (inputs, *[width for width, count in runs for _ in range(count)], outputs),
         dtype,
         training=True,
@@ -30,7 +30,7 @@ def test_column_tiles():
 
 
 @given(chains, st.sampled_from([1, 2]))
-def test_forward_stages_visit_each_layer_once(chain, per_turn):
+def test_forward_stages_visit_each_layer_once(call, per_turn):
     visited = [
         (
             step.inputs,
@@ -38,21 +38,21 @@ def test_forward_stages_visit_each_layer_once(chain, per_turn):
             step.place + turn * stage.place_stride,
             step.saved >= 0 and step.saved + turn * stage.saved_stride,
         )
-        for stage in layout.forward_stages(chain, 128, 128, per_turn)
+        for stage in layout.forward_stages(call, 128, 128, per_turn)
         for turn in range(stage.turns)
         for step in stage.steps
     ]
-    saved = layout.training_layout(chain).saved
+    saved = layout.training_layout(call).saved
     assert visited == [
         (layer.inputs, layer.outputs, 2 * index, saved[index] >= 0 and saved[index])
-        for index, layer in enumerate(chain.layers)
+        for index, layer in enumerate(call.chain.layers)
     ]
 
 
 @given(chains)
-def test_no_program_can_overwrite_anothers_gradient(chain):
+def test_no_program_can_overwrite_anothers_gradient(call):
     """Programs do not wait for each other, so slots that overlap must agree on where a row is."""
-    training = layout.training_layout(chain)
+    training = layout.training_layout(call)
     slots = []  # (read, written) by each segment in forward order, as (column, pitch)
     for segment in training.segments:
         for turn in range(segment.turns):
@@ -75,8 +75,8 @@ def test_no_program_can_overwrite_anothers_gradient(chain):
 @given(st.integers(1, 256), st.sampled_from([torch.float16, torch.float32]), st.integers(1, 2))
 def test_code_does_not_grow_with_depth(width, dtype, per_turn):
     def steps(depth):
-        chain = uniform_chain((32, *[width] * depth, 4), dtype, training=True)
-        stages = layout.forward_stages(chain, 128, 128, per_turn)
-        return sum(len(each.steps) for each in (*stages, *layout.training_layout(chain).segments))
+        call = uniform_call((32, *[width] * depth, 4), dtype, training=True)
+        stages = layout.forward_stages(call, 128, 128, per_turn)
+        return sum(len(each.steps) for each in (*stages, *layout.training_layout(call).segments))
 
     assert steps(24) == steps(24 + 6 * 30)

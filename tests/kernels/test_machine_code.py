@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fusedmlp.execution.activations import MODULES
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import Activation, uniform_chain
+from fusedmlp.kernels.chain import Activation, Chain, uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import candidates, last_resort
-from fusedmlp.nn.activations import MODULES
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -21,12 +21,12 @@ def build():
     """The machine code of each configuration's launches. All must fit and keep NaN."""
     with compilers(1) as pool:
 
-        def build(chain, architecture, *, only=None):
+        def build(call, architecture, *, only=None):
             device = devices.absent(architecture)
-            offered = candidates(chain, device, few_rows=False)
+            offered = candidates(call, device, few_rows=False)
             built = []
             for configuration in [only] if only else offered:
-                codes = pool.submit(machine_code_of, chain, configuration, architecture).result()
+                codes = pool.submit(machine_code_of, call, configuration, architecture).result()
                 built.append([code for code in codes if code.kernel != "table_kernel"])
                 assert all(code.fits(device) for code in codes), configuration
                 assert not any(code.drops_nan for code in codes)
@@ -36,16 +36,16 @@ def build():
 
 
 def equal(width, dtype=torch.float16, **options):
-    return uniform_chain((32, *[width] * 16, 4), dtype, **options)
+    return uniform_call((32, *[width] * 16, 4), dtype, **options)
 
 
-def first(chain, architecture):
-    return candidates(chain, devices.absent(architecture), few_rows=False)[0]
+def first(call, architecture):
+    return candidates(call, devices.absent(architecture), few_rows=False)[0]
 
 
-def some(chain, architecture):
+def some(call, architecture):
     """sm_80 and sm_90 get every configuration. The others, which take as long, get the first."""
-    return {} if architecture in (80, 90) else {"only": first(chain, architecture)}
+    return {} if architecture in (80, 90) else {"only": first(call, architecture)}
 
 
 @pytest.mark.parametrize("width", [32, 64, 128])
@@ -71,16 +71,16 @@ def test_half_training_spills_nothing_on_sm_90(width, build):
     ("architecture", "width"), [(80, 128), (86, 128), (89, 64), (100, 64), (120, 128)]
 )
 def test_half_training_fits_everywhere(architecture, width, build):
-    chain = equal(width, torch.bfloat16, training=True)
-    (codes,) = build(chain, architecture, only=first(chain, architecture))
+    call = equal(width, torch.bfloat16, training=True)
+    (codes,) = build(call, architecture, only=first(call, architecture))
     assert all(code.tensor_core_instructions for code in codes)
 
 
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_fp32_forward_spills_little(architecture, width, build):
-    chain = equal(width, torch.float32)
-    for (code,) in build(chain, architecture, **some(chain, architecture)):
+    call = equal(width, torch.float32)
+    for (code,) in build(call, architecture, **some(call, architecture)):
         assert code.spilled <= 256
 
 
@@ -92,11 +92,11 @@ def test_fp32_training_spills_little_on_sm_90(width, tf32, build):
 
 OTHERS = {
     "autocast": replace(equal(128), parameter_dtype=torch.float32, input_dtype=torch.float32),
-    "large ends": uniform_chain((1024, 64, 64, 1024), torch.float16, training=True),
-    "256": uniform_chain((63, *[256] * 8, 4), torch.float16, training=True),
-    "256 in fp32": uniform_chain((14, 256, 256, 1), torch.float32),
-    "streamed": uniform_chain((2, 4999, 1), torch.float16, training=True),
-    "unequal": uniform_chain(
+    "large ends": uniform_call((1024, 64, 64, 1024), torch.float16, training=True),
+    "256": uniform_call((63, *[256] * 8, 4), torch.float16, training=True),
+    "256 in fp32": uniform_call((14, 256, 256, 1), torch.float32),
+    "streamed": uniform_call((2, 4999, 1), torch.float16, training=True),
+    "unequal": uniform_call(
         (48, 128, 64, 32, 12), torch.float16, activation=Activation("elu", 1.0), training=True
     ),
 }
@@ -116,8 +116,8 @@ def test_96_does_not_pay_for_128(build):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_the_last_resort_has_no_wgmma(dtype, build):
-    chain = equal(64, dtype, training=True)
-    (codes,) = build(chain, 90, only=last_resort(chain))
+    call = equal(64, dtype, training=True)
+    (codes,) = build(call, 90, only=last_resort(call))
     assert len(codes) == 2 and not any(code.wgmma for code in codes)
 
 
@@ -130,11 +130,11 @@ def test_256_fits_in_sm_100s_tensor_memory(build):
 def test_every_activation_compiles_and_keeps_nan(dtype, build):
     """The compiler turns some selections into a maximum, which `build` would object to."""
     names = [*MODULES, "gelu_tanh"]
-    chain = uniform_chain((16,) * (len(names) + 1), dtype, training=True)
+    call = uniform_call((16,) * (len(names) + 1), dtype, training=True)
     layers = [
         replace(layer, activation=Activation(name, 0.5, 20.0))
-        for layer, name in zip(chain.layers, names, strict=True)
+        for layer, name in zip(call.chain.layers, names, strict=True)
     ]
-    chain = replace(chain, layers=tuple(layers))
-    (codes,) = build(chain, 90, only=first(chain, 90))
+    call = replace(call, chain=Chain(tuple(layers)))
+    (codes,) = build(call, 90, only=first(call, 90))
     assert len(codes) == 3

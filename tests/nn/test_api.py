@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.kernels.chain import uniform_chain
-from fusedmlp.nn import planning, tuning
+from fusedmlp.dispatch import planning
+from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.nn import tuning
 from tests.support import (
     DEVICE,
     KERNEL_PATH,
@@ -178,9 +179,9 @@ def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
 
 
 def pieces(sizes, *, for_speed, training=False):
-    chain = uniform_chain(sizes, torch.half, training=training)
-    cut = planning.cut(chain, autocast=False, for_speed=for_speed)
-    return [(piece.start, piece.stop, piece.chain is not None) for piece in cut]
+    call = uniform_call(sizes, torch.half, training=training)
+    cut = planning.cut(call, autocast=False, for_speed=for_speed)
+    return [(piece.start, piece.stop, piece.call is not None) for piece in cut]
 
 
 def test_auto_leaves_out_what_cannot_pay_and_bounds_compile_time():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.nn import trust
+from fusedmlp.trust import trust
 from tests.support import (
     DEEP,
     DEVICE,

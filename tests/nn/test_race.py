@@ -10,20 +10,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fusedmlp.dispatch.backend import State
 from fusedmlp.errors import InputError
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import uniform_chain
-from fusedmlp.nn import choosing, race, trust, verdicts
-from fusedmlp.nn.backend import State
-from fusedmlp.nn.checking import Mismatch
-from fusedmlp.nn.isolation import isolated
+from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.trust import choosing, race, trust, verdicts
+from fusedmlp.trust.checking import Mismatch
+from fusedmlp.trust.isolation import isolated
 from tests.support import ROOT, SMALL, randn
 
 Program = pytest.importorskip("fusedmlp.kernels.program").Program
 GPU = replace(devices.absent(90), name="made up", kind="gpu")
-CHAIN = uniform_chain((32, 64, 64, 4), torch.float16)
+CALL = uniform_call((32, 64, 64, 4), torch.float16)
 ROWS = 2**20
-FIRST, SECOND, THIRD, LAST = choosing.offered(CHAIN, GPU, ROWS)
+FIRST, SECOND, THIRD, LAST = choosing.offered(CALL, GPU, ROWS)
 AUTO = State("auto")
 
 
@@ -39,7 +39,7 @@ def gpu(monkeypatch, untrusted):
         gpu.clock += 8
         return Mismatch("made-up fault") if program.configuration in gpu.wrong else None
 
-    def seconds_per_call(chain, device, rows, programs):
+    def seconds_per_call(call, device, rows, programs):
         gpu.races.append([each.configuration for each in programs])
         return [gpu.times.get(each, 4) for each in [*gpu.races[-1], "torch"]]
 
@@ -51,8 +51,8 @@ def gpu(monkeypatch, untrusted):
     return gpu
 
 
-def chosen(rows=ROWS, state=AUTO, chain=CHAIN, device=GPU):
-    program = choosing.choose(chain, device, rows, state).program
+def chosen(rows=ROWS, state=AUTO, call=CALL, device=GPU):
+    program = choosing.choose(call, device, rows, state).program
     return program.configuration if program else "torch"
 
 
@@ -73,8 +73,8 @@ def test_the_fastest_wins_and_is_remembered(fastest, gpu):
 def test_each_class_of_rows_mode_dtype_and_gpu_has_its_own_race(gpu):
     chosen(1), chosen(257), chosen(ROWS)
     assert len(gpu.races) == 2 and len(gpu.checked) == 3
-    chosen(chain=uniform_chain(CHAIN.sizes, torch.float16, training=True))
-    chosen(chain=uniform_chain(CHAIN.sizes, torch.bfloat16))
+    chosen(call=uniform_call(CALL.chain.sizes, torch.float16, training=True))
+    chosen(call=uniform_call(CALL.chain.sizes, torch.bfloat16))
     chosen(device=replace(GPU, name="another"))
     assert len(gpu.races) == 5
 
@@ -97,7 +97,7 @@ def test_the_last_resort_races_when_it_is_all_that_is_left(gpu):
 
 def test_a_remembered_winner_still_needs_its_own_verdict(gpu):
     chosen()
-    verdicts.remember(GPU, ("check", CHAIN, SECOND), "made-up fault")
+    verdicts.remember(GPU, ("check", CALL, SECOND), "made-up fault")
     restart()
     with pytest.warns(UserWarning, match="made-up fault"):
         assert chosen() == THIRD
@@ -175,7 +175,7 @@ def test_two_processes_at_once(untrusted):
     script = """if True:
         import dataclasses, sys
         from fusedmlp.kernels import devices
-        from fusedmlp.nn import verdicts
+        from fusedmlp.trust import verdicts
         gpu = dataclasses.replace(devices.absent(90), name="made up", kind="gpu")
         verdicts.recall(gpu, "question")
         print("ready", flush=True)
@@ -198,10 +198,10 @@ def test_two_processes_at_once(untrusted):
 
 @pytest.mark.parametrize("training", [False, True])
 def test_the_real_timer_runs_every_entrant(training, monkeypatch):
-    chain = uniform_chain((5, 3), torch.float32, training=training)
+    call = uniform_call((5, 3), torch.float32, training=training)
     device = trust.device_for(randn(1).device, State("triton"))
-    program = trust.trusted(chain, choosing.offered(chain, device, 1)[0], device)
+    program = trust.trusted(call, choosing.offered(call, device, 1)[0], device)
     ran, run_chain = [], race.run_chain
     monkeypatch.setattr(race, "run_chain", lambda *given: ran.append(1) or run_chain(*given))
-    times = isolated(device, lambda: race.seconds_per_call(chain, device, SMALL[0], [program]))
+    times = isolated(device, lambda: race.seconds_per_call(call, device, SMALL[0], [program]))
     assert len(times) == 2 and all(0 < each < math.inf for each in times) and ran

@@ -380,6 +380,6 @@ def test_a_chain_is_planned_once(name, strict, monkeypatch):
     model, x = nn.Sequential(*MODELS[name][0]()), randn(4, 16)
     fused = fused_copy(model)
     fused(x)
-    monkeypatch.setattr("fusedmlp.nn.dispatch.make_plan", None)
+    monkeypatch.setattr("fusedmlp.dispatch.site.make_plan", None)
     assert_same(fused(x), model(x))
     assert strict == ["forward"] * 2

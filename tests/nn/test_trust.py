@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import fusedmlp
+from fusedmlp.dispatch.backend import State, changed, settings
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import Activation, uniform_chain
+from fusedmlp.kernels.chain import Activation, uniform_call
 from fusedmlp.kernels.configurations import last_resort
-from fusedmlp.nn import checking, choosing, trust
-from fusedmlp.nn.backend import State, changed, settings
+from fusedmlp.trust import checking, choosing, trust
 from tests.support import (
     DEVICE,
     KERNEL_PATH,
@@ -49,7 +49,7 @@ def caught(call):
 
 
 def not_last(program):
-    return program.configuration != last_resort(program.chain)
+    return program.configuration != last_resort(program.call)
 
 
 @torch.no_grad()
@@ -60,7 +60,7 @@ def test_a_wrong_kernel_gives_way_to_the_last_resort(monkeypatch, strict):
     messages = caught(lambda: [assert_same(fused(x), model(x)) for _ in range(2)])
     assert len(messages) == len(set(messages)) == 2  # one for each configuration
     assert all("the output is wrong on exact integer data" in each for each in messages)
-    assert str(last_resort(uniform_chain(SMALL, x.dtype))) in str(fusedmlp.explain(fused, x))
+    assert str(last_resort(uniform_call(SMALL, x.dtype))) in str(fusedmlp.explain(fused, x))
     assert not caught(lambda: fused_copy(model)(x))
     assert strict == ["forward"] * 4
 
@@ -134,14 +134,14 @@ def test_a_machine_without_kernels_gets_one_warning(cause, monkeypatch, kernels)
     assert cause in message and not kernels
 
 
-def loaded(chain):
+def loaded(call):
     device = trust.device_for(randn(1).device, State("triton"))
-    program = Program(chain, choosing.offered(chain, device, 1)[0], device)
+    program = Program(call, choosing.offered(call, device, 1)[0], device)
     program.load()
     return program
 
 
-TANH = uniform_chain(SMALL, torch.float32, activation=Activation("tanh"), training=True)
+TANH = uniform_call(SMALL, torch.float32, activation=Activation("tanh"), training=True)
 HARMS = {
     "TF32 in place of fp32": ("forward", lambda y, _: y.copy_(y.half()), "the output is off"),
     "an unwritten row": ("forward", lambda y, _: y[-1].fill_(torch.nan), "the output is off"),
@@ -158,7 +158,7 @@ def test_random_data_finds_small_faults(harm, monkeypatch):
 
 
 def test_a_kernel_that_writes_nothing_cannot_inherit_an_answer(monkeypatch):
-    program = loaded(uniform_chain(SMALL, torch.float16))
+    program = loaded(uniform_call(SMALL, torch.float16))
     assert checking.check(program) is None
     monkeypatch.setattr(Launch, "__call__", lambda *arguments: None)
     assert checking.check(program)
@@ -172,7 +172,7 @@ def test_repeats_find_a_race(monkeypatch):
         lambda y, _: y[0].add_(1),
         lambda _: calls.append(1) or len(calls) == 3,
     )
-    mismatch = checking.check(loaded(uniform_chain(SMALL, torch.float16)), repeats=3)
+    mismatch = checking.check(loaded(uniform_call(SMALL, torch.float16)), repeats=3)
     assert mismatch.message == "run 3 gave other bits than the first"
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.nn import verdicts
 from fusedmlp.selection.journal import open_journal
 from fusedmlp.selection.training import Trainer, Trial
+from fusedmlp.trust import verdicts
 
 SAMPLE = Path(__file__).parent / "samples" / "trials-v1"
 

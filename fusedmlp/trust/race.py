@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fusedmlp.errors import InputError
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.execution.autograd import FusedChain
+from fusedmlp.execution.plain import run_chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.devices import Device
-from fusedmlp.nn.autograd import FusedChain
-from fusedmlp.nn.plain import run_chain
-from fusedmlp.nn.samples import random_sample
+from fusedmlp.trust.samples import random_sample
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -37,22 +37,22 @@ def budget_seconds() -> float:
 
 
 def seconds_per_call(
-    chain: Chain, device: Device, rows: int, programs: Sequence["Program"]
+    call: Call, device: Device, rows: int, programs: Sequence["Program"]
 ) -> list[float]:
     """Wall time of each program, and last of PyTorch. Call it through `isolated`."""
     rows = min(rows, _MOST_ROWS)
-    sample = random_sample(chain, min(rows, 4096), device.tensors)
+    sample = random_sample(call, min(rows, 4096), device.tensors)
     repeated = torch.arange(rows, device=device.tensors) % len(sample.x)
     x, dy = sample.x[repeated], sample.dy[repeated]
     parameters = list(sample.parameters)
-    asked = zip((x, *parameters), (chain.input_gradient, *chain.wanted), strict=True)
+    asked = zip((x, *parameters), (call.input_gradient, *call.wanted), strict=True)
     leaves = [tensor.requires_grad_() for tensor, wanted in asked if wanted]
 
     def step(program: "Program | None") -> None:
         y: Tensor | None
         if program is None:
-            y = run_chain(chain, x, parameters)
-        elif chain.training:
+            y = run_chain(call, x, parameters)
+        elif call.training:
             y = FusedChain.apply(program, x, *parameters)
         elif (y := program.infer(x, tuple(map(Tensor.data_ptr, parameters)))) is None:
             y = program.forward(x, parameters)[0]

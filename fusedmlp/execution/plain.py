@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fusedmlp.execution.activations import apply
 from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import Activation, Chain
-from fusedmlp.nn.activations import apply
+from fusedmlp.kernels.chain import Activation, Call
 
 # Of one layer's activations, per thread. With 1 MiB of L2, 128 and 256 KiB were no faster on deep
 # chains and slower on shallow ones.
@@ -30,20 +30,20 @@ def run_plain(
     return x
 
 
-def run_chain(chain: Chain, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+def run_chain(call: Call, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """A kernel's twin: the same arguments, and the autocast state that the chain stands for."""
     given = iter(parameters)
     pairs = [
         entry
-        for layer in chain.layers
+        for layer in call.chain.layers
         for entry in (next(given), next(given) if layer.bias else None)
     ]
-    casts = chain.parameter_dtype != chain.dtype or x.dtype != chain.dtype
-    activations = [layer.activation for layer in chain.layers]
+    casts = call.parameter_dtype != call.dtype or x.dtype != call.dtype
+    activations = [layer.activation for layer in call.chain.layers]
     if not (casts or compat.any_autocast()):  # a race must not charge PyTorch for the context
         return run_plain(x, pairs, activations)
-    with torch.autocast(x.device.type, chain.dtype if casts else None, casts, cache_enabled=False):
-        return run_plain(x, pairs, activations).to(chain.dtype)
+    with torch.autocast(x.device.type, call.dtype if casts else None, casts, cache_enabled=False):
+        return run_plain(x, pairs, activations).to(call.dtype)
 
 
 def block_rows(x: Tensor, pairs: Sequence[Any]) -> int:

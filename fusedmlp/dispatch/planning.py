@@ -16,6 +16,7 @@ from fusedmlp.kernels.chain import (
     WIDEST_END,
     WIDEST_HIDDEN,
     Activation,
+    Call,
     Chain,
     Layer,
 )
@@ -33,7 +34,7 @@ class Piece:
 
     start: int
     stop: int
-    chain: Chain | None
+    call: Call | None
     reason: str = ""
     after: Activation = IDENTITY  # an output activation that is left to PyTorch
 
@@ -58,7 +59,7 @@ def describe(
     activations: Sequence[Activation],
     autocast: torch.dtype | None,
     grad_mode: bool,
-) -> Chain | str:
+) -> Call | str:
     """The chain that a call computes, or why the kernels cannot. `pairs` holds Facts and None."""
     shape, input_dtype, device, input_gradient = x
     present = [facts for facts in pairs if facts is not None]
@@ -82,24 +83,26 @@ def describe(
             return f"a constant of {activation.name} is out of range"
         if activation.name == "softplus" and (activation.a == 0 or activation.b > 88):
             return "this Softplus can overflow, and PyTorch's way of doing so is kept"
-        learns = grad_mode and weight[3], grad_mode and bias is not None and bias[3]
-        layers.append(Layer(size, weight[0][0], activation, bias is not None, *learns))
+        layers.append(Layer(size, weight[0][0], bias is not None, activation))
         size = weight[0][0]
 
     dtype = autocast or input_dtype
     tf32, input_gradient = uses_tf32(dtype), grad_mode and input_gradient
-    return Chain(tuple(layers), dtype, input_dtype, dtypes.pop(), tf32, input_gradient)
+    wanted = tuple(grad_mode and facts[3] for facts in present)
+    return Call(
+        Chain(tuple(layers)), dtype, input_dtype, dtypes.pop(), tf32, input_gradient, wanted
+    )
 
 
-def cut(chain: Chain, *, autocast: bool, for_speed: bool) -> list[Piece]:
+def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
     """Cover a chain with pieces. `for_speed` also leaves out what is legal but cannot pay."""
-    sizes, count = chain.sizes, len(chain.layers)
-    wide = [] if chain.streamed else [i for i in range(1, count) if sizes[i] > WIDEST_HIDDEN]
+    sizes, count = call.chain.sizes, len(call.chain.layers)
+    wide = [] if call.streamed else [i for i in range(1, count) if sizes[i] > WIDEST_HIDDEN]
     runs = []
     for start, stop in itertools.pairwise([0, *wide, count]):
         start, stop = start + (sizes[start] > WIDEST_END), stop - (sizes[stop] > WIDEST_END)
         if stop - start > 1 or (stop - start == count and not for_speed):
-            runs += _quick_to_compile(chain, start, stop) if for_speed else [(start, stop)]
+            runs += _quick_to_compile(call, start, stop) if for_speed else [(start, stop)]
 
     if not wide and max(sizes[0], sizes[-1]) <= WIDEST_END:
         reason = "a single Linear has nothing to be fused with"
@@ -109,32 +112,33 @@ def cut(chain: Chain, *, autocast: bool, for_speed: bool) -> list[Piece]:
     for start, stop in runs:
         if start > done:
             pieces.append(Piece(done, start, None, reason))
-        pieces.append(_kernel_piece(chain, start, stop, autocast))
+        pieces.append(_kernel_piece(call, start, stop, autocast))
         done = stop
     return pieces + [Piece(done, count, None, reason)] * (done < count)
 
 
-def _kernel_piece(chain: Chain, start: int, stop: int, autocast: bool) -> Piece:
-    part, after = chain.part(start, stop), IDENTITY
+def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:
+    part, after = call.part(start, stop), IDENTITY
     if part.training:
         # The input is cast first, as autocast does, and backward reads the copy.
         part = replace(part, input_dtype=part.dtype)
-    *layers, last = part.layers
-    if autocast and stop == len(chain.layers) and last.activation.name == "softplus":
+    *layers, last = part.chain.layers
+    if autocast and stop == len(call.chain.layers) and last.activation.name == "softplus":
         # CUDA's autocast gives this one activation an fp32 result.
-        part = replace(part, layers=(*layers, replace(last, activation=IDENTITY)))
+        part = replace(part, chain=Chain((*layers, replace(last, activation=IDENTITY))))
         after = last.activation
     return Piece(start, stop, part, after=after)
 
 
-def _quick_to_compile(chain: Chain, start: int, stop: int) -> list[tuple[int, int]]:
+def _quick_to_compile(call: Call, start: int, stop: int) -> list[tuple[int, int]]:
     """Layers that do not repeat are unrolled, so a long run of them is halved."""
+    layers = list(zip(call.generic.chain.layers, call.learned, strict=True))
     costs = [
         min(len(list(run)), 2) * (2 if max(layer.inputs, layer.outputs) > 128 else 1)
-        for layer, run in itertools.groupby(chain.layers[start:stop])
+        for (layer, _), run in itertools.groupby(layers[start:stop])
     ]
     equal_widths = len(costs) <= 3  # the first layer, a loop and the last
-    if equal_widths or sum(costs) * (2 if chain.training else 1) <= _MOST_UNROLLED:
+    if equal_widths or sum(costs) * (2 if call.training else 1) <= _MOST_UNROLLED:
         return [(start, stop)]
     middle = math.ceil((start + stop) / 2)
-    return _quick_to_compile(chain, start, middle) + _quick_to_compile(chain, middle, stop)
+    return _quick_to_compile(call, start, middle) + _quick_to_compile(call, middle, stop)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from fusedmlp.dispatch.backend import settings
 from fusedmlp.kernels import compat
-from fusedmlp.nn.backend import settings
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from fusedmlp.kernels.chain import Activation, Chain, uniform_chain
+from fusedmlp.kernels.chain import Activation, Call, uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
-from fusedmlp.nn.checking import check
-from fusedmlp.nn.choosing import offered
-from fusedmlp.nn.isolation import isolated
+from fusedmlp.trust.checking import check
+from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.isolation import isolated
 
 # Between them they reach every tiling, a loop over layers, ragged tiles and both chunked ends.
 _SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 224, 256, 130), (2, 333, 1))
@@ -31,7 +31,7 @@ _ROWS_FOR_RACES = 50_021  # several tiles for every program of a large GPU
 
 @dataclass(frozen=True)
 class Case:
-    chain: Chain
+    call: Call
     configuration: Configuration
 
 
@@ -52,20 +52,20 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     for sizes in _SHAPES[: 1 if quick else None]:
         for dtype, tf32 in kinds:
             for training in (False, True):
-                chain = uniform_chain(sizes, dtype, training=training, tf32=tf32)
+                call = uniform_call(sizes, dtype, training=training, tf32=tf32)
                 # Training runs the forward kernel too, in the same tiling.
                 every = not quick and (on_gpu or training)
-                configurations = offered(chain, device, _ROWS_FOR_RACES)[: None if every else 1]
-                found += [Case(chain, configuration) for configuration in configurations]
+                configurations = offered(call, device, _ROWS_FOR_RACES)[: None if every else 1]
+                found += [Case(call, configuration) for configuration in configurations]
     if quick:
         return found
 
-    small = uniform_chain((10, 32, 3), torch.float16, training=True)
+    small = uniform_call((10, 32, 3), torch.float16, training=True)
     others = [replace(small, parameter_dtype=torch.float32)]  # autocast
-    others.append(uniform_chain(small.sizes, torch.float32, training=True, tf32=True))
+    others.append(uniform_call(small.chain.sizes, torch.float32, training=True, tf32=True))
     others += [
-        uniform_chain(
-            small.sizes,
+        uniform_call(
+            small.chain.sizes,
             dtype,
             activation=each,
             output_activation=Activation("sigmoid"),
@@ -74,14 +74,14 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         for each in _ACTIVATIONS
         for dtype in (torch.float16, torch.float32)[: 1 + on_gpu]
     ]
-    return found + [Case(chain, offered(chain, device, _ROWS_FOR_RACES)[0]) for chain in others]
+    return found + [Case(call, offered(call, device, _ROWS_FOR_RACES)[0]) for call in others]
 
 
 def qualify(todo: Sequence[Case], device: Device, repeats: int) -> Iterator[Outcome]:
     """Nothing that was remembered counts. Under the interpreter, each case is also compiled."""
     with compilers() as pool:
         builds = [
-            pool.submit(machine_code_of, case.chain, case.configuration, device.architecture)
+            pool.submit(machine_code_of, case.call, case.configuration, device.architecture)
             for case in todo
         ]
         for case, build in zip(todo, builds, strict=True):
@@ -99,7 +99,7 @@ def _run(case: Case, build: Future[Any], device: Device, repeats: int) -> Outcom
             return Outcome(case, "failed", f"{code.kernel} does not fit on the chip")
         if code.drops_nan:
             return Outcome(case, "failed", f"{code.kernel} has a maximum that drops NaN")
-    program = Program(case.chain, case.configuration, device)
+    program = Program(case.call, case.configuration, device)
     program.load()
     if device.kind == "gpu":
         mismatch = isolated(

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fusedmlp.dispatch.backend import State
 from fusedmlp.kernels import compat, devices
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
-from fusedmlp.nn import verdicts
-from fusedmlp.nn.backend import State
-from fusedmlp.nn.checking import check
-from fusedmlp.nn.isolation import isolated
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.trust import verdicts
+from fusedmlp.trust.checking import check
+from fusedmlp.trust.isolation import isolated
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
 
 _PASSED, _IMPRECISE = "passed", "imprecise"
 
-programs: dict[tuple[Chain, Configuration, Device], "Program | str"] = {}  # or why it was dropped
+programs: dict[tuple[Call, Configuration, Device], "Program | str"] = {}  # or why it was dropped
 obstacles: dict[Device, str | None] = {}  # what keeps every kernel off a device
 _lock = threading.RLock()
 
@@ -83,12 +83,12 @@ def dtype_obstacle(dtype: torch.dtype, device: Device) -> str | None:
     return None
 
 
-def trusted(chain: Chain, configuration: Configuration, device: Device) -> "Program | str":
+def trusted(call: Call, configuration: Configuration, device: Device) -> "Program | str":
     """A loaded program that has passed the check, or why there is none.
 
     Raises OutOfMemoryError if there is no room for the check, which says nothing of the kernel.
     """
-    key = (chain, configuration, device)
+    key = (call, configuration, device)
     with _lock:
         if key not in programs:
             if obstacle := obstacles.get(device):
@@ -97,14 +97,14 @@ def trusted(chain: Chain, configuration: Configuration, device: Device) -> "Prog
         return programs[key]
 
 
-def _qualify(chain: Chain, configuration: Configuration, device: Device) -> "Program | str":
-    question = ("check", chain, configuration)
+def _qualify(call: Call, configuration: Configuration, device: Device) -> "Program | str":
+    question = ("check", call, configuration)
     verdict = verdicts.recall(device, question)
 
     def load_and_check() -> tuple["Program", str]:
         from fusedmlp.kernels.program import Program
 
-        program = Program(chain, configuration, device)
+        program = Program(call, configuration, device)
         program.load()
         if verdict == _PASSED or device.kind == "absent" or not (mismatch := check(program)):
             return program, _PASSED
@@ -134,7 +134,7 @@ def _qualify(chain: Chain, configuration: Configuration, device: Device) -> "Pro
     if verdict != _IMPRECISE:
         warnings.warn(
             f"fusedmlp dropped the kernel configuration [{configuration}] for "
-            f"{Shape(chain.sizes)} on {device.name}: {verdict}",
+            f"{Shape(call.chain.sizes)} on {device.name}: {verdict}",
             stacklevel=2,
         )
     return verdict

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fusedmlp.kernels.chain import Activation, Chain
-from fusedmlp.nn.activations import apply
-from fusedmlp.nn.autograd import unpack
-from fusedmlp.nn.samples import Sample, integer_sample, random_sample
+from fusedmlp.execution.activations import apply
+from fusedmlp.execution.autograd import unpack
+from fusedmlp.kernels.chain import Activation, Call
+from fusedmlp.trust.samples import Sample, integer_sample, random_sample
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -54,7 +54,7 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
     Call it through `isolated`. By default there are just enough rows for a program to meet a
     second tile and a ragged one. Races need more rows, and repeats.
     """
-    chain, device = program.chain, program.device
+    call, device = program.call, program.device
     tilings = [program.configuration.forward, program.configuration.backward]
     tile = max(tiling.rows for tiling in tilings if tiling)
     on_gpu = device.kind == "gpu"
@@ -69,50 +69,49 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
         return first
 
     mismatch = None
-    if all(layer.activation.name in ("relu", "identity") for layer in chain.layers):
-        mismatch = _check_integers(chain, integer_sample(chain, rows, device.tensors), run)
-    sample = random_sample(chain, rows, device.tensors)
-    return mismatch or _check_random(chain, sample, run, program.configuration.split_fp32)
+    if all(layer.activation.name in ("relu", "identity") for layer in call.chain.layers):
+        mismatch = _check_integers(call, integer_sample(call, rows, device.tensors), run)
+    sample = random_sample(call, rows, device.tensors)
+    return mismatch or _check_random(call, sample, run, program.configuration.split_fp32)
 
 
-def _per_layer(chain: Chain, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+def _per_layer(call: Call, gradients: Sequence[Tensor | None]) -> list[Tensor]:
     grouped = []
-    for index, layer in enumerate(chain.layers):
-        own = gradients[chain.place(index) :][: 1 + layer.bias]
-        if layer.learns:
-            grouped.append(torch.cat([part.flatten() for part in own if part is not None]))
+    for own in call.chain.by_layer(gradients):
+        if parts := [part.flatten() for part in own.values() if part is not None]:
+            grouped.append(torch.cat(parts))
     return grouped
 
 
 def _run_kernels(program: "Program", sample: Sample, programs: int | None) -> _Result:
-    chain = program.chain
+    call = program.call
     with PoisonedOutputs():
         y, saved = program.forward(sample.x, sample.parameters, remember=False)
-        if not chain.training:
+        if not call.training:
             return _Result(y, None, [])
         dx, flat = program.backward(
             sample.x, sample.parameters, saved, sample.dy, remember=False, programs=programs
         )
-    return _Result(y, dx if chain.input_gradient else None, _per_layer(chain, unpack(chain, flat)))
+    return _Result(y, dx if call.input_gradient else None, _per_layer(call, unpack(call, flat)))
 
 
-def _run_torch(chain: Chain, sample: Sample, dtype: torch.dtype) -> _Result:
+def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
     x, *parameters = (
-        tensor.detach().to(dtype).requires_grad_(chain.training)
+        tensor.detach().to(dtype).requires_grad_(call.training)
         for tensor in (sample.x, *sample.parameters)
     )
     h, z, given = x, [], iter(parameters)
-    for layer in chain.layers:
+    for layer in call.chain.layers:
         z.append(F.linear(h, next(given), next(given) if layer.bias else None))
         h = apply(layer.activation, z[-1])
-    if not chain.training:
+    if not call.training:
         return _Result(h, None, [], z)
     dx, *rest = torch.autograd.grad(h, [x, *parameters, *z], sample.dy.to(dtype))
-    wanted = [g if asked else None for g, asked in zip(rest, chain.wanted, strict=False)]
+    wanted = [g if asked else None for g, asked in zip(rest, call.wanted, strict=False)]
     return _Result(
         h.detach(),
-        dx if chain.input_gradient else None,
-        _per_layer(chain, wanted),
+        dx if call.input_gradient else None,
+        _per_layer(call, wanted),
         [each.detach() for each in z],
         [dx, *rest[len(parameters) :]],
     )
@@ -139,15 +138,15 @@ def _only(sample: Sample, usable: Tensor) -> Sample:
 
 
 def _check_integers(
-    chain: Chain, sample: Sample, run: Callable[[Sample], _Result | Mismatch]
+    call: Call, sample: Sample, run: Callable[[Sample], _Result | Mismatch]
 ) -> Mismatch | None:
-    truth = _run_torch(chain, sample, torch.float64)
+    truth = _run_torch(call, sample, torch.float64)
     largest = torch.stack([each.abs().amax(1) for each in (*truth.z, *truth.dz)]).amax(0)
     if not (usable := largest <= _EXACT_UP_TO).any():
         return None
     if not usable.all():
         sample = _only(sample, usable)
-        truth = _run_torch(chain, sample, torch.float64)
+        truth = _run_torch(call, sample, torch.float64)
     if isinstance(result := run(sample), Mismatch):
         return result
     name = _difference(result, truth)
@@ -161,10 +160,10 @@ def _kink(activation: Activation) -> float | None:
     return 0.0 if activation.name in ("relu", "leaky_relu", "elu") else None
 
 
-def _clear_of_kinks(chain: Chain, truth: _Result, eager: _Result) -> Tensor:
+def _clear_of_kinks(call: Call, truth: _Result, eager: _Result) -> Tensor:
     """Rows in which rounding cannot flip a unit. One flip outweighs a gradient's other errors."""
     clear = torch.ones(len(truth.y), dtype=torch.bool, device=truth.y.device)
-    for layer, exact, rounded in zip(chain.layers, truth.z, eager.z, strict=True):
+    for layer, exact, rounded in zip(call.chain.layers, truth.z, eager.z, strict=True):
         if (kink := _kink(layer.activation)) is not None:
             noise = (rounded - exact).square().mean(1, keepdim=True).sqrt()
             clear &= ((exact - kink).abs() >= 3 * (noise + noise.mean())).all(1)
@@ -172,16 +171,16 @@ def _clear_of_kinks(chain: Chain, truth: _Result, eager: _Result) -> Tensor:
 
 
 def _check_random(
-    chain: Chain, sample: Sample, run: Callable[[Sample], _Result | Mismatch], split_fp32: bool
+    call: Call, sample: Sample, run: Callable[[Sample], _Result | Mismatch], split_fp32: bool
 ) -> Mismatch | None:
     # cuBLAS is free to ignore the TF32 setting, so fp16, which keeps as many bits, stands for it.
-    dtype = torch.float16 if chain.tf32 else chain.dtype
-    truth, eager = _run_torch(chain, sample, torch.float64), _run_torch(chain, sample, dtype)
+    dtype = torch.float16 if call.tf32 else call.dtype
+    truth, eager = _run_torch(call, sample, torch.float64), _run_torch(call, sample, dtype)
     # Where most rows may flip, both sides have so many flips that they can be compared.
-    clear = _clear_of_kinks(chain, truth, eager)
+    clear = _clear_of_kinks(call, truth, eager)
     if 0.1 < clear.float().mean() < 1:
         sample = _only(sample, clear)
-        truth, eager = _run_torch(chain, sample, torch.float64), _run_torch(chain, sample, dtype)
+        truth, eager = _run_torch(call, sample, torch.float64), _run_torch(call, sample, dtype)
     if isinstance(result := run(sample), Mismatch):
         return result
 
@@ -189,7 +188,7 @@ def _check_random(
     # order than cuBLAS may in a tree, but tf32x3 is only a stand-in and gets no such allowance.
     floor = torch.finfo(dtype).eps
     if dtype == torch.float32 and not split_fp32:
-        floor *= 8 * max(1.0, math.sqrt(max(chain.sizes) / 256))
+        floor *= 8 * max(1.0, math.sqrt(max(call.chain.sizes) / 256))
     for (name, got), (_, theirs), (_, exact) in zip(
         *map(_named, (result, eager, truth)), strict=True
     ):

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fusedmlp.dispatch import planning
+from fusedmlp.dispatch.backend import State, settings
+from fusedmlp.dispatch.planning import Piece
+from fusedmlp.dispatch.reports import note
+from fusedmlp.execution import plain
+from fusedmlp.execution.activations import apply
+from fusedmlp.execution.autograd import FusedChain
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Activation
-from fusedmlp.nn import plain, planning
-from fusedmlp.nn.activations import apply
-from fusedmlp.nn.autograd import FusedChain
-from fusedmlp.nn.backend import State, settings
-from fusedmlp.nn.choosing import ROW_BOUNDS, Choice, choose, row_class
-from fusedmlp.nn.planning import Piece
-from fusedmlp.nn.reports import note
-from fusedmlp.nn.trust import device_for
+from fusedmlp.trust.choosing import ROW_BOUNDS, Choice, choose, row_class
+from fusedmlp.trust.trust import device_for
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -48,7 +49,7 @@ def make_plan(
     return [
         (
             piece,
-            choose(piece.chain, device, rows, state) if piece.chain else Choice(None, piece.reason),
+            choose(piece.call, device, rows, state) if piece.call else Choice(None, piece.reason),
         )
         for piece in planning.cut(found, autocast=bool(autocast), for_speed=state.name == "auto")
     ]
@@ -59,12 +60,12 @@ def all_torch(layers: int, reason: str) -> Plan:
 
 
 def kernel_input(piece: Piece, x: Tensor) -> Tensor:
-    assert piece.chain
-    if x.dtype != piece.chain.input_dtype:
-        return x.to(piece.chain.input_dtype)
+    assert piece.call
+    if x.dtype != piece.call.input_dtype:
+        return x.to(piece.call.input_dtype)
     # Backward recomputes from the input. PyTorch keeps it only for the weight's gradient, so
     # without one the caller is free to overwrite it.
-    if piece.start == 0 and piece.chain.training and not piece.chain.layers[0].weight_gradient:
+    if piece.start == 0 and piece.call.training and not piece.call.wanted[0]:
         return x.clone()
     return x
 
@@ -159,7 +160,7 @@ class Site:
             direct = (
                 len(plan) == 1
                 and choice.program is not None
-                and not choice.program.chain.training
+                and not choice.program.call.training
                 and piece.after.name == "identity"
                 and all(each.is_contiguous() for each in present)
             )
@@ -191,7 +192,7 @@ class Site:
                 choice.reason,
             )
             x, present = kernel_input(piece, x), [each for each in own if each is not None]
-            if program.chain.training:
+            if program.call.training:
                 x = FusedChain.apply(program, x, *present)
             else:
                 x = program.forward(x, present)[0]

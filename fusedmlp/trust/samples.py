@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels.chain import Chain, Layer
+from fusedmlp.kernels.chain import Call, Layer
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,18 @@ def _fenced(tensor: Tensor) -> Tensor:
 
 
 def _sample(
-    chain: Chain, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], list[Tensor]]
+    call: Call, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], list[Tensor]]
 ) -> Sample:
     # Under autocast the values are rounded first, so that every path starts from the same ones.
     def placed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(chain.dtype).to(device, dtype)
+        return tensor.to(call.dtype).to(device, dtype)
 
-    drawn = [tensor for layer in chain.layers for tensor in draw(layer)[: 1 + layer.bias]]
-    parameters = [_fenced(placed(tensor, chain.parameter_dtype)) for tensor in drawn]
-    return Sample(placed(x, chain.input_dtype), parameters, placed(dy, chain.dtype))
+    drawn = [tensor for layer in call.chain.layers for tensor in draw(layer)[: 1 + layer.bias]]
+    parameters = [_fenced(placed(tensor, call.parameter_dtype)) for tensor in drawn]
+    return Sample(placed(x, call.input_dtype), parameters, placed(dy, call.dtype))
 
 
-def random_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0) -> Sample:
+def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -> Sample:
     """He's scale: with PyTorch's default, a deep chain's output all but ignores its input."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -48,11 +48,14 @@ def random_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0) 
 
     # The gradient has a mean, so that sums over rows do not cancel down to their rounding errors.
     # With many rows it is smaller, or those sums would overflow in fp16.
-    x, dy = normal(rows, chain.sizes[0]), (1 + normal(rows, chain.sizes[-1])) * min(0.5, 128 / rows)
-    return _sample(chain, device, x, dy, draw)
+    x, dy = (
+        normal(rows, call.chain.sizes[0]),
+        (1 + normal(rows, call.chain.sizes[-1])) * min(0.5, 128 / rows),
+    )
+    return _sample(call, device, x, dy, draw)
 
 
-def integer_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0) -> Sample:
+def integer_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -> Sample:
     """Sparse small integers, on which a ReLU chain is exact in any order of summation."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -75,5 +78,5 @@ def integer_sample(chain: Chain, rows: int, device: torch.device, seed: int = 0)
             weight[copies, copies.roll(int(between(0, count, 1)))] = 1
         return [weight, bias]
 
-    x, dy = between(-3, 3, rows, chain.sizes[0]), between(-2, 2, rows, chain.sizes[-1])
-    return _sample(chain, device, x, dy, draw)
+    x, dy = between(-3, 3, rows, call.chain.sizes[0]), between(-2, 2, rows, call.chain.sizes[-1])
+    return _sample(call, device, x, dy, draw)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.dispatch.backend import State
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration, candidates, last_resort
 from fusedmlp.kernels.devices import Device
-from fusedmlp.nn import race, trust, verdicts
-from fusedmlp.nn.backend import State
-from fusedmlp.nn.isolation import isolated
+from fusedmlp.trust import race, trust, verdicts
+from fusedmlp.trust.isolation import isolated
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 ROW_BOUNDS = (0, 1024, 16384, 131072, 2**63)
 _TORCH = "torch"
 
-winners: dict[tuple[Chain, Device, int], str] = {}
+winners: dict[tuple[Call, Device, int], str] = {}
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ def row_class(rows: int) -> int:
     return bisect.bisect_left(ROW_BOUNDS, rows)
 
 
-def offered(chain: Chain, device: Device, rows: int) -> list[Configuration]:
+def offered(call: Call, device: Device, rows: int) -> list[Configuration]:
     """The likeliest winner first, and last the one for when all others are dropped."""
-    first = candidates(chain, device, few_rows=rows <= ROW_BOUNDS[1])
-    return list(dict.fromkeys([*first, last_resort(chain)]))
+    first = candidates(call, device, few_rows=rows <= ROW_BOUNDS[1])
+    return list(dict.fromkeys([*first, last_resort(call)]))
 
 
-def choose(chain: Chain, device: Device, rows: int, state: State) -> Choice:
-    if obstacle := trust.dtype_obstacle(chain.dtype, device):
+def choose(call: Call, device: Device, rows: int, state: State) -> Choice:
+    if obstacle := trust.dtype_obstacle(call.dtype, device):
         return Choice(None, obstacle, lasting=False)
-    configurations = offered(chain, device, rows)
+    configurations = offered(call, device, rows)
     if state.pinned:
-        if (state.pinned.backward is not None) != chain.training:
+        if (state.pinned.backward is not None) != call.training:
             return Choice(None, "the pinned configuration is for the other mode")
         configurations = [state.pinned]
     racing = (
@@ -59,62 +59,62 @@ def choose(chain: Chain, device: Device, rows: int, state: State) -> Choice:
         and not torch.are_deterministic_algorithms_enabled()
         and race.budget_seconds() > 0
     )
-    key = (chain, device, row_class(rows))
+    key = (call, device, row_class(rows))
     if trust.capturing(device):
-        return _under_capture(chain, device, configurations, winners.get(key) if racing else None)
+        return _under_capture(call, device, configurations, winners.get(key) if racing else None)
     try:
         if racing and (choice := _winner(key, rows, configurations)):
             return choice
-        return _first_trusted(chain, device, configurations)
+        return _first_trusted(call, device, configurations)
     except torch.OutOfMemoryError:
         return Choice(None, "there was no memory left to check the kernel", lasting=False)
 
 
-def _first_trusted(chain: Chain, device: Device, configurations: list[Configuration]) -> Choice:
+def _first_trusted(call: Call, device: Device, configurations: list[Configuration]) -> Choice:
     reasons = []
     for configuration in configurations:
-        if not isinstance(program := trust.trusted(chain, configuration, device), str):
+        if not isinstance(program := trust.trusted(call, configuration, device), str):
             return Choice(program, f"passed its check [{configuration}]")
         reasons.append(program)
     return Choice(None, f"no kernel configuration passed its check: {reasons[-1]}")
 
 
 def _under_capture(
-    chain: Chain, device: Device, configurations: list[Configuration], winner: str | None
+    call: Call, device: Device, configurations: list[Configuration], winner: str | None
 ) -> Choice:
     """Nothing may load, synchronise or be timed now, so only what is ready can run."""
     if winner == _TORCH:
         return Choice(None, "PyTorch won the race", lasting=False)
     for configuration in sorted(configurations, key=lambda each: repr(each) != winner):
-        program = trust.programs.get((chain, configuration, device), "unknown")
+        program = trust.programs.get((call, configuration, device), "unknown")
         if not isinstance(program, str):
             return Choice(program, f"was ready before the capture [{configuration}]", lasting=False)
     return Choice(None, "no warm-up call came before this CUDA graph capture", lasting=False)
 
 
 def _winner(
-    key: tuple[Chain, Device, int], rows: int, configurations: list[Configuration]
+    key: tuple[Call, Device, int], rows: int, configurations: list[Configuration]
 ) -> Choice | None:
-    chain, device, rows_like = key
-    question = ("race", chain, rows_like)
+    call, device, rows_like = key
+    question = ("race", call, rows_like)
     winner = winners.get(key) or verdicts.recall(device, question)
-    if not (choice := _as_choice(winner, chain, device, configurations)):
-        if not (winner := _race(chain, device, rows, configurations)):
+    if not (choice := _as_choice(winner, call, device, configurations)):
+        if not (winner := _race(call, device, rows, configurations)):
             return None
         verdicts.remember(device, question, winner)
-        choice = _as_choice(winner, chain, device, configurations)
+        choice = _as_choice(winner, call, device, configurations)
     winners[key] = str(winner)
     return choice
 
 
 def _as_choice(
-    winner: str | None, chain: Chain, device: Device, configurations: list[Configuration]
+    winner: str | None, call: Call, device: Device, configurations: list[Configuration]
 ) -> Choice | None:
     if winner == _TORCH:
         return Choice(None, "PyTorch won the race")
     for configuration in configurations:
         if repr(configuration) == winner:
-            program = trust.trusted(chain, configuration, device)
+            program = trust.trusted(call, configuration, device)
             return (
                 None
                 if isinstance(program, str)
@@ -123,22 +123,20 @@ def _as_choice(
     return None
 
 
-def _race(
-    chain: Chain, device: Device, rows: int, configurations: list[Configuration]
-) -> str | None:
+def _race(call: Call, device: Device, rows: int, configurations: list[Configuration]) -> str | None:
     deadline = time.monotonic() + race.budget_seconds()
     entrants: list[Program] = []
-    contenders = candidates(chain, device, few_rows=False)  # the last resort need not be one
+    contenders = candidates(call, device, few_rows=False)  # the last resort need not be one
     for configuration in configurations:
         if entrants and (time.monotonic() > deadline or configuration not in contenders):
             break
-        if not isinstance(program := trust.trusted(chain, configuration, device), str):
+        if not isinstance(program := trust.trusted(call, configuration, device), str):
             entrants.append(program)
     if not entrants:
         return None
     try:
         *ours, theirs = isolated(
-            device, lambda: race.seconds_per_call(chain, device, rows, entrants)
+            device, lambda: race.seconds_per_call(call, device, rows, entrants)
         )
     except RuntimeError as error:  # the entrants have passed their check, so the call can go on
         warnings.warn(f"fusedmlp could not time its kernels: {error}", stacklevel=2)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fusedmlp.execution.plain import run_chain
 from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.layout import training_layout
-from fusedmlp.nn.plain import run_chain
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -19,13 +19,13 @@ Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Te
 
 
 @lru_cache(maxsize=256)
-def _shapes(chain: Chain) -> list[tuple[int, ...]]:
-    return [shape for layer in chain.layers for shape in layer.shapes]
+def _shapes(call: Call) -> list[tuple[int, ...]]:
+    return [slot.shape for slot in call.chain.parameters]
 
 
-def unpack(chain: Chain, flat: Tensor) -> list[Tensor | None]:
+def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
     """One entry per parameter from the kernels' flat gradient."""
-    order, shapes = training_layout(chain).gradients, _shapes(chain)
+    order, shapes = training_layout(call).gradients, _shapes(call)
     gradients: list[Tensor | None] = [None] * len(shapes)
     parts = flat.split_with_sizes([size for _, size in order]) if order else ()
     for (place, _), part in zip(order, parts, strict=True):
@@ -34,16 +34,16 @@ def unpack(chain: Chain, flat: Tensor) -> list[Tensor | None]:
 
 
 def through_kernels(
-    chain: Chain, backward: Backward, tensors: Sequence[Tensor], dy: Tensor
+    call: Call, backward: Backward, tensors: Sequence[Tensor], dy: Tensor
 ) -> list[Tensor | None]:
     """Gradients of the input and then the parameters. `tensors` is (saved, x, *parameters)."""
     saved, x, *parameters = tensors
     dx, flat = backward(x, parameters, saved, dy)
-    return [dx if chain.input_gradient else None, *unpack(chain, flat)]
+    return [dx if call.input_gradient else None, *unpack(call, flat)]
 
 
 def through_torch(
-    chain: Chain, tensors: Sequence[Tensor], dy: Tensor, asked: Sequence[bool]
+    call: Call, tensors: Sequence[Tensor], dy: Tensor, asked: Sequence[bool]
 ) -> list[Tensor | None]:
     """The same by running the chain again, which can be differentiated and batched."""
     create_graph = torch.is_grad_enabled()
@@ -55,19 +55,19 @@ def through_torch(
             else tensor.detach().requires_grad_(wanted)
             for tensor, wanted in zip(tensors[1:], asked, strict=True)
         ]
-        y = run_chain(chain, aliases[0], aliases[1:])
+        y = run_chain(call, aliases[0], aliases[1:])
     inputs = [alias for alias, wanted in zip(aliases, asked, strict=True) if wanted]
     found = iter(torch.autograd.grad(y, inputs, dy, create_graph=create_graph))
     return [next(found) if wanted else None for wanted in asked]
 
 
-def _as_in_forward(chain: Chain, tensors: Sequence[Tensor], dy: Tensor) -> bool:
+def _as_in_forward(call: Call, tensors: Sequence[Tensor], dy: Tensor) -> bool:
     """`p.data = ...` between the passes changes what was saved, and autograd does not notice."""
     _, x, *parameters = tensors
-    dtype, device = chain.parameter_dtype, dy.device
+    dtype, device = call.parameter_dtype, dy.device
     return (
-        (x.dtype, x.device, x.shape) == (chain.dtype, device, (*dy.shape[:-1], chain.sizes[0]))
-        and [parameter.shape for parameter in parameters] == _shapes(chain)
+        (x.dtype, x.device, x.shape) == (call.dtype, device, (*dy.shape[:-1], call.chain.sizes[0]))
+        and [parameter.shape for parameter in parameters] == _shapes(call)
         and all(each.dtype == dtype and each.device == device for each in parameters)
     )
 
@@ -96,7 +96,7 @@ def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
         torch.is_grad_enabled()
         or compat.observer()
         or not compat.is_plain(dy)
-        or not _as_in_forward(program.chain, tensors, dy)
+        or not _as_in_forward(program.call, tensors, dy)
     ):
-        return through_torch(program.chain, tensors, dy, asked)
-    return through_kernels(program.chain, program.backward, tensors, dy)
+        return through_torch(program.call, tensors, dy, asked)
+    return through_kernels(program.call, program.backward, tensors, dy)

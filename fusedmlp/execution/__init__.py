@@ -1,0 +1,1 @@
+"""Running a chain, by kernels or by PyTorch, and differentiating it."""

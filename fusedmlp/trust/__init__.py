@@ -1,0 +1,1 @@
+"""Which program may run: the check at first use, the race, and what is remembered of both."""
