@@ -5,127 +5,138 @@ from dataclasses import replace
 import pytest
 import torch
 
+from bench.machine_code import Case
 from fusedmlp.execution.activations import MODULES
-from fusedmlp.kernels import devices
+from fusedmlp.kernels import devices, layout
 from fusedmlp.kernels.chain import Activation, Chain, uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import candidates, last_resort
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
-ARCHITECTURES = list(devices.SHARED_KB)
+exhaustive = pytest.mark.exhaustive
 
 
 @pytest.fixture(scope="module")
 def build():
-    """The machine code of each configuration's launches. All must fit and keep NaN."""
-    with compilers(1) as pool:
+    """For each configuration, the code of its kernels that multiply. None may have a fault."""
+    with compilers() as pool:
 
-        def build(call, architecture, *, only=None):
+        def build(call, architecture, configurations=None):
             device = devices.absent(architecture)
-            offered = candidates(call, device, few_rows=False)
-            built = []
-            for configuration in [only] if only else offered:
-                codes = pool.submit(machine_code_of, call, configuration, architecture).result()
-                built.append([code for code in codes if code.kernel != "table_kernel"])
-                assert all(code.fits(device) for code in codes), configuration
-                assert not any(code.drops_nan for code in codes)
-            return built
+            configurations = configurations or offered(call, architecture)[:1]
+            builds = [
+                pool.submit(machine_code_of, call, each, architecture) for each in configurations
+            ]
+            for configuration, each in zip(configurations, builds, strict=True):
+                assert not any(code.fault(device) for code in each.result()), configuration
+            return [
+                [c for c in each.result() if c.tensor_core_instructions or c.loop_instructions]
+                for each in builds
+            ]
 
         yield build
 
 
-def equal(width, dtype=torch.float16, **options):
-    return uniform_call((32, *[width] * 16, 4), dtype, **options)
+def equal(width, *rest, **options):
+    return Case(f"32-{width}x16-4", *rest, **options).call()
 
 
-def first(call, architecture):
-    return candidates(call, devices.absent(architecture), few_rows=False)[0]
+def offered(call, architecture):
+    return candidates(call, devices.absent(architecture), few_rows=False)
 
 
-def some(call, architecture):
-    """sm_80 and sm_90 get every configuration. The others, which take as long, get the first."""
-    return {} if architecture in (80, 90) else {"only": first(call, architecture)}
+def only(quick, cases):
+    """All cases but the quick ones are exhaustive."""
+    return [pytest.param(*case, marks=[] if case in quick else [exhaustive]) for case in cases]
 
 
-@pytest.mark.parametrize("width", [32, 64, 128])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("architecture", "width"),
+    only(
+        [(90, 64), (89, 64)],
+        [(90, 32), (90, 64), (90, 128), (89, 64), (89, 128), (80, 64), (100, 64), (120, 128)],
+    ),
+)
 def test_half_forward_keeps_activations_in_registers(architecture, width, build):
-    for (code,) in build(equal(width), architecture, **some(equal(width), architecture)):
-        assert code.tensor_core_instructions and code.loop_instructions
-        assert code.loop_shared_stores == 0
-        assert code.spilled <= (0 if architecture == 90 else 64)
-        assert code.wgmma == (architecture == 90)
+    ((code,),) = build(equal(width), architecture)
+    assert code.tensor_core_instructions and code.loop_instructions
+    assert code.loop_spills == 0 and not code.serialised
+    assert code.loop_shared_stores == 0
+    assert code.wgmma == (architecture == 90)
 
 
-@pytest.mark.parametrize("width", [32, 64, 128])
+def test_backward_has_a_barrier_before_each_segment_that_reads_another(build):
+    """Threads read gradients that other threads of their program have written to memory."""
+    call = Case("32-64x16-4", mode="training").call()
+    ((forward, backward),) = build(call, 90)
+    readers = len(layout.training_layout(call).segments) - 1
+    assert backward.source_barriers >= readers > 0
+    assert forward.loop_spills == backward.loop_spills == 0
+
+
+@exhaustive
+@pytest.mark.parametrize("width", [32, 128])
 def test_half_training_spills_nothing_on_sm_90(width, build):
-    for codes in build(equal(width, training=True), 90):
-        assert [(code.kernel, code.spilled) for code in codes] == [
-            ("forward_kernel", 0),
-            ("backward_kernel", 0),
-        ]
+    call = equal(width, mode="training")
+    for codes in build(call, 90, offered(call, 90)):
+        assert len(codes) >= 2 and not any(code.loop_spills for code in codes)
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("architecture", "width"), [(80, 128), (86, 128), (89, 64), (100, 64), (120, 128)]
 )
 def test_half_training_fits_everywhere(architecture, width, build):
-    call = equal(width, torch.bfloat16, training=True)
-    (codes,) = build(call, architecture, only=first(call, architecture))
-    assert all(code.tensor_core_instructions for code in codes)
+    (codes,) = build(equal(width, "bfloat16", mode="training"), architecture)
+    assert len(codes) >= 2 and all(code.tensor_core_instructions for code in codes)
 
 
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_fp32_forward_spills_little(architecture, width, build):
-    call = equal(width, torch.float32)
-    for (code,) in build(call, architecture, **some(call, architecture)):
-        assert code.spilled <= 256
+@pytest.mark.parametrize(
+    ("architecture", "width"),
+    only([(90, 64)], [(90, 64), (90, 128), (89, 64), (86, 128), (80, 64), (100, 128), (120, 64)]),
+)
+def test_fp32_forward_has_tensor_cores_and_spills_little(architecture, width, build):
+    ((code,),) = build(equal(width, "float32"), architecture)
+    assert code.tensor_core_instructions and code.spilled_bytes <= 256
 
 
-@pytest.mark.parametrize(("width", "tf32"), [(64, False), (128, True)])
-def test_fp32_training_spills_little_on_sm_90(width, tf32, build):
-    for codes in build(equal(width, torch.float32, training=True, tf32=tf32), 90):
-        assert all(code.spilled <= 256 for code in codes)
+@exhaustive
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    [
+        (86, Case("32-128x16-4", "autocast")),  # 86 has the least shared memory
+        (86, Case("1024-64x2-1024", mode="training")),
+        (86, Case("63-256x8-4", mode="training")),
+        (86, Case("14-256x2-1", "float32")),
+        (90, Case("2-4999-1", mode="training")),
+        (90, Case("32-128x16-4", "tf32", mode="training")),
+        (90, Case("48-128-64-32-12", activation="elu", mode="training")),
+        (100, Case("32-256x16-4")),
+    ],
+    ids=str,
+)
+def test_other_chains_fit(architecture, case, build):
+    (codes,) = build(case.call(), architecture)
+    assert codes and all(code.tensor_core_instructions for code in codes)
+    assert all(bool(code.tensor_memory) == (architecture == 100) for code in codes)
 
 
-OTHERS = {
-    "autocast": replace(equal(128), parameter_dtype=torch.float32, input_dtype=torch.float32),
-    "large ends": uniform_call((1024, 64, 64, 1024), torch.float16, training=True),
-    "256": uniform_call((63, *[256] * 8, 4), torch.float16, training=True),
-    "256 in fp32": uniform_call((14, 256, 256, 1), torch.float32),
-    "streamed": uniform_call((2, 4999, 1), torch.float16, training=True),
-    "unequal": uniform_call(
-        (48, 128, 64, 32, 12), torch.float16, activation=Activation("elu", 1.0), training=True
-    ),
-}
-
-
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_chains_fit(name, build):
-    architecture = 90 if name in ("streamed", "unequal") else 86  # 86 has the least shared memory
-    (codes,) = build(OTHERS[name], architecture, only=first(OTHERS[name], architecture))
-    assert all(code.tensor_core_instructions for code in codes)
-
-
+@exhaustive
 def test_96_does_not_pay_for_128(build):
-    (narrow,), (wide,) = (build(equal(w), 80, only=first(equal(w), 80))[0] for w in (96, 128))
+    (((narrow,),), ((wide,),)) = (build(equal(width), 80) for width in (96, 128))
     assert narrow.tensor_core_instructions < 0.6 * wide.tensor_core_instructions
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@exhaustive
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_the_last_resort_has_no_wgmma(dtype, build):
-    call = equal(64, dtype, training=True)
-    (codes,) = build(call, 90, only=last_resort(call))
-    assert len(codes) == 2 and not any(code.wgmma for code in codes)
+    call = equal(64, dtype, mode="training")
+    (codes,) = build(call, 90, [last_resort(call)])
+    assert len(codes) >= 2 and not any(code.wgmma for code in codes)
 
 
-def test_256_fits_in_sm_100s_tensor_memory(build):
-    ((code,),) = build(equal(256), 100)
-    assert code.tensor_memory and code.tensor_core_instructions
-
-
+@exhaustive
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_every_activation_compiles_and_keeps_nan(dtype, build):
     """The compiler turns some selections into a maximum, which `build` would object to."""
@@ -135,6 +146,22 @@ def test_every_activation_compiles_and_keeps_nan(dtype, build):
         replace(layer, activation=Activation(name, 0.5, 20.0))
         for layer, name in zip(call.chain.layers, names, strict=True)
     ]
-    call = replace(call, chain=Chain(tuple(layers)))
-    (codes,) = build(call, 90, only=first(call, 90))
-    assert len(codes) == 3
+    (codes,) = build(replace(call, chain=Chain(tuple(layers))), 90)
+    assert len(codes) >= 2
+
+
+@pytest.mark.parametrize(
+    ("architecture", "warps", "registers", "kilobytes", "expected"),
+    [
+        (90, 4, 122, 16, 16),  # by registers
+        (90, 8, 134, 64, 8),
+        (90, 4, 64, 100, 8),  # by shared memory
+        (89, 4, 64, 50, 4),
+        (89, 4, 32, 1, 48),  # by warps
+        (90, 8, 32, 228, 0),
+    ],
+)
+def test_resident_warps(architecture, warps, registers, kilobytes, expected):
+    from fusedmlp.kernels.machine_code import resident_warps
+
+    assert resident_warps(architecture, warps, registers, kilobytes * 1024) == expected

@@ -1,0 +1,80 @@
+"""The reader of machine code, on listings written for the purpose."""
+
+import pytest
+
+from fusedmlp.kernels import sass
+
+PRODUCT = "HGMMA.64x64x16.F32 R24, R88, gdesc[UR16], R24, gsb0"
+WAIT = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+COPY = "LDGSTS.E.BYPASS.128 [R5], desc[UR20][R6.64], !P1"
+
+
+def code(*lines):
+    """Line n has the address 16n."""
+    return sass.parse("\n".join(f"/*{16 * n:04x}*/   {line} ;" for n, line in enumerate(lines)))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "MOV R91, R2",
+        "@P0 F2FP.F16.F32.PACK_AB R88, R3, R2",
+        "LDG.E.128 R86, desc[UR4][R2.64]",
+        "LDSM.16.M88.4 R85, [R2]",
+        "IMAD.WIDE R87, R2, 0x2, R4",
+        "SHFL.BFLY PT, R90, R2, 0x1, 0x1f",
+    ],
+)
+def test_a_write_to_an_operand_is_a_fault_until_the_wait(write):
+    (fault,) = sass.overwritten_operands(code(PRODUCT, write, WAIT, "EXIT"))
+    assert fault.startswith("0010 ")
+    assert not sass.overwritten_operands(code(PRODUCT, WAIT, write, "EXIT"))
+
+
+@pytest.mark.parametrize(
+    "harmless", ["MOV R92, R88", "STS [R2], R88", "ISETP.GE.AND P0, PT, R88, RZ, PT", "MOV R87, RZ"]
+)
+def test_reads_and_other_registers_are_no_fault(harmless):
+    assert not sass.overwritten_operands(code(PRODUCT, harmless, WAIT, "EXIT"))
+
+
+def test_the_scan_follows_a_loop_into_its_next_turn():
+    assert sass.overwritten_operands(code("MOV R88, R2", PRODUCT, "@P0 BRA 0x0", WAIT, "EXIT"))
+
+
+def test_the_scan_follows_a_branch_past_the_wait():
+    assert sass.overwritten_operands(code(PRODUCT, "@P0 BRA 0x30", WAIT, "MOV R88, R2", "EXIT"))
+
+
+def test_a_wait_may_leave_the_latest_group_running():
+    start = PRODUCT, PRODUCT.replace("R88", "R92"), "WARPGROUP.DEPBAR.LE gsb0, 0x1"
+    assert not sass.overwritten_operands(code(*start, "MOV R88, R2", WAIT, "EXIT"))
+    assert sass.overwritten_operands(code(*start, "MOV R92, R2", WAIT, "EXIT"))
+
+
+def test_the_hot_loop_is_the_one_that_multiplies_most():
+    longer = PRODUCT, *["MOV R1, R2"] * 3, "@P0 BRA 0x10"
+    hotter = PRODUCT, PRODUCT, "@P0 BRA 0x60"
+    loop = sass.hot_loop(code("MOV R1, R2", *longer, *hotter, "@P1 BRA 0x0", "EXIT"))
+    assert [each.address for each in loop] == [0x60, 0x70, 0x80]
+    assert sum(each.tensor_clocks for each in loop) == 64
+
+
+def test_a_small_loop_inside_does_not_hide_the_hot_one():
+    assert len(sass.hot_loop(code(*[PRODUCT] * 3, "@P0 BRA 0x20", "@P1 BRA 0x0", "EXIT"))) == 5
+
+
+def test_straight_code_has_no_hot_loop():
+    assert not sass.hot_loop(code(PRODUCT, WAIT, "EXIT", "BRA 0x30"))
+
+
+@pytest.mark.parametrize(("left_running", "expected"), [(0, (0, 16)), (1, (16, 0))])
+def test_a_copy_is_ahead_only_if_products_run_before_its_wait(left_running, expected):
+    loop = code(f"DEPBAR.LE SB0, {left_running:#x}", PRODUCT, WAIT, COPY, "LDGDEPBAR", "BRA 0x0")
+    assert sass.loads(loop) == expected
+
+
+def test_a_load_is_ahead_only_if_products_run_before_its_use():
+    load, use = "LDG.E.64 R2, desc[UR4][R8.64]", "STS [R1], R3"
+    assert sass.loads(code(load, use, PRODUCT, "BRA 0x0")) == (0, 8)
+    assert sass.loads(code(use, load, PRODUCT, "BRA 0x0")) == (8, 0)
