@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.kernel_fixtures"]
+pytest_plugins = ["tests.kernel_fixtures", "tests.emulator.plugin"]
 pytest.register_assert_rewrite("tests.support")
 
 if not torch.cuda.is_available():

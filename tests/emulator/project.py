@@ -1,0 +1,134 @@
+"""All that the emulator knows about fusedmlp: a stand-in device, and the cases to run on it."""
+
+import contextlib
+import itertools
+import random
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+from unittest import mock
+
+import torch
+
+from fusedmlp.dispatch import backend
+from fusedmlp.execution import activations
+from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, uniform_call
+from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.program import Program
+from fusedmlp.shapes.shape import Shape
+from fusedmlp.trust.checking import check
+from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.qualification import Case, Outcome, cases
+from tests.emulator import driver
+from tests.emulator.errors import Unsupported
+
+__all__ = ["ACTIVATIONS", "cases", "cases_of", "describe", "emulated", "random_case", "run_case"]
+
+ACTIVATIONS = {name: activations.describe(make()) for name, make in activations.MODULES.items()}
+ACTIVATIONS |= {"gelu_tanh": Activation("gelu_tanh"), "identity": IDENTITY}
+_MANY_ROWS = 2**20
+
+
+class Emulated(Device):
+    """To the project it is a GPU, so kernels are compiled, loaded and launched as on one."""
+
+    @property
+    def tensors(self) -> torch.device:
+        return torch.device("cpu")
+
+
+@contextlib.contextmanager
+def emulated(architecture: int, **options: Any) -> Iterator[tuple[Device, driver.Gpu]]:
+    """Within it, fused models run CPU tensors through their compiled kernels, or raise."""
+    with driver.gpu(architecture, **options) as gpu:
+        name = f"emulated sm_{architecture} {options}"  # verdicts are remembered by name
+        device = Emulated(name, architecture, 2, gpu.target.shared_bytes, "gpu")
+        with (
+            backend.changed(name="triton", strict=True, stand_in=device),
+            mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("error", "fusedmlp dropped")  # or the next one would stand in
+            yield device, gpu
+
+
+def run_case(case: Case, device: Device) -> Outcome:
+    """The first-use check. "unknown" means that the emulator lacks an instruction."""
+    try:
+        program = Program(case.call, case.configuration, device)
+        program.load()
+        mismatch = check(program)
+    except Exception as error:
+        status = "unknown" if isinstance(error, Unsupported) else "failed"
+        return Outcome(case, status, f"{type(error).__name__}: {error}")
+    return Outcome(case, "failed", mismatch.message) if mismatch else Outcome(case, "passed")
+
+
+def cases_of(
+    device: Device,
+    sizes: tuple[int, ...],
+    dtype: str = "float16",
+    activation: str = "relu",
+    *,
+    autocast: bool = False,
+    training: bool = True,
+    bias: bool = True,
+    input_gradient: bool = True,
+) -> list[Case]:
+    """Every configuration for one chain. `dtype` is a name in torch, or "tf32"."""
+    call = uniform_call(
+        sizes, torch.float32, activation=ACTIVATIONS[activation], bias=bias, training=training
+    )
+    call = _computed_in(replace(call, input_gradient=training and input_gradient), dtype, autocast)
+    return [Case(call, configuration) for configuration in offered(call, device, _MANY_ROWS)]
+
+
+def _computed_in(call: Call, name: str, autocast: bool) -> Call:
+    dtype = torch.float32 if name == "tf32" else getattr(torch, name)
+    stored = torch.float32 if autocast else dtype
+    given = dtype if call.training else stored  # training casts its input beforehand
+    return replace(
+        call, dtype=dtype, input_dtype=given, parameter_dtype=stored, tf32=name == "tf32"
+    )
+
+
+def random_case(device: Device, seed: int) -> Case:
+    """A chain, the gradients that are asked of it, its dtypes, and one of its configurations."""
+    draw = random.Random(seed)
+
+    def size(most: int) -> int:
+        usual = [each for each in (16, 32, 64, 128, 256) if each <= most]
+        return draw.choice([draw.choice(usual), draw.randint(1, most), draw.randint(1, 20)])
+
+    widest = draw.choice([32, 64, 64, 128, 256])
+    inputs, outputs = (size(draw.choice([32, 64, 128, 800])) for _ in range(2))
+    hidden = draw.choice(
+        [[size(widest)] * draw.randint(1, 9), [size(widest) for _ in range(draw.randint(0, 3))]]
+    )
+    if draw.random() < 0.1:  # too wide for the chip
+        inputs, hidden, outputs = size(64), [draw.randint(257, 600)], size(64)
+    names = ["relu"] * 5 + sorted(ACTIVATIONS)
+    after = [draw.choice(names)] * len(hidden) + [draw.choice(["identity"] * 40 + names)]
+    biases = draw.choice([[True], [True], [False], [True, False]])
+    layers = [
+        Layer(*pair, bias=draw.choice(biases), activation=ACTIVATIONS[name])
+        for pair, name in zip(itertools.pairwise([inputs, *hidden, outputs]), after, strict=True)
+    ]
+    chain, asked = Chain(tuple(layers)), draw.choice([[True], [True], [True, False], [False]])
+    wanted = tuple(draw.choice(asked) for _ in chain.parameters)
+    call = Call(chain, *[torch.float32] * 3, False, draw.random() < 0.4, wanted)
+    dtype = draw.choice(["float16", "float16", "bfloat16", "float32", "float32", "tf32"])
+    call = _computed_in(call, dtype, autocast="16" in dtype and draw.random() < 0.3)
+    return Case(call, draw.choice(offered(call, device, _MANY_ROWS)))
+
+
+def describe(outcome: Outcome) -> str:
+    call = outcome.case.call
+    layers = call.chain.layers
+    words = [str(Shape(call.chain.sizes)), layers[0].activation.name]
+    words += ["no bias"] * (not any(layer.bias for layer in layers))
+    words += ["tf32" if call.tf32 else str(call.dtype).removeprefix("torch.")]
+    words += ["autocast"] * (call.parameter_dtype != call.dtype)
+    words += ["training" if call.training else "inference", f"[{outcome.case.configuration}]"]
+    return f"{outcome.status:8}{' '.join(words)} {outcome.detail}".rstrip()
