@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import fusedmlp
+from fusedmlp.cli.help import PlainCommand
 from fusedmlp.cli.output import visible
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
@@ -53,7 +54,8 @@ def _build(names: Sequence[str]) -> typer.Typer:
     for name in names:
         module = importlib.import_module(f"fusedmlp.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
-        app.command(name, context_settings=settings)(_expanding_paths(getattr(module, name)))
+        register = app.command(name, cls=PlainCommand, context_settings=settings)
+        register(_expanding_paths(getattr(module, name)))
     return app
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import re
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +9,6 @@ import typer
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, typed_shape
 from fusedmlp.cli.counting_display import bar, byte_size, plural, say, show_table
 from fusedmlp.cli.output import JsonFlag, print_json
-from fusedmlp.errors import InputError
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import (
     BYTES_PER_PARAMETER,
@@ -41,14 +39,7 @@ def count(
 ) -> None:
     """Count the parameters of an MLP or a checkpoint, layer by layer."""
     text = joined(words, "fusedmlp count 40-1024-1024-250")
-    try:
-        shape = typed_shape(text, bias)
-    except InputError:
-        if not (os.path.exists(text) or re.search(r"[/\\]|\.[A-Za-z]\w+$", text)):
-            raise
-        if not bias:
-            raise InputError("--no-bias is for a shape; a checkpoint is counted as it is") from None
-    else:
+    if shape := typed_shape(text, bias):
         return _report_shape(shape, as_json)
     _report_checkpoint(text, as_json)
 
@@ -66,6 +57,7 @@ def _report_shape(shape: Shape, as_json: bool) -> None:
 
 def _report_checkpoint(name: str, as_json: bool) -> None:
     from fusedmlp.counting.checkpoints import count_checkpoint  # a shape need not wait for it
+    from fusedmlp.counting.files import SHARD
 
     checkpoint = count_checkpoint(name)
     tally, chain = checkpoint.count, dense_chain(checkpoint.count)
@@ -87,6 +79,8 @@ def _report_checkpoint(name: str, as_json: bool) -> None:
         say(f"Tied: {tied:,} parameters appear again and are counted once")
     if checkpoint.buffers:
         say(f"Left out: {plural(checkpoint.buffers, 'value')} in buffers, such as statistics")
+    if (shard := SHARD.fullmatch(os.path.basename(name))) and int(shard["total"]) > 1:
+        say("This file is one shard of a model. Give its folder to count them all.")
 
 
 def _runs(tally: Count) -> list[list[Part]]:

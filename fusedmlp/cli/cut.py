@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, typed_shape
+from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, shape_or_checkpoint
 from fusedmlp.cli.counting_display import plural, say, shape_record, show_table
 from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.errors import InputError
@@ -23,8 +23,8 @@ def cut(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="SHAPE",
-            help="Sizes such as 40-1024-1024-250 or 32-64x16-4.",
+            metavar="SHAPE|CHECKPOINT",
+            help="Sizes such as 40-1024-1024-250 or 32-64x16-4, or the checkpoint of an MLP.",
             show_default=False,
         ),
     ] = None,
@@ -40,7 +40,7 @@ def cut(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the width to cut so that an MLP meets a parameter budget."""
-    shape = typed_shape(joined(words, _EXAMPLE), bias)
+    shape = shape_or_checkpoint(joined(words, _EXAMPLE), bias)
     if to is None:
         raise InputError(f"give a target with --to, as in: {_EXAMPLE}")
     budget = parse_target(to, shape.parameters)
@@ -78,7 +78,7 @@ def _show_single_cuts(plan: CutPlan) -> None:
         verdicts = [_round_verdict(option, best.layer, plan) for option in plan.rounded]
         say(f"Nearest round width: {'; '.join(verdicts)}.")
     say("")
-    _warn_of_bottlenecks(plan, [*plan.options[:_MOST_ROWS], *plan.rounded, plan.uniform.shape])
+    _warn_of_bottlenecks(plan, list(plan.options[:_MOST_ROWS]))
 
 
 def _round_verdict(option: Shape, layer: int, plan: CutPlan) -> str:
@@ -86,6 +86,8 @@ def _round_verdict(option: Shape, layer: int, plan: CutPlan) -> str:
         verdict = "within the target"
     else:
         verdict = "just over" if 20 * option.parameters <= 21 * plan.budget else "over the target"
+    if plan.bottleneck(option) and not plan.bottleneck(plan.options[0]):
+        verdict += ", but a bottleneck"
     size = _size(option.parameters, plan.shape)
     return f"{option.sizes[layer]} gives {size} ({option.parameters:,}), {verdict}"
 
@@ -113,11 +115,11 @@ def _warn_of_bottlenecks(plan: CutPlan, shown: list[Shape]) -> None:
     narrow = [option for option in dict.fromkeys(shown) if plan.bottleneck(option)]
     if not narrow:
         return
-    others = f", and {plural(len(narrow) - 1, 'other cut')} here too" if narrow[1:] else ""
+    others = f", and {plural(len(narrow) - 1, 'other cut')} in the table too" if narrow[1:] else ""
     say(
         f"Warning: {narrow[0]} has a bottleneck{others}: "
         f"{plural(plan.bottleneck(narrow[0]) or 0, 'unit')} before {plan.shape.sizes[-1]} outputs. "
-        "Measure its accuracy before relying on it.",
+        "`fusedmlp shrink` makes the smaller model and measures its accuracy.",
         "",
     )
 
@@ -141,7 +143,9 @@ def _show_reasons(plan: CutPlan) -> None:
         )
     say("Why not the others:", *(f"- {reason}" for reason in reasons))
     if plan.single and shape.depth > 1:
-        say("", f"The uniform scale that meets the target is {_scaling(plan.uniform, shape)}.")
+        narrow = ", a bottleneck" if plan.bottleneck(plan.uniform.shape) else ""
+        scaling = _scaling(plan.uniform, shape)
+        say("", f"The uniform scale that meets the target is {scaling}{narrow}.")
 
 
 def _why_it_loses(width: Width, plan: CutPlan) -> str:

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from fusedmlp.shapes.tally import Count, Kind, Part
 
@@ -13,12 +14,18 @@ _WEIGHT = re.compile(r"(in_proj_)?weight(_orig|_v)?|parametrizations\.weight\.or
 
 @dataclass(frozen=True)
 class Entry:
-    """One tensor of a state_dict, without its values."""
+    """One tensor of a state_dict."""
 
     name: str
     dimensions: tuple[int, ...]
     memory: Hashable  # equal for tied tensors
-    learnable: bool = True  # False where its dtype or its place in a file says it is data
+    dtype: str  # as PyTorch names it: "float32"
+    loose: bool = False  # its place in a file says that it is a loss or the like
+    load: Callable[[], Any] | None = None  # its values, for a tensor in a file
+
+    @property
+    def floating(self) -> bool:
+        return self.dtype.startswith(("float", "bfloat", "complex"))
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fusedmlp.counting.layers import Entry, layer_name, tally_entries
+from fusedmlp.counting.quantised import is_one_byte, packed, scale_names
 from fusedmlp.errors import InputError
 from fusedmlp.shapes.tally import Count, Kind
 
@@ -31,17 +32,31 @@ def count(model: nn.Module) -> Count:
             "for a list of sizes, use Shape(sizes).parameters"
         )
     modules = dict(model.named_modules())
-    entries = []
+    entries, buffers = [], []
     for path, module in modules.items():
-        for leaf, tensor in module.named_parameters(path, recurse=False):
+        if hasattr(module, "_packed_params"):  # torch.ao keeps its weights outside any tensor
+            raise packed(path or "the model")
+        for name, tensor in module.named_parameters(path, recurse=False):
             if nn.parameter.is_lazy(tensor):
-                raise InputError(f"{leaf} has no size yet; run the lazy model once, then count it")
-            entries.append(Entry(leaf, tuple(tensor.shape), memory_of(tensor)))
+                raise InputError(f"{name} has no size yet; run the lazy model once, then count it")
+            entries.append(entry_of(name, tensor))
+        held = module.named_buffers(path, recurse=False)
+        buffers += [entry_of(*pair) for pair in held if not nn.parameter.is_lazy(pair[1])]
+    scales = scale_names(entries + buffers)
+    entries += filter(is_one_byte, buffers)  # a quantised weight takes no gradient
+    entries = [entry for entry in entries if entry.name not in scales]
     layers = {layer_name(entry.name) for entry in entries}
     return tally_entries(entries, {name: _kind(modules.get(name)) for name in layers})
 
 
-def memory_of(tensor: torch.Tensor) -> Hashable:
+def entry_of(name: str, tensor: torch.Tensor, *, loose: bool = False) -> Entry:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if getattr(tensor, "quant_state", None) is not None:  # bitsandbytes packs into any dtype
+        raise packed(name)
+    return Entry(name, tuple(tensor.shape), _memory_of(tensor), dtype, loose, tensor.detach)
+
+
+def _memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors over the same elements, such as a weight and its transpose."""
     if tensor.layout != torch.strided or type(tensor) not in (torch.Tensor, nn.Parameter):
         return tensor  # hashed by identity

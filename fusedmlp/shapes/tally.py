@@ -65,15 +65,27 @@ def tally_shape(shape: Shape) -> Count:
 
 def dense_chain(count: Count) -> Shape | None:
     """The MLP that a model's matrices form, if it has no others and each feeds the next."""
-    matrices = [layer for layer in count.layers if len(layer.weight) > 1]
-    if not 0 < len(matrices) <= MAX_DEPTH + 1:
-        return None
-    if any(m.kind != "dense" or len(m.weight) != 2 or 0 in m.weight for m in matrices):
-        return None
-    if any(a.weight[0] != b.weight[1] for a, b in itertools.pairwise(matrices)):
+    if not (matrices := chained_layers(count)):
         return None
     bias = any(m.parameters + m.tied > m.weight[0] * m.weight[1] for m in matrices)
     return Shape([matrices[0].weight[1], *(m.weight[0] for m in matrices)], bias)
+
+
+def chained_layers(count: Count) -> list[Part]:
+    """Those matrices from first to last, or none."""
+    matrices = [layer for layer in count.layers if len(layer.weight) > 1]
+    if len(matrices) > MAX_DEPTH + 1:
+        return []
+    if any(m.kind != "dense" or len(m.weight) != 2 or 0 in m.weight for m in matrices):
+        return []
+    # Sorted by name, `hidden` comes before `input`; but nothing feeds the first layer, and the
+    # last feeds nothing.
+    outputs, inputs = ({m.weight[side] for m in matrices} for side in (0, 1))
+    by_ends = sorted(matrices, key=lambda m: (m.weight[1] in outputs, m.weight[0] not in inputs))
+    for order in (matrices, by_ends):
+        if all(a.weight[0] == b.weight[1] for a, b in itertools.pairwise(order)):
+            return order
+    return []
 
 
 def percent(part: int, whole: int, decimals: int = 0) -> str:

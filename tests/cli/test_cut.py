@@ -1,6 +1,8 @@
 import json
 
 import pytest
+import torch
+from torch import nn
 
 SHAPE = "40-1024-1024-250"
 
@@ -31,7 +33,7 @@ def test_json_lists_the_best_first(cli):
 
 def test_a_bottleneck_is_warned_of(cli):
     out = cli("cut", SHAPE, "--to", "205,434").out
-    assert "40-1024-128-250 has a bottleneck: 128 units before 250 outputs. Measure" in out
+    assert "40-1024-128-250 has a bottleneck: 128 units before 250 outputs." in out
     assert "Hidden width 1 leaves 19.2% even at 1 unit" in out
     document = json.loads(cli("cut", SHAPE, "--to", "205,434", "--json").out)
     assert document["options"][0]["bottleneck"]
@@ -69,3 +71,20 @@ def test_impossible_requests(cli, words, cause):
     outcome = cli("cut", *words)
     assert outcome.status == 2
     assert cause in outcome.err
+
+
+def test_a_checkpoint_stands_for_its_shape(cli, tmp_path):
+    file = tmp_path / "model.pt"
+    layers = [nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 2)]
+    torch.save(nn.Sequential(*layers).state_dict(), file)
+    assert cli("cut", file, "--to", "50%") == cli("cut", "4-32-32-2", "--to", "50%")
+    torch.save(nn.Sequential(*layers, nn.LayerNorm(2)).state_dict(), file)
+    assert "1,286 parameters, but is read as the plain MLP" in cli("cut", file, "--to", "50%").err
+    torch.save(nn.Sequential(*layers, nn.Conv1d(2, 2, 1)).state_dict(), file)
+    assert "is not an MLP" in cli("cut", file, "--to", "50%").err
+
+
+def test_a_warning_counts_only_the_cuts_in_the_table(cli):
+    out = cli("cut", "40-1024-1024-250", "--to", "10%").out
+    assert out.count(" → ") == 1
+    assert "has a bottleneck: " in out

@@ -1,7 +1,12 @@
+import argparse
+import collections
+import datetime
 import functools
 import itertools
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -131,3 +136,108 @@ def test_an_interrupted_download_is_refused(file, save):
         file.write_bytes(whole[:length])
         with pytest.raises(InputError, match="damaged"):
             count_checkpoint(file)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+@pytest.mark.parametrize("name", ["bias", "mask", "attn_mask", "causal_mask", "tril"])
+def test_a_mask_is_no_parameter_and_a_linear_named_attn_keeps_its_bias(file, save, name):
+    block = nn.ModuleDict({"qkv": nn.Linear(4, 12), "attention": nn.Linear(4, 4)})
+    block.register_buffer(name, torch.ones(1, 1, 9, 9).tril())
+    block.mask_token = nn.Parameter(torch.zeros(1, 4))
+    save(nn.ModuleDict({"attn": block}).state_dict(), file)
+    checkpoint = count_checkpoint(file)
+    assert (checkpoint.count.parameters, checkpoint.buffers) == (60 + 20 + 4, 81)
+
+
+class Options(dict):
+    """Would leave a trace if it were ever built."""
+
+    built = 0
+
+    def __reduce__(self):
+        return build_options, ()
+
+
+def build_options():
+    Options.built += 1
+
+
+@pytest.mark.parametrize("format", ["zip", "legacy"])
+@pytest.mark.parametrize("key", ["model", "actor"])
+def test_options_and_scores_are_skipped_and_never_built(file, format, key):
+    extras = {
+        "args": argparse.Namespace(rate=0.1, folder=Path("runs"), device=torch.device("cpu")),
+        "best": np.mean([0.5, 0.6]),
+        "history": collections.defaultdict(list, loss=[np.float32(1)], curve=np.arange(3.0)),
+        "started": datetime.datetime(2026, 1, 1),
+        "criterion": nn.CrossEntropyLoss(torch.ones(2)),
+        "options": Options(),
+    }
+    SAVERS[format]({key: mlp(3, 4, 2).state_dict(), **extras}, file)
+    allowed = torch.serialization.get_safe_globals()
+    assert count_checkpoint(file).count.parameters == 26
+    assert Options.built == 0
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+class Coded(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"model": mlp(3, 4), "epoch": 3},
+        {"actor": mlp(3, 4).state_dict(), "critic": mlp(3, 4)},
+        {"0.weight": np.zeros((4, 3)), "0.bias": torch.zeros(4)},
+        {"0.weight": torch.zeros(4, 3).as_subclass(Coded), "0.bias": torch.zeros(4)},
+    ],
+)
+def test_weights_are_never_skipped(file, content):
+    torch.save(content, file)
+    with pytest.raises(InputError, match="holds a pickled"):
+        count_checkpoint(file)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+@pytest.mark.parametrize(
+    ("weight", "dtype", "scale", "parameters"),
+    [
+        ("weight", torch.int8, "SCB", 36),
+        ("weight", torch.float8_e4m3fn, "weight_scale_inv", 36),
+        ("weight", torch.float32, "scale", 40),  # not quantised, so the scale is learned
+        ("weight", torch.uint8, "weight_scale", None),  # NVFP4
+        ("weight", torch.uint32, "scales", None),  # MLX
+        ("down_proj_blocks", torch.uint8, "down_proj_scales", None),  # MXFP4
+    ],
+)
+def test_quantised_files_are_counted_or_refused(file, save, weight, dtype, scale, parameters):
+    state = {weight: torch.zeros(4, 8, dtype=dtype), scale: torch.ones(4), "bias": torch.ones(4)}
+    save({f"0.{name}": tensor for name, tensor in state.items()}, file)
+    if parameters:
+        assert count_checkpoint(file).count.parameters == parameters
+    else:
+        with pytest.raises(InputError, match=f"0.{weight} is quantised and packed"):
+            count_checkpoint(file)
+
+
+@pytest.mark.parametrize(("suffix", "save"), [("safetensors", save_file), ("bin", torch.save)])
+def test_numbered_shards_need_no_index(tmp_path, suffix, save):
+    state = mlp(3, 4, 5, 2).state_dict()
+    shards = [tmp_path / f"model-{n:05}-of-00003.{suffix}" for n in (1, 2, 3)]
+    for layer, shard in enumerate(shards):
+        save({name: state[name] for name in state if name[0] == str(layer)}, shard)
+    assert count_checkpoint(tmp_path).count.parameters == 16 + 25 + 12
+    shards[1].write_bytes(shards[0].read_bytes())
+    with pytest.raises(InputError, match="in several shards"):
+        count_checkpoint(tmp_path)
+    for left, shard in ((2, shards[2]), (1, shards[0])):
+        shard.unlink()
+        with pytest.raises(InputError, match=f"holds {left} of 3 shards"):
+            count_checkpoint(tmp_path)
+
+
+def test_layers_whose_names_sort_out_of_order_still_chain(file):
+    layers = {"input": nn.Linear(3, 8), "hidden": nn.Linear(8, 8), "head": nn.Linear(8, 2)}
+    save_file(nn.ModuleDict(layers).state_dict(), file)
+    assert dense_chain(count_checkpoint(file).count) == fusedmlp.Shape([3, 8, 8, 2])

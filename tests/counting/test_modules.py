@@ -102,3 +102,21 @@ def test_errors_name_the_remedy():
         fusedmlp.count(nn.Sequential(nn.LazyLinear(3)))
     with pytest.raises(TypeError, match="Shape"):
         fusedmlp.count([2, 3])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_packed_module_is_refused():
+    model = nn.Sequential(nn.Linear(8, 4))
+    with pytest.raises(InputError, match="0 is quantised and packed"):
+        fusedmlp.count(torch.ao.quantization.quantize_dynamic(model, {nn.Linear}))
+    model[0].weight = nn.Parameter(torch.zeros(16, 1, dtype=torch.uint8), requires_grad=False)
+    with pytest.raises(InputError, match=r"0\.weight is quantised and packed"):
+        fusedmlp.count(model)
+
+
+def test_weights_of_one_byte_count_without_their_scales():
+    layer = nn.Linear(8, 4)
+    del layer.weight
+    layer.register_buffer("weight", torch.zeros(4, 8, dtype=torch.int8))
+    layer.weight_scale = nn.Parameter(torch.ones(4))
+    assert fusedmlp.count(layer).breakdown["dense"] == 36
