@@ -11,7 +11,7 @@ import fusedmlp
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import resolve_device
-from fusedmlp.latency.records import MODES
+from fusedmlp.latency.records import FIRST_ORDER_MODES
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.shapes.parsing import parse_shape
 
@@ -29,7 +29,7 @@ _CHAINS = (
 def main() -> int:
     device, wrong, launched = resolve_device(), 0, 0
     for text, rows, dtype in _CHAINS:
-        for mode in MODES:
+        for mode in FIRST_ORDER_MODES:
             workload = build_workload(Case(parse_shape(text), rows, dtype, mode), device)
             model = fusedmlp.fuse(workload.copy_of_model())
             with fusedmlp.backend("triton"), torch.set_grad_enabled(workload.case.training):

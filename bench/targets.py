@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fusedmlp.latency.cases import Case, case_of
-from fusedmlp.latency.records import MODES, Result
+from fusedmlp.latency.records import FIRST_ORDER_MODES, Result
 from fusedmlp.latency.sweeps import real_cases, uniform
 
 _DEEP, _WIDE, _PAPER = uniform(32, 64, 16, 4), uniform(32, 128, 8, 4), uniform(64, 64, 11, 64)
@@ -24,7 +24,10 @@ LARGE_BATCHES = (
 )
 SMALL_BATCHES = tuple(replace(DEEP_INFERENCE, rows=rows) for rows in (1, 16, 256))
 REAL = tuple(
-    case for dtype in ("float16", "float32") for mode in MODES for case in real_cases(dtype, mode)
+    case
+    for dtype in ("float16", "float32")
+    for mode in FIRST_ORDER_MODES
+    for case in real_cases(dtype, mode)
 )
 HOST_DEEP = Case(_DEEP, 1, sweep="host")
 HOST_SHALLOW = Case(uniform(4, 64, 2, 2), 1, sweep="host")

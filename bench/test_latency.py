@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pytest
 
 from fusedmlp.latency.cases import Case
-from fusedmlp.latency.records import MODES
+from fusedmlp.latency.records import FIRST_ORDER_MODES
 from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases, real_cases
 
 pytestmark = [
@@ -18,7 +18,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """The cases depend on --device and --dtype."""
     device, dtype = metafunc.config.option.device, metafunc.config.option.dtype
     if metafunc.function is test_real_networks:
-        cases = [case for mode in MODES for case in real_cases(dtype, mode)]
+        cases = [case for mode in FIRST_ORDER_MODES for case in real_cases(dtype, mode)]
     else:
         cases = default_cases(dtype, DEFAULT_ROWS[device.type])
     names = [f"{case.source or case.sweep}-{case.shape}-{case.rows}-{case.mode}" for case in cases]

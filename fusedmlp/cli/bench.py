@@ -31,7 +31,10 @@ def _option(panel: str, text: str, metavar: str, default: object = None) -> type
 def bench(
     shapes: Annotated[
         list[str] | None,
-        typer.Argument(help="Shapes to time instead of a sweep, such as 32-64x16-4."),
+        typer.Argument(
+            help="What to time instead of a sweep: shapes such as 32-64x16-4, or checkpoints.",
+            metavar="[SHAPE|CHECKPOINT]...",
+        ),
     ] = None,
     sweep: Annotated[
         list[str] | None,
@@ -69,6 +72,15 @@ def bench(
     widths: Annotated[
         str | None, _option("Shapes", "The widths in --sweep width.", "LIST", "16,32,64,128,256")
     ] = None,
+    activation: Annotated[
+        str | None,
+        _option(
+            "Shapes",
+            "After each hidden layer: relu, tanh, gelu and so on. A checkpoint does not record it.",
+            "NAME",
+            "relu; softplus for eikonal, tanh for pinn",
+        ),
+    ] = None,
     rows: Annotated[
         str | None,
         _option("Measurement", "Rows per call.", "LIST", "1,256,8192, and 262144 on a GPU"),
@@ -76,7 +88,11 @@ def bench(
     mode: Annotated[
         str | None,
         _option(
-            "Measurement", "inference, or training: forward and backward.", "NAME", "inference"
+            "Measurement",
+            "inference. training: forward and backward. eikonal, pinn: training with a loss on "
+            "the network's first or second derivatives.",
+            "NAME",
+            "inference",
         ),
     ] = None,
     dtype: Annotated[
@@ -120,6 +136,7 @@ def bench(
         widths=widths,
         rows=rows,
         mode=mode,
+        activation=activation,
     )
     if redraw is not None:
         if request != Request() or baselines or (dtype, device, seconds) != (None, None, None):
@@ -183,12 +200,13 @@ def _measure(
         redirect_stdout=False,
         disable=not errors.is_terminal,
     )
-    done = 0
+    done = saved = 0
 
     def show(size: int, share: float) -> None:
         progress.update(task, completed=done + size * share, refresh=True)
 
     try:
+        write_run(records, run)
         with progress:
             task = progress.add_task("Warming up", total=len(cases))
             if baselines:
@@ -202,10 +220,11 @@ def _measure(
                 results = (*run.results, *(with_shares(result, run.ceilings) for result in found))
                 run = replace(run, results=results, complete=done == len(cases))
                 write_run(records, run)
+                saved = done
                 if progress.disable and not run.complete:
                     errors.print(f"Timed {label} ({done / len(cases):.0%} done)")
     except BaseException:
-        if records.stat().st_size:
+        if saved:
             errors.print(f"The results so far are in {records}", soft_wrap=True)
         else:
             records.unlink()
@@ -239,7 +258,11 @@ def _report(run: Run, records: Path, json: bool, *, saved: bool = False) -> None
         screen.print(f"Records: {records}", soft_wrap=True)
     if picture := draw(run):
         plot = _claim(records.with_suffix(".png"))
-        write_atomically(plot, picture)
+        try:
+            write_atomically(plot, picture)
+        except BaseException:
+            plot.unlink()
+            raise
         screen.print(f"Plot:    {plot}", soft_wrap=True)
 
 

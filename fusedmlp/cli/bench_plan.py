@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from fusedmlp.cli.counting_arguments import shape_or_checkpoint
 from fusedmlp.errors import InputError
 from fusedmlp.latency import sweeps
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.records import MODES
 from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family
-from fusedmlp.shapes.parsing import parse_count, parse_counts, parse_shape
+from fusedmlp.shapes.parsing import parse_count, parse_counts
 from fusedmlp.shapes.shape import MAX_DEPTH, Shape, whole_number
 
 _DEFAULT_MIN_WIDTH = 16
@@ -38,6 +39,7 @@ class Request:
     widths: str | None = None
     rows: str | None = None
     mode: str | None = None
+    activation: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,13 @@ class Plan:
     real: bool
     rows: tuple[int, ...] | None
     mode: str
+    activation: str
     notes: tuple[str, ...]
 
     def cases(self, device_type: str, dtype: str) -> list[Case]:
         rows = self.rows or sweeps.DEFAULT_ROWS[device_type]
         cases = [
-            Case(shape, count, dtype, self.mode, sweep=sweep)
+            Case(shape, count, dtype, self.mode, self.activation, sweep=sweep)
             for sweep, shape in self.shapes
             for count in rows
         ]
@@ -59,7 +62,7 @@ class Plan:
 
 
 def plan_cases(request: Request) -> Plan:
-    shapes = [("shapes", parse_shape(text)) for text in request.shapes or ()]
+    shapes = [("shapes", shape_or_checkpoint(text)) for text in request.shapes or ()]
     chosen = _chosen_sweeps(request)
     mode = _choice("inference" if request.mode is None else request.mode, MODES, "mode")
     inputs = _count(request.inputs, "input count", sweeps.DEFAULT_INPUTS)
@@ -77,7 +80,20 @@ def plan_cases(request: Request) -> Plan:
         widths = _counts(request.widths, "widths", sweeps.DEFAULT_WIDTHS)
         shapes += [("width", sweeps.uniform(inputs, width, depth, outputs)) for width in widths]
     rows = tuple(_counts(request.rows, "row counts", ())) or None
-    return Plan(tuple(dict.fromkeys(shapes)), "real" in chosen, rows, mode, tuple(notes))
+    if request.activation is not None and not shapes:
+        raise InputError("--activation would have no effect: real networks have their own")
+    activation = _activation(request.activation, sweeps.DEFAULT_ACTIVATIONS.get(mode, "relu"))
+    unique = tuple(dict.fromkeys(shapes))
+    return Plan(unique, "real" in chosen, rows, mode, activation, tuple(notes))
+
+
+def _activation(text: str | None, default: str) -> str:
+    if text is None:
+        return default
+    from fusedmlp.execution.activations import MODULES  # only now, since it imports torch
+
+    spellings = {name.replace("_", ""): name for name in MODULES}
+    return _choice(spellings.get(text.strip().lower(), text), tuple(MODULES), "activation")
 
 
 def _chosen_sweeps(request: Request) -> set[str]:

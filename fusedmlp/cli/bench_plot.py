@@ -12,10 +12,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLoca
 
 from fusedmlp.cli.bench_table import (
     duration,
+    group_title,
     implementation_label,
     network_label,
     rows_label,
-    sweep_title,
 )
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
@@ -43,7 +43,7 @@ _LARGEST_INCHES = 120  # past this the picture takes gigabytes to draw
 
 def draw(run: Run) -> bytes | None:
     """A PNG with a band for each sweep, or None if nothing was timed."""
-    groups = grouped(timed(run.results), lambda result: (result.sweep, result.mode, result.dtype))
+    groups = grouped(timed(run.results), group_title)
     if not groups:
         return None
     panels = [grouped(results, lambda result: result.rows) for results in groups.values()]
@@ -59,10 +59,10 @@ def draw(run: Run) -> bytes | None:
     size = (_PANEL_INCHES[0] * max(columns, 2), min(sum(heights) + 0.8, _LARGEST_INCHES))
     figure = Figure(figsize=size, layout="constrained")
     bands = figure.subfigures(len(groups), 1, squeeze=False, height_ratios=heights)[:, 0]
-    for band, (key, results), found, flag in zip(
+    for band, (title, results), found, flag in zip(
         bands, groups.items(), panels, listed, strict=True
     ):
-        band.suptitle(f"{sweep_title(key[0])}: {key[1]}, {key[2]}", weight="bold", parse_math=False)
+        band.suptitle(title, weight="bold", parse_math=False)
         if flag:
             _list_panel(band.subplots(), results)
             continue

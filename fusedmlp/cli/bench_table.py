@@ -26,6 +26,17 @@ def sweep_title(sweep: str) -> str:
     return _SWEEP_TITLES.get(sweep, sweep.capitalize())
 
 
+def conditions(result: Result) -> str:
+    """Real networks each have an activation of their own, which goes with their name."""
+    usual = result.activation == "relu" or result.sweep == "real"
+    return f"{result.mode}, {result.dtype}" + f", {result.activation}" * (not usual)
+
+
+def group_title(result: Result) -> str:
+    """Results with one title share a table, a verdict and a band of the plot."""
+    return f"{sweep_title(result.sweep)}: {conditions(result)}"
+
+
 def rows_label(rows: int) -> str:
     return f"{rows:,} row{'s' * (rows != 1)}"
 
@@ -77,9 +88,8 @@ def print_results(run: Run) -> None:
             f"{ceiling.flops_per_second / 1e9:,.0f} GFLOP/s, "
             f"a large copy {ceiling.bytes_per_second / 1e9:,.1f} GB/s."
         )
-    groups = grouped(run.results, lambda result: (result.sweep, result.mode, result.dtype))
-    for (sweep, mode, dtype), results in groups.items():
-        screen.print(f"\n{sweep_title(sweep)}: {mode}, {dtype}", style="bold")
+    for title, results in grouped(run.results, group_title).items():
+        screen.print(f"\n{title}", style="bold")
         table = _table(results)
         # Rich would cut digits off to fit a narrow terminal. A long line is the lesser harm.
         table.width = screen.measure(table, options=screen.options.update_width(10_000)).maximum

@@ -3,13 +3,27 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from fusedmlp.cli.bench_table import duration, network_label, rows_label, sweep_title, times
+from fusedmlp.cli.bench_table import (
+    conditions,
+    duration,
+    network_label,
+    rows_label,
+    sweep_title,
+    times,
+)
 from fusedmlp.cli.output import console
 from fusedmlp.latency.records import OURS, Result, Run
 from fusedmlp.latency.verdict import grouped, growth, median, rank, speed_ups, timed
 
 _COMPARED = ("fused", "eager")
 _MOST_NAMED = 2
+_CLEAR_GAIN = 1.05
+_WHY_FASTER = {
+    "torch": "On the path 'torch' no kernel of ours runs. Fused is faster there because it calls "
+    "PyTorch's functions directly, without the Python that runs around each layer's module.",
+    "cpu-blocked": "On the path 'cpu-blocked' no kernel of ours runs. PyTorch's functions take a "
+    "block of rows through all the layers at a time, so the data stays in the CPU's cache.",
+}
 
 
 def print_verdict(run: Run) -> None:
@@ -22,19 +36,21 @@ def print_verdict(run: Run) -> None:
 
 def verdict(results: Sequence[Result]) -> Iterator[str]:
     compared = [result for result in timed(results) if result.implementation in _COMPARED]
-    sweeps = grouped(compared, lambda result: (result.sweep, result.mode, result.dtype))
+    sweeps = grouped(compared, lambda result: (result.sweep, conditions(result)))
     mixed = len({key[1:] for key in sweeps}) > 1
-    for (sweep, mode, dtype), in_sweep in sweeps.items():
+    for (sweep, setting), in_sweep in sweeps.items():
         if sweep == "real":
             continue  # different networks for different jobs: none of them is "the fastest"
         lines = list(_sweep_lines(sweep, in_sweep))
         if lines:
-            yield sweep_title(sweep) + (f" ({mode}, {dtype}):" if mixed else ":")
+            yield sweep_title(sweep) + (f" ({setting}):" if mixed else ":")
             yield from lines
     yield from _fused_against("eager", {"eager"}, results)
     opponents = {result.implementation for result in timed(results)} - set(OURS)
     if len(opponents) > 1:
         yield from _fused_against("the fastest opponent", opponents, results)
+    gains = {r.path for r, ratio in speed_ups(compared).items() if ratio >= _CLEAR_GAIN}
+    yield from (reason for path, reason in _WHY_FASTER.items() if path in gains)
 
 
 def _sweep_lines(sweep: str, results: Sequence[Result]) -> Iterator[str]:

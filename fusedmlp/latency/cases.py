@@ -24,7 +24,12 @@ class Case:
 
     @property
     def training(self) -> bool:
-        return self.mode == "training"
+        return self.mode != "inference"
+
+    @property
+    def order(self) -> int:
+        """Of the highest derivative by the input that its loss holds."""
+        return {"eikonal": 1, "pinn": 2}.get(self.mode, 0)
 
     @property
     def stored_dtype(self) -> str:

@@ -73,9 +73,11 @@ def least_bytes(case: Case) -> int:
 def with_shares(result: Result, ceilings: Sequence[Ceiling]) -> Result:
     ceiling = next((ceiling for ceiling in ceilings if ceiling.dtype == result.dtype), None)
     microseconds = result.device_us or result.median_us
-    if ceiling is None or microseconds is None:
+    case = case_of(result)
+    # The least work of a loss on derivatives depends on the method, so it gets no share.
+    if ceiling is None or microseconds is None or case.order:
         return result
-    case, seconds = case_of(result), microseconds / 1e6
+    seconds = microseconds / 1e6
     return replace(
         result,
         matrix_share=float(f"{least_flops(case) / seconds / ceiling.flops_per_second:.4g}"),

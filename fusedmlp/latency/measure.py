@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
@@ -24,6 +25,7 @@ Builders = Mapping[str, Builder]
 
 # The cases of a heat are in memory together.
 _LARGEST_HEAT = 16
+_log = logging.getLogger(__name__)  # has the tracebacks, of which a record keeps one line
 
 
 def measure_shapes(
@@ -149,6 +151,7 @@ def _checked(name: str, build: Builder, workload: Workload, reference: Reference
     except InputError:
         raise
     except Exception as error:  # a compiler or another library can raise anything
+        _log.debug("%s failed", name, exc_info=True)
         problem = _describe(error)
     return _Entrant(workload.case, name, None if problem else variant, path, problem)
 

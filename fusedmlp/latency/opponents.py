@@ -29,6 +29,8 @@ _TCNN_ACTIVATIONS = {None: "None", "relu": "ReLU", "sigmoid": "Sigmoid", "tanh":
 def _compiled(workload: Workload, mode: str) -> Variant:
     if workload.device.type == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
         raise NotApplicable("TRITON_INTERPRET=1 would put its kernels in the interpreter")
+    if workload.case.order:
+        raise NotApplicable("torch.compile has no second backward pass")
     model = workload.copy_of_model()
 
     def forward(x: Tensor) -> Tensor:
@@ -50,6 +52,8 @@ def _autotuned(workload: Workload) -> Variant:
 def _tiny_cuda_nn(workload: Workload) -> Variant:
     case = workload.case
     hidden = set(case.shape.sizes[1:-1])
+    if case.order:
+        raise NotApplicable("its fused network has no second backward pass")
     if case.dtype != "float16":
         raise NotApplicable("it computes in float16 only")
     if len(hidden) != 1 or not hidden <= set(_TCNN_WIDTHS):

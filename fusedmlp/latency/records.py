@@ -15,12 +15,14 @@ from types import NoneType, UnionType
 from typing import Any, TypeVar
 
 from fusedmlp.errors import InputError
-from fusedmlp.files import write_atomically
+from fusedmlp.files import user_path, write_atomically
 from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-bench"
-FORMAT_VERSION = 1
-MODES = ("inference", "training")
+FORMAT_VERSION = 2
+FIRST_ORDER_MODES = ("inference", "training")
+DERIVATIVE_MODES = ("eikonal", "pinn")  # training on the network's derivatives; since version 2
+MODES = (*FIRST_ORDER_MODES, *DERIVATIVE_MODES)
 OURS = ("fused", "fused-graph", "frozen")  # the other implementations are opponents
 OUT_OF_MEMORY = "out of memory"
 NOT_APPLICABLE = "not applicable"
@@ -137,7 +139,9 @@ class Run:
 
 
 def as_document(run: Run) -> dict[str, Any]:
-    return {"format": FORMAT, "format_version": FORMAT_VERSION, **dataclasses.asdict(run)}
+    """In the oldest version that can hold it, so that earlier releases read what they can."""
+    version = 2 if any(result.mode in DERIVATIVE_MODES for result in run.results) else 1
+    return {"format": FORMAT, "format_version": version, **dataclasses.asdict(run)}
 
 
 def write_run(path: Path, run: Run) -> None:
@@ -151,7 +155,7 @@ def write_run(path: Path, run: Run) -> None:
 def read_run(path: str | Path) -> Run:
     """Read what `fusedmlp bench` saved or printed with --json, in this or any earlier release."""
     try:
-        return _run(_load(Path(path)))
+        return _run(_load(user_path(path)))
     except InputError as error:
         raise InputError(f"cannot read the benchmark records {path}: {error}") from None
 
@@ -185,12 +189,14 @@ def _run(document: Any) -> Run:
         )
     run = _record(Run, document, "")
     _one_of(("cpu", "cuda"), run.environment.device, "environment.device")
-    for index, result in enumerate(run.results):
+    # A tool without nulls, such as a spreadsheet, writes "no error" as empty text.
+    results = [dataclasses.replace(r, error=(r.error or "").strip() or None) for r in run.results]
+    for index, result in enumerate(results):
         try:
             _validate(result)
         except InputError as error:
             raise InputError(f"results[{index}]: {error}") from None
-    return run
+    return dataclasses.replace(run, results=tuple(results))
 
 
 def _one_of(names: tuple[str, ...], given: str, where: str) -> None:

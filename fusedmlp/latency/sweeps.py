@@ -16,6 +16,8 @@ DEFAULT_FIXED_WIDTH = 64
 DEFAULT_FIXED_DEPTH = 4
 DEFAULT_WIDTHS = (16, 32, 64, 128, 256)
 TENSOR_CORE_MULTIPLE = 16
+# A ReLU's second derivative is zero, so those who train on derivatives use these.
+DEFAULT_ACTIVATIONS = {"eikonal": "softplus", "pinn": "tanh"}
 
 
 def uniform(inputs: int, width: int, depth: int, outputs: int) -> Shape:
@@ -70,10 +72,17 @@ _REAL_NETWORKS = (
     _Network("rsl_rl rough", (235, 512, 256, 128, 12), (1, 4_096, 24_576), "elu"),
     _Network("arXiv 2403.17607", (64, *[64] * 11, 64), (2**17,)),
 )
+_DERIVATIVE_NETWORKS = {
+    "eikonal": (_Network("NeuS", (39, *[256] * 8, 257), (65_536,), "softplus"),),
+    "pinn": (
+        _Network("DeepXDE Burgers", (2, *[20] * 3, 1), (2_780,), "tanh"),
+        _Network("Burgers, 8 layers", (2, *[20] * 8, 1), (2_780,), "tanh"),
+    ),
+}
 
 
 def real_cases(dtype: str, mode: str, rows: Sequence[int] | None = None) -> list[Case]:
-    """The networks that people run, each at its own row counts unless `rows` is given."""
+    """The networks that people run in this mode, at their own row counts unless `rows` is given."""
     return [
         Case(
             Shape(network.sizes),
@@ -87,6 +96,6 @@ def real_cases(dtype: str, mode: str, rows: Sequence[int] | None = None) -> list
             source=network.source,
             sweep="real",
         )
-        for network in _REAL_NETWORKS
+        for network in _DERIVATIVE_NETWORKS.get(mode, _REAL_NETWORKS)
         for count in rows or network.rows
     ]

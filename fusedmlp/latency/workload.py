@@ -20,6 +20,7 @@ Step = Callable[[], Tensor | tuple[Tensor, ...]]
 # Inputs rotate through enough buffers to overflow a last-level cache (50 MB on an H100).
 _ROTATED_BYTES = 128 * 2**20
 _MOST_BUFFERS = 8
+_VISCOSITY = 0.1  # large enough that the check would see a wrong second derivative
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,29 @@ class Workload:
         x: Tensor,
         output_gradient: Tensor | None,
     ) -> Step:
-        def under_autocast() -> Tensor:
+        def under_autocast(x: Tensor) -> Tensor:
             with self.autocast():
                 return model(x)
 
-        forward = under_autocast if self.case.autocast else partial(model, x)
+        forward = under_autocast if self.case.autocast else model
+        if output_gradient is None:
+            return partial(forward, x)
+        row_weights = output_gradient[:, 0]
 
         def train() -> tuple[Tensor, ...]:
-            output = forward()
+            output = forward(x)
             # Detached: a live autograd graph would tie the next step to this one's stream.
             return output.detach(), *torch.autograd.grad(output, parameters, output_gradient)
 
-        return forward if output_gradient is None else train
+        def train_on_derivatives() -> tuple[Tensor, ...]:
+            points = x.detach().requires_grad_()
+            output = forward(points)
+            losses = _RESIDUALS[self.case.mode](output[:, 0], points).square()
+            return output.detach(), *torch.autograd.grad(
+                (output, losses), parameters, (output_gradient, row_weights)
+            )
+
+        return train_on_derivatives if self.case.order else train
 
     def steps(
         self, model: Callable[[Tensor], Tensor], parameters: Iterable[Tensor]
@@ -65,6 +77,25 @@ class Workload:
         """One step for each input buffer."""
         listed = list(parameters)
         return tuple(self.step(model, listed, x, self.output_gradient) for x in self.inputs)
+
+
+def _derivative(values: Tensor, points: Tensor) -> Tensor:
+    return torch.autograd.grad(values, points, torch.ones_like(values), create_graph=True)[0]
+
+
+def _eikonal(distance: Tensor, points: Tensor) -> Tensor:
+    """A signed distance has a gradient of length 1."""
+    return torch.linalg.vector_norm(_derivative(distance, points), dim=1) - 1
+
+
+def _burgers(u: Tensor, points: Tensor) -> Tensor:
+    """u_t + u·u_x − ν·u_xx, where the first input is the place and the last is the time."""
+    slopes = _derivative(u, points)
+    u_x, u_t = slopes[:, 0], slopes[:, -1]
+    return u_t + u * u_x - _VISCOSITY * _derivative(u_x, points)[:, 0]
+
+
+_RESIDUALS = {"eikonal": _eikonal, "pinn": _burgers}
 
 
 def build_workload(case: Case, device: torch.device) -> Workload:

@@ -79,6 +79,58 @@ def test_training_shows_peak_memory(bench):
     assert outcome.err == ""
 
 
+@pytest.mark.parametrize(("mode", "activation"), [("eikonal", "softplus"), ("pinn", "tanh")])
+def test_losses_on_derivatives_get_a_smooth_activation(bench, mode, activation):
+    outcome = bench("2-8x2-1", "--rows", "16", "--mode", mode)
+    assert outcome.status == 0
+    assert f"Given shapes: {mode}, float32, {activation}\n" in outcome.out
+    (records,) = saved(".json")
+    assert json.loads(records.read_text())["format_version"] == 2
+    assert {(r.mode, r.error) for r in read_run(records).results} == {(mode, None)}
+
+
+def test_a_checkpoint_stands_for_its_shape(bench):
+    layers = torch.nn.Linear(3, 24), torch.nn.LeakyReLU(), torch.nn.Linear(24, 2)
+    torch.save(torch.nn.Sequential(*layers).state_dict(), "model.pt")
+    document = json.loads(
+        bench("model.pt", "--rows", "2", "--activation", "LeakyReLU", "--json").out
+    )
+    assert document["format_version"] == 1
+    assert [(r["sizes"], r["activation"]) for r in document["results"]] == [
+        ([3, 24, 2], "leaky_relu")
+    ] * 2
+
+
+def test_a_tilde_in_out_is_the_home_folder(bench, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert bench("2-1", "--rows", "1", "--out=~/x").status == 0
+    assert [path.parent for path in tmp_path.rglob("*.json")] == [tmp_path / "home/x"]
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_redraw_takes_an_empty_error_for_none(bench, cli, blank):
+    document = json.loads(SAMPLE.read_text())
+    for result in document["results"]:
+        result["error"] = result["error"] or blank
+    Path("blank.json").write_text(json.dumps(document))
+    assert cli("bench", "--redraw", "blank.json") == cli("bench", "--redraw", SAMPLE)
+    document["results"][0]["median_us"] = None
+    Path("blank.json").write_text(json.dumps(document))
+    outcome = cli("bench", "--redraw", "blank.json")
+    assert outcome.status == 2 and "neither an error nor" in outcome.err
+
+
+def test_a_plot_that_cannot_be_written_leaves_the_records_and_no_empty_file(bench, monkeypatch):
+    def full(path, content):
+        raise OSError(28, "No space left on device", str(path))
+
+    monkeypatch.setattr(bench_plot, "draw", lambda run: PNG)
+    monkeypatch.setattr("fusedmlp.cli.bench.write_atomically", full)
+    outcome = bench("2-1", "--rows", "1")
+    assert outcome.status == 1 and ".png: No space left" in outcome.err
+    assert saved("") == saved(".json") and read_run(saved(".json")[0]).complete
+
+
 def test_baselines_show_ceilings_and_survive_a_missing_compiler(bench, monkeypatch):
     def no_compiler(*arguments, **options):
         raise RuntimeError("No working C++ compiler found")
@@ -166,7 +218,10 @@ def test_a_narrow_terminal_loses_no_digits(bench, cli, monkeypatch):
         ("--device cuda:99", "cuda:99 is not available"),
         ("--device tpu", "use cpu, cuda or cuda:N"),
         ("--dtype int8", "use float32, float16 or bfloat16"),
-        ("--mode fast", "use inference or training"),
+        ("--mode fast", "use inference, training, eikonal or pinn"),
+        ("--activation swish", "unknown activation 'swish': use relu,"),
+        ("--sweep real --activation tanh", "--activation would have no effect"),
+        ("absent.pt", "absent.pt"),
         ("--sweep height", "unknown sweep"),
         ("--seconds nan", "--seconds must be above 0"),
         ("4-16-2 --params 20k", "--params would have no effect"),

@@ -1,5 +1,7 @@
 """What the command says about made-up timings."""
 
+from dataclasses import replace
+
 import pytest
 
 from fusedmlp.cli.bench_table import duration
@@ -60,3 +62,13 @@ def test_one_size_shows_no_growth():
 def test_durations_keep_three_digits_across_units():
     found = [duration(value) for value in (0.5, 9.996, 999.4, 999.6, 12_345, 2.5e6)]
     assert found == ["0.50 µs", "10.0 µs", "999 µs", "1.00 ms", "12.3 ms", "2.50 s"]
+
+
+@pytest.mark.parametrize(
+    ("path", "median", "said"),
+    [("torch", 8, "without the Python"), ("cpu-blocked", 8, "cache"), ("torch", 10, None)],
+)
+def test_a_gain_without_a_kernel_is_explained(path, median, said):
+    fused, eager = result(20, 4, median), result(20, 4, 10, "eager")
+    _, *reasons = verdict([replace(fused, path=path), replace(eager, path="torch")])
+    assert [said in reason for reason in reasons] == [True] * bool(said)

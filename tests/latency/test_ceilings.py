@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fusedmlp.latency import ceilings
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.ceilings import least_bytes, least_flops, measure_ceiling, with_shares
-from fusedmlp.latency.records import MODES, Ceiling
+from fusedmlp.latency.records import FIRST_ORDER_MODES, Ceiling
 from fusedmlp.latency.timing import summarise
 from fusedmlp.latency.variants import eager
 from fusedmlp.latency.workload import build_workload
@@ -18,7 +18,7 @@ CASE = Case(Shape([8, 20, 12, 4]), 50)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", FIRST_ORDER_MODES)
 def test_the_least_work_is_what_pytorch_counts_and_the_tensors_hold(mode, autocast):
     case = replace(CASE, mode=mode, dtype="bfloat16", autocast=autocast)
     workload = build_workload(case, CPU)

@@ -11,7 +11,7 @@ from fusedmlp.latency import measure, memory
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.measure import heats, measure_cases, measure_shapes
 from fusedmlp.latency.memory import peak_bytes
-from fusedmlp.latency.records import MODES
+from fusedmlp.latency.records import DERIVATIVE_MODES, MODES
 from fusedmlp.latency.sweeps import default_cases, real_cases
 from fusedmlp.latency.variants import Variant, eager, fused
 from fusedmlp.latency.workload import build_workload
@@ -80,6 +80,34 @@ def test_a_wrong_gradient_is_reported_and_never_timed(device, dtype):
     doubled = altered(lambda model: model[2].weight.register_hook(lambda gradient: 2 * gradient))
     case = replace(CASE, dtype=dtype, mode="training")
     right, wrong = measure_cases([case], device, {"fused": fused, "doubled": doubled}, BRIEF)
+    assert right.error is None
+    assert wrong.error.startswith("wrong gradients")
+
+
+def test_the_losses_on_derivatives_are_the_eikonal_and_burgers_residuals(device):
+    """For u = a·x²·t at (x, t) = (1, 2), whose derivatives are known."""
+    x, weights = torch.tensor([[1.0, 2.0]], device=device), torch.ones(1, 1, device=device)
+    a = torch.tensor(0.5, device=device, requires_grad=True)
+    residuals = {"eikonal": a * 17**0.5 - 1, "pinn": a + (2 * a) * (4 * a) - 0.1 * (4 * a)}
+    for mode, residual in residuals.items():
+        workload = build_workload(replace(CASE, mode=mode), device)
+        step = workload.step(lambda p: a * p[:, :1] ** 2 * p[:, 1:], [a], x, weights)
+        expected = (a * 2).reshape(1, 1), *torch.autograd.grad(2 * a + residual**2, a)
+        torch.testing.assert_close(step(), expected)
+
+
+@pytest.mark.parametrize("mode", DERIVATIVE_MODES)
+def test_a_wrong_higher_derivative_is_reported_and_never_timed(device, mode):
+    class Straightened(nn.Module):
+        """tanh, with its highest derivative that the step needs taken for zero."""
+
+        def forward(self, z):
+            y, offset = z.detach().tanh(), z - z.detach()
+            return y + (1 - y * y) * offset * (1 - y * offset * (mode == "pinn"))
+
+    case = replace(CASE, mode=mode, activation="tanh")
+    builders = {"fused": fused, "wrong": altered(lambda m: m.__setitem__(1, Straightened()))}
+    right, wrong = measure_cases([case], device, builders, BRIEF)
     assert right.error is None
     assert wrong.error.startswith("wrong gradients")
 
