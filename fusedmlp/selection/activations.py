@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fusedmlp.errors import InputError
-from fusedmlp.nn.activations import module_class
+from fusedmlp.execution.activations import module_class
 from fusedmlp.shapes.shape import Shape
 
 IDENTITY = "identity"

@@ -170,9 +170,10 @@ def test_options_and_scores_are_skipped_and_never_built(file, format, key):
         "best": np.mean([0.5, 0.6]),
         "history": collections.defaultdict(list, loss=[np.float32(1)], curve=np.arange(3.0)),
         "started": datetime.datetime(2026, 1, 1),
-        "criterion": nn.CrossEntropyLoss(torch.ones(2)),
         "options": Options(),
     }
+    if format == "zip":  # the old format stores a module's source, which PyTorch refuses
+        extras["criterion"] = nn.CrossEntropyLoss(torch.ones(2))
     SAVERS[format]({key: mlp(3, 4, 2).state_dict(), **extras}, file)
     allowed = torch.serialization.get_safe_globals()
     assert count_checkpoint(file).count.parameters == 26
