@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
+ANY_VERSION := bench cli data latency selection shapes test_packaging.py
 
 .PHONY: run test test-all lint bench gpu-report
 
@@ -10,8 +12,10 @@ run: $(VENV)/.run
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m "not exhaustive"
 
-test-all: $(VENV)/.dev
+# The second run leaves out what does not depend on the version of PyTorch or Triton.
+test-all: $(VENV)/.dev $(OLDEST)/.test
 	$(BIN)/pytest -n 2
+	$(OLDEST)/bin/pytest -n 2 $(addprefix --ignore=tests/,$(ANY_VERSION))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -36,3 +40,9 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@ $(VENV)/.run
+
+# The oldest supported versions. Triton 3.6's interpreter cannot run a loop with NumPy 2.4.
+$(OLDEST)/.test: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet 'torch==2.11.*' 'triton==3.6.*' 'numpy<2.4' --editable '.[test]'
+	touch $@

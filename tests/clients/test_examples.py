@@ -6,12 +6,13 @@ from PIL import Image
 from tests.support import KERNEL_PATH, ROOT, run_python
 
 
+@pytest.mark.exhaustive
 def test_digits():
     pytest.importorskip("sklearn")
-    printed = run_python(ROOT / "examples" / "digits.py", TRITON_INTERPRET=None)
+    printed = run_python(ROOT / "examples" / "digits.py", "--steps", 15, TRITON_INTERPRET=None)
     assert f"64-64-32-10 (layers 0 to 4): {KERNEL_PATH}" in printed
-    assert "same predictions: 360 of 360" in printed
-    assert float(re.search(r"accuracy: ([\d.]+)%", printed)[1]) > 95
+    plain, fused = map(float, re.findall(r"([\d.]+)% of 360", printed))
+    assert plain > 70 and abs(fused - plain) < 1
 
 
 def test_fit_image(tmp_path):

@@ -7,8 +7,6 @@ import sys
 from tests.emulator import native
 from tests.emulator.targets import TARGETS
 
-os.environ.pop("TRITON_INTERPRET", None)  # before any kernel is defined
-
 
 def sizes(text: str) -> tuple[int, ...]:
     """Such as 32-256-4, or 63-256x8-4 for eight hidden layers."""
@@ -22,6 +20,7 @@ def sizes(text: str) -> tuple[int, ...]:
 def main(arguments: list[str] | None = None) -> int:
     if obstacle := native.obstacle():
         sys.exit(obstacle)
+    os.environ.pop("TRITON_INTERPRET", None)  # before any kernel is defined
     from tests.emulator import project
 
     parser = argparse.ArgumentParser("python -m tests.emulator", description=__doc__)

@@ -14,6 +14,7 @@ import torch
 from fusedmlp.dispatch import backend
 from fusedmlp.execution import activations
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, uniform_call
+from fusedmlp.kernels.compiling import machine_code_of
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.program import Program
 from fusedmlp.shapes.shape import Shape
@@ -58,11 +59,20 @@ def run_case(case: Case, device: Device) -> Outcome:
     try:
         program = Program(case.call, case.configuration, device)
         program.load()
+        if fault := _fault_in_machine_code(program):
+            return Outcome(case, "failed", fault)
         mismatch = check(program)
     except Exception as error:
         status = "unknown" if isinstance(error, Unsupported) else "failed"
         return Outcome(case, status, f"{type(error).__name__}: {error}")
     return Outcome(case, "failed", mismatch.message) if mismatch else Outcome(case, "passed")
+
+
+def _fault_in_machine_code(program: Program) -> str | None:
+    """What ptxas adds, and the emulator cannot see."""
+    device = program.device
+    builds = machine_code_of(program.call, program.configuration, device.architecture)
+    return next(filter(None, (code.fault(device) for code in builds)), None)
 
 
 def cases_of(
@@ -120,7 +130,8 @@ def random_case(device: Device, seed: int) -> Case:
     call = Call(chain, *[torch.float32] * 3, False, draw.random() < 0.4, wanted)
     dtype = draw.choice(["float16", "float16", "bfloat16", "float32", "float32", "tf32"])
     call = _computed_in(call, dtype, autocast="16" in dtype and draw.random() < 0.3)
-    return Case(call, draw.choice(offered(call, device, _MANY_ROWS)))
+    *usual, last_resort = offered(call, device, _MANY_ROWS)
+    return Case(call, draw.choice([*usual * 4, last_resort]))
 
 
 def describe(outcome: Outcome) -> str:

@@ -51,6 +51,7 @@ def assert_same(got: Tensor, expected: Tensor) -> None:
 @both
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES, torch.int64])
 @pytest.mark.parametrize("size", [3001, 4096])
+@pytest.mark.exhaustive
 def test_add(architecture: int, dtype: torch.dtype, size: int) -> None:
     x, y, z = ((100 * torch.randn(size)).to(dtype) for _ in range(3))
     with driver.gpu(architecture) as gpu:
@@ -63,6 +64,7 @@ def test_add(architecture: int, dtype: torch.dtype, size: int) -> None:
 
 @both
 @pytest.mark.parametrize("columns", [781, 512])
+@pytest.mark.exhaustive
 def test_softmax(architecture: int, columns: int) -> None:
     x, y = 4 * torch.randn(9, columns), torch.empty(9, columns)
     with driver.gpu(architecture):
@@ -84,6 +86,7 @@ def test_softmax(architecture: int, columns: int) -> None:
         (torch.float32, (64, 32, 16), "", 4),
     ],
 )
+@pytest.mark.exhaustive
 def test_pipelined_matmul_is_exact_on_integers(
     architecture: int, dtype: torch.dtype, tile: tuple[int, ...], transposed: str, warps: int
 ) -> None:
@@ -98,6 +101,7 @@ def test_pipelined_matmul_is_exact_on_integers(
 @pytest.mark.parametrize(
     ("precision", "least", "most"), [("tf32", 3e-4, 2e-3), ("tf32x3", 0, 1e-6), ("ieee", 0, 5e-7)]
 )
+@pytest.mark.exhaustive
 def test_fp32_precisions(architecture: int, precision: str, least: float, most: float) -> None:
     a, b = torch.randn(70, 100), torch.randn(100, 50)
     with driver.gpu(architecture):
@@ -120,6 +124,7 @@ def test_attention(architecture: int) -> None:
 
 
 @both
+@pytest.mark.exhaustive
 def test_layer_norm_with_atomics(architecture: int) -> None:
     x, y = torch.randn(7, 400).half(), torch.empty(7, 400)
     added, locked, lock = torch.zeros(400), torch.zeros(400), torch.zeros(1, dtype=torch.int32)
@@ -130,6 +135,7 @@ def test_layer_norm_with_atomics(architecture: int) -> None:
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.exhaustive
 def test_conversions_of_every_value_and_every_tie(dtype: torch.dtype) -> None:
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     ties = every.float() / 2 + every.roll(1).float() / 2
@@ -141,6 +147,7 @@ def test_conversions_of_every_value_and_every_tie(dtype: torch.dtype) -> None:
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "erf", "sqrt", "floor"])
+@pytest.mark.exhaustive
 def test_functions(name: str) -> None:
     x = 3 * torch.randn(2048)
     with driver.gpu(80):
@@ -260,6 +267,7 @@ def test_unwritten_shared_memory_is_nan() -> None:
     assert gpu.records[0].counters["uninitialised_shared_bytes"]
 
 
+@pytest.mark.exhaustive
 def test_too_much_shared_memory() -> None:
     with driver.gpu(89), pytest.raises(OutOfResources):
         matmul(integers(64, 256), integers(256, 64), (64, 64, 128), num_stages=5)
