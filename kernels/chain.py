@@ -29,13 +29,34 @@ RELU = Activation("relu")
 
 
 @dataclass(frozen=True)
+class Norm:
+    """nn.LayerNorm or nn.RMSNorm over a layer's outputs."""
+
+    name: str  # "layer" or "rms"
+    eps: float
+    scale: bool = True  # the module's weight
+    shift: bool = False  # the module's bias
+
+
+@dataclass(frozen=True)
 class Layer:
-    """A Linear, and what follows it up to the next one."""
+    """A Linear, and what follows it up to the next one.
+
+    `steps` holds "activation" and, once at most and in any order: "norm"; "skip", which sets the
+    value aside; and "add", which adds what an earlier layer set aside. One skip is live at a time.
+    So a pre-norm block ends in ("add", "skip", "norm", "activation").
+    """
 
     inputs: int
     outputs: int
     bias: bool = True
     activation: Activation = IDENTITY
+    norm: Norm | None = None
+    steps: tuple[str, ...] = ("activation",)
+
+    @property
+    def plain(self) -> bool:
+        return len(self.steps) == 1
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -43,6 +64,10 @@ class Layer:
         shapes: dict[str, tuple[int, ...]] = {"weight": (self.outputs, self.inputs)}
         if self.bias:
             shapes["bias"] = (self.outputs,)
+        if self.norm and self.norm.scale:
+            shapes["scale"] = (self.outputs,)
+        if self.norm and self.norm.shift:
+            shapes["shift"] = (self.outputs,)
         return shapes
 
 
@@ -72,6 +97,13 @@ class Chain:
             for role, shape in layer.shapes.items()
         )
 
+    @cached_property
+    def skips(self) -> tuple[tuple[int, int], ...]:
+        """(the layer that sets a value aside, the layer that adds it). No cut may part the two."""
+        sources = [index for index, layer in enumerate(self.layers) if "skip" in layer.steps]
+        sums = [index for index, layer in enumerate(self.layers) if "add" in layer.steps]
+        return tuple(zip(sources, sums, strict=True))
+
     def by_layer(self, values: Iterable[Value]) -> list[dict[str, Value]]:
         """One value for each slot, as each layer's values by role."""
         grouped: list[dict[str, Value]] = [{} for _ in self.layers]
@@ -96,6 +128,7 @@ class Call:
     tf32: bool
     input_gradient: bool
     wanted: tuple[bool, ...]  # for each slot, whether its gradient is asked for
+    fp32_output: bool = False  # as CUDA's autocast makes it after a norm
 
     def __hash__(self) -> int:
         return self._hash
@@ -104,6 +137,10 @@ class Call:
     def _hash(self) -> int:
         """Each backward pass looks a call up. Only numbers go in, so it survives pickling."""
         return hash((self.chain.sizes, self.wanted, self.input_gradient, self.dtype.itemsize))
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return torch.float32 if self.fp32_output else self.dtype
 
     @cached_property
     def training(self) -> bool:
@@ -123,6 +160,7 @@ class Call:
             len(sizes) == 3
             and WIDEST_HIDDEN < sizes[1] <= 2**22  # offsets within parameters are 32-bit
             and max(sizes[0], sizes[2]) * self.dtype.itemsize <= _STREAMED_END_BYTES
+            and all(layer.plain for layer in self.chain.layers)
         )
 
     @cached_property
@@ -143,6 +181,7 @@ class Call:
             input_dtype=self.dtype if start else self.input_dtype,
             input_gradient=self.input_gradient or any(self.wanted[: slots.start]),
             wanted=self.wanted[slots],
+            fp32_output=self.fp32_output and stop == len(self.chain.layers),
         )
 
 
