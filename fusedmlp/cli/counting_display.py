@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from fusedmlp.cli.output import visible
 from fusedmlp.shapes.shape import Shape
 
 _BAR_CELLS = 20
@@ -64,7 +65,8 @@ def shape_record(shape: Shape) -> dict[str, Any]:
 
 
 def _printable(text: str) -> str:
-    """A redirected stream on Windows has no block characters."""
+    """A name may hold terminal codes, and a redirected stream on Windows has no blocks."""
+    text = visible(text)
     encoding = sys.stdout.encoding or "utf-8"
     if encoding.lower().startswith("utf"):
         return text

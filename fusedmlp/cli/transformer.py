@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fusedmlp.cli import transformer_report as report
+from fusedmlp.cli import transformer_times as times
 from fusedmlp.cli.output import JsonFlag
 from fusedmlp.errors import InputError
 from fusedmlp.shapes.config import read_config
@@ -65,6 +66,17 @@ def transformer(
         str | None, typer.Option(metavar="LIST", help="With --params: depths (1,2,4 up to 128).")
     ] = None,
     multiple: Annotated[str | None, _number("With --params: the width multiple (32).")] = None,
+    measure: Annotated[
+        bool, typer.Option("--measure", help="Time a token on this machine, with random weights.")
+    ] = False,
+    context: Annotated[str | None, _number("With --measure: tokens in a sequence (128).")] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="With --measure: float32, float16 or bfloat16."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --measure: cpu, cuda or cuda:N.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Count a transformer exactly, and show what 12·L·d² leaves out."""
@@ -81,6 +93,8 @@ def transformer(
     fields |= {name: flag for name, flag in [("gated", gated), ("tied", tied)] if flag is not None}
     if model and family:
         raise InputError("a model has its own family; give a model or --family, not both")
+    if not measure and (context, dtype, device) != (None, None, None):
+        raise InputError("--context, --dtype and --device go with --measure")
     source = _source(" ".join(model)) if model else None
     if params is not None:
         budget = parse_count(params, "non-embedding budget")
@@ -91,19 +105,30 @@ def transformer(
             multiple=parse_count(multiple or "32", "width multiple"),
         )
         asked = parse_counts(depths, "depths") if depths else []
-        return report.equal_sizes(budget, models, asked, as_json)
+        measured = times.measure(models, context, dtype, device) if measure else None
+        return report.equal_sizes(budget, models, asked, measured, as_json)
     if depths is not None or multiple is not None:
         raise InputError(f"--depths and --multiple go with a budget, as in {_BUDGET_EXAMPLE}")
     if source and fields:
-        changed = dataclasses.replace(source.model, **fields)
-        return report.one_model(
-            Published(f"{source.name}, changed", changed, source.exact), as_json
+        changed = dataclasses.replace(_by_formula(source), **fields)
+        source = Published(f"{source.name}, changed", changed, source.exact)
+    elif fields or family:
+        source = Published("this model", _build(family, fields, _EXAMPLE))
+    if source is None and measure:
+        raise InputError(f"--measure needs a model or a budget, as in {_BUDGET_EXAMPLE}")
+    if source is None:
+        return report.published(as_json)
+    measured = times.measure([_by_formula(source)], context, dtype, device) if measure else None
+    report.one_model(source, measured, as_json)
+
+
+def _by_formula(source: Published) -> Transformer:
+    if not isinstance(source.model, Transformer):
+        raise InputError(
+            f"{source.name} is a {source.model.architecture}, which options cannot change or "
+            "time; count an edited config.json, or describe a model with --family"
         )
-    if source:
-        return report.one_model(source, as_json)
-    if fields or family:
-        return report.one_model(Published("this model", _build(family, fields, _EXAMPLE)), as_json)
-    report.published(as_json)
+    return source.model
 
 
 def _counts(**typed: str | None) -> dict[str, Any]:
@@ -143,7 +168,7 @@ def _design(source: Published | None, family: str | None, fields: dict[str, Any]
             f"write {_BUDGET_EXAMPLE}, and --depths 6,12 to set the depths"
         )
     if source:
-        return dataclasses.replace(source.model, **fields)
+        return dataclasses.replace(_by_formula(source), **fields)
     placeholders = {"layers": 1, "width": fields.get("heads", 1)}
     return _build(family, placeholders | fields, _BUDGET_EXAMPLE)
 

@@ -4,25 +4,31 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from fusedmlp.cli import transformer_times as times
 from fusedmlp.cli.counting_display import aspect, bar, plural, say, show_table
 from fusedmlp.cli.output import print_json
+from fusedmlp.shapes.built import BuiltTransformer
 from fusedmlp.shapes.published import PUBLISHED, Published
 from fusedmlp.shapes.tally import percent
 from fusedmlp.shapes.transformer import Transformer
 
 # Past this ratio of totals, a comparison of "equal size" models is not one of equal size.
 _WIDE_SPREAD = 1.25
+_FLOP_MEANS = "forward, without the attention to other tokens"
 
 
-def one_model(entry: Published, as_json: bool) -> None:
+def one_model(entry: Published, measured: times.Measurement | None, as_json: bool) -> None:
     if as_json:
-        return print_json(_entry_record(entry) | _published_records())
+        return print_json(_entry_record(entry) | _published_records() | _measured(measured))
     model, total = entry.model, entry.model.parameters
     say(f"{entry.name}: {plural(model.layers, 'layer')} of width {model.width}", _design(model), "")
-    rest = "biases, norms" + (", pooler" if model.pooler else "")
+    if isinstance(model, Transformer):
+        mlp, rest = f"MLP, {model.hidden_units} wide", "biases, norms" + ", pooler" * model.pooler
+    else:
+        mlp, rest = "MLP and experts" if model.experts else "MLP", "norms and the rest"
     parts = {
         "attention": model.attention,
-        f"MLP, {model.hidden_units} wide": model.mlp,
+        mlp: model.mlp,
         "embeddings": model.embedding,
         rest: model.other,
     }
@@ -32,12 +38,26 @@ def one_model(entry: Published, as_json: bool) -> None:
     )
     say(
         f"Exact count: {total:,}" if entry.exact else f"Count: {_total(entry)}, from its paper",
+        *_per_token(model),
         f"12·L·d²: {model.rule_of_thumb:,} ({percent(model.rule_of_thumb, total)} of that), "
         f"or {model.rule_of_thumb + model.embedding:,} with the embeddings",
         f"Aspect ratio d/L: {aspect(model.aspect_ratio)}; {_published_range()}",
         "",
     )
     _show_beside_published(entry)
+    if measured:
+        times.show(measured)
+
+
+def _per_token(model: Transformer | BuiltTransformer) -> list[str]:
+    lines, active = [], model.active_parameters
+    if active is None:
+        lines.append("Active for a token: not known, as its routing could not be read")
+    elif active < model.parameters:
+        lines.append(f"Active for a token: {active:,} ({percent(active, model.parameters)})")
+    if model.flop_per_token is not None:
+        lines.append(f"FLOP per token: {model.flop_per_token:,}, {_FLOP_MEANS}")
+    return lines
 
 
 def published(as_json: bool) -> None:
@@ -48,14 +68,19 @@ def published(as_json: bool) -> None:
 
 
 def equal_sizes(
-    budget: int, models: Sequence[Transformer], asked: Sequence[int], as_json: bool
+    budget: int,
+    models: Sequence[Transformer],
+    asked: Sequence[int],
+    measured: times.Measurement | None,
+    as_json: bool,
 ) -> None:
     totals = [model.parameters for model in models]
     spread = max(totals) / min(totals)
     narrow = sorted(set(asked) - {model.layers for model in models})
     if as_json:
         facts = {"spread": spread, "totals_differ": spread > _WIDE_SPREAD, "too_narrow": narrow}
-        return print_json({"budget": budget, "shapes": [_record(m) for m in models], **facts})
+        shapes = [_record(model) for model in models]
+        return print_json({"budget": budget, "shapes": shapes, **facts, **_measured(measured)})
     say(f"Shapes nearest to {budget:,} non-embedding parameters", _design(models[0]), "")
     standard = all(model.matrices == model.rule_of_thumb for model in models)
     show_table(
@@ -67,6 +92,7 @@ def equal_sizes(
             ">+ embeddings",
             ">their share",
             ">exact total",
+            ">FLOP/token",
         ],
         [
             [
@@ -77,11 +103,13 @@ def equal_sizes(
                 f"{model.matrices + model.embedding:,}",
                 percent(model.embedding, model.matrices + model.embedding),
                 f"{model.parameters:,}",
+                _rounded(model.flop_per_token),
             ]
             for model in models
         ],
     )
     say(f"The exact total adds biases and norms. For d/L, {_published_range()}.")
+    say(f"FLOP are {_FLOP_MEANS}." + ("" if measured else " --measure times each shape."))
     if narrow:
         depths = ", ".join(map(str, narrow))
         say(f"Left out as too narrow: depth {depths}. A smaller --multiple allows narrower shapes.")
@@ -90,9 +118,15 @@ def equal_sizes(
             f"Warning: the totals differ by {spread:.1f}×, from {min(totals):,} to "
             f"{max(totals):,}. These models are not of equal size once embeddings count."
         )
+    if measured:
+        times.show(measured)
 
 
-def _design(model: Transformer) -> str:
+def _design(model: Transformer | BuiltTransformer) -> str:
+    if isinstance(model, BuiltTransformer):
+        routed = f"{model.experts_per_token} of " if model.experts_per_token else ""
+        experts = f", {routed}{model.experts} experts in a layer" if model.experts else ""
+        return f"{model.architecture}{experts}"
     facts = [
         f"{model.vocabulary:,} {'tied' if model.tied else 'untied'} tokens",
         plural(model.positions, "position") if model.positions else "no learned positions",
@@ -109,7 +143,7 @@ def _design(model: Transformer) -> str:
 def _show_beside_published(subject: Published | None) -> None:
     entries = {*PUBLISHED, subject} if subject else PUBLISHED
     show_table(
-        ["", "model", "L × d", ">d/L", ">12·L·d²", ">parameters", ">embedding"],
+        ["", "model", "L × d", ">d/L", ">12·L·d²", ">parameters", ">active", ">embedding"],
         [
             [
                 "→" if entry == subject else "",
@@ -118,11 +152,17 @@ def _show_beside_published(subject: Published | None) -> None:
                 aspect(entry.model.aspect_ratio),
                 _rounded(entry.model.rule_of_thumb),
                 _total(entry),
+                _active(entry.model),
                 percent(entry.model.embedding, entry.model.parameters),
             ]
             for entry in sorted(entries, key=lambda entry: (entry.model.parameters, entry.name))
         ],
     )
+
+
+def _active(model: Transformer | BuiltTransformer) -> str:
+    active = model.active_parameters
+    return "?" if active is None else "all" if active == model.parameters else _rounded(active)
 
 
 def _total(entry: Published) -> str:
@@ -150,8 +190,12 @@ def _entry_record(entry: Published) -> dict[str, Any]:
     return {"name": entry.name, "exact": entry.exact, **_record(entry.model)}
 
 
-def _record(model: Transformer) -> dict[str, Any]:
-    return {
+def _measured(measured: times.Measurement | None) -> dict[str, Any]:
+    return {"measured": measured.record} if measured else {}
+
+
+def _record(model: Transformer | BuiltTransformer) -> dict[str, Any]:
+    record = {
         "parameters": model.parameters,
         "rule_of_thumb": model.rule_of_thumb,
         "attention": model.attention,
@@ -160,6 +204,8 @@ def _record(model: Transformer) -> dict[str, Any]:
         "other": model.other,
         "embedding_share": model.embedding / model.parameters,
         "aspect_ratio": model.aspect_ratio,
+        "active_parameters": model.active_parameters,
+        "flop_per_token": model.flop_per_token,
         **dataclasses.asdict(model),
-        "mlp_width": model.hidden_units,
     }
+    return record | {"mlp_width": model.hidden_units} if isinstance(model, Transformer) else record

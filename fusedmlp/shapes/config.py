@@ -1,12 +1,16 @@
-"""Reading a Hugging Face config.json of the GPT-2, BERT or Llama family."""
+"""Reading a Hugging Face config.json: three families by formula, the rest by building them."""
 
+import importlib.util
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fusedmlp.errors import InputError
+from fusedmlp.files import user_path
+from fusedmlp.shapes.built import BuiltTransformer
 from fusedmlp.shapes.shape import whole_number
 from fusedmlp.shapes.transformer import Transformer
 
@@ -14,16 +18,17 @@ _Config = dict[str, Any]
 _LARGEST_FILE = 2**24  # room for any label map; a checkpoint given by mistake is not read whole
 
 
-def read_config(path: str | os.PathLike[str]) -> Transformer:
+def read_config(path: str | os.PathLike[str]) -> Transformer | BuiltTransformer:
     """The model that a config.json, or a folder holding one, describes."""
-    file = Path(path).expanduser()
+    file = user_path(path)
     try:
         if file.is_dir():
             file /= "config.json"
         config = _load(file)
-        reader = _READERS[_model_type(config)]
-        _refuse_variants(config)
-        return reader(config)
+        config["model_type"] = _model_type(config)
+        if reason := _beyond_the_formulas(config):
+            return _build(config, reason)
+        return _READERS[config["model_type"]](config)
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror}") from None
     except InputError as error:
@@ -52,27 +57,39 @@ def _load(file: Path) -> _Config:
 
 
 def _model_type(config: _Config) -> str:
-    known = ", ".join(_READERS)
     # Guessing from the keys would miscount: many designs share BERT's and Llama's key names.
-    if (name := config.get("model_type")) is None:
-        raise InputError(f'it has no "model_type"; add one of {known}')
-    if not isinstance(name, str) or name.strip().lower() not in _READERS:
-        raise InputError(
-            f"its model_type is {name!r:.40}, not one of {known}; "
-            "`fusedmlp count` reads the checkpoint of any model"
-        )
+    if not isinstance(name := config.get("model_type"), str):
+        raise InputError('it has no "model_type"; add one, such as "gpt2", "bert" or "llama"')
     return name.strip().lower()
 
 
-def _refuse_variants(config: _Config) -> None:
-    """Settings that change the count in ways that Transformer does not describe."""
-    changed = [key for key in ("add_cross_attention", "pruned_heads") if config.get(key)]
-    if config.get("position_embedding_type") not in (None, "absolute"):
-        changed.append("position_embedding_type")
-    if changed:
+def _beyond_the_formulas(config: _Config) -> str | None:
+    """What in the file Transformer does not describe, if anything."""
+    family, names = config["model_type"], config.get("architectures") or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise InputError('"architectures" must be a list of names, such as ["GPT2LMHeadModel"]')
+    # transformers 5 ignores these two, and would build another model than the checkpoint's.
+    ignored = ["pruned_heads", *["position_embedding_type"] * (family in _READERS)]
+    if changed := [key for key in ignored if config.get(key) and config[key] != "absolute"]:
         raise InputError(
             f'its "{changed[0]}" changes the design; use `fusedmlp count` on the checkpoint'
         )
+    if family not in _READERS:
+        return f"its model_type {family!r:.40}"
+    if names and not re.fullmatch(_ARCHITECTURES[_READERS[family]], names[0], re.IGNORECASE):
+        return f"its architecture {names[0]!r:.60}"
+    return 'its "add_cross_attention"' if config.get("add_cross_attention") else None
+
+
+def _build(config: _Config, reason: str) -> BuiltTransformer:
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError(
+            f"{reason} needs transformers: pip install 'fusedmlp[transformers]', "
+            "or use `fusedmlp count` on the checkpoint"
+        )
+    from fusedmlp.counting.building import build_and_count  # takes seconds
+
+    return build_and_count(config)
 
 
 def _optional(config: _Config, *keys: str) -> int | None:
@@ -151,4 +168,11 @@ _READERS: dict[str, Callable[[_Config], Transformer]] = {
     "xlm-roberta": _bert,
     "llama": _llama,
     "mistral": _mistral,
+}
+# The classes whose count the formula gives. BERT's is stated without a task head.
+_ARCHITECTURES: dict[Callable[[_Config], Transformer], str] = {
+    _gpt2: "GPT2LMHeadModel",
+    _bert: r"(Bert|Roberta|XLMRoberta)(Model|For\w+)",
+    _llama: "LlamaForCausalLM",
+    _mistral: "MistralForCausalLM",
 }

@@ -4,13 +4,14 @@ import re
 from dataclasses import dataclass
 
 from fusedmlp.errors import InputError
+from fusedmlp.shapes.built import BuiltTransformer
 from fusedmlp.shapes.transformer import Transformer
 
 
 @dataclass(frozen=True)
 class Published:
     name: str
-    model: Transformer
+    model: Transformer | BuiltTransformer
     # False where no implementation is public, so that only the paper's sizes can be counted.
     exact: bool = True
     aliases: tuple[str, ...] = ()
@@ -36,6 +37,21 @@ def _palm() -> Transformer:
     return Transformer.of_family("llama", heads=48, kv_heads=1, head_width=256, tied=True, **sizes)
 
 
+# As `transformers` builds it, which takes seconds; tests/counting/test_building.py repeats that.
+_DEEPSEEK_V3 = BuiltTransformer(
+    architecture="DeepseekV3ForCausalLM",
+    layers=61,
+    width=7168,
+    attention=11_413_422_080,
+    mlp=657_758_617_600,
+    embedding=1_853_358_080,
+    other=1_006_592,
+    experts=256,
+    experts_per_token=8,
+    active_parameters=37_552_282_624,
+    flop_per_token=73_249_193_984,
+)
+
 PUBLISHED = (
     Published("bert-base", _bert(12, 768, 12), aliases=("bert", "bert-base-uncased")),
     Published("bert-large", _bert(24, 1024, 16), aliases=("bert-large-uncased",)),
@@ -48,6 +64,7 @@ PUBLISHED = (
     Published("llama3.1-405b", _llama(126, 16_384, 128, 53_248), aliases=("llama3-405b",)),
     Published("gpt3-175b", _gpt(96, 12_288, 96, 2048), exact=False, aliases=("gpt3",)),
     Published("palm-540b", _palm(), exact=False, aliases=("palm",)),
+    Published("deepseek-v3", _DEEPSEEK_V3, aliases=("deepseek-r1",)),
 )
 
 

@@ -90,7 +90,7 @@ class Transformer:
     @property
     def attention(self) -> int:
         """The query, key, value and output matrices."""
-        queries, keys = self._attention_widths()
+        queries, keys = self.attention_widths
         return self.layers * 2 * self.width * (queries + keys)
 
     @property
@@ -112,7 +112,7 @@ class Transformer:
     @property
     def other(self) -> int:
         """Biases, norms and the pooler."""
-        queries, keys = self._attention_widths()
+        queries, keys = self.attention_widths
         biases = self.attention_bias * (queries + 2 * keys + self.width)
         biases += self.mlp_bias * ((1 + self.gated) * self.hidden_units + self.width)
         norms = (2 * self.layers + 1) * (1 + self.norm_bias) * self.width
@@ -127,7 +127,20 @@ class Transformer:
         """d / L."""
         return self.width / self.layers
 
-    def _attention_widths(self) -> tuple[int, int]:
+    @property
+    def active_parameters(self) -> int:
+        """All of them, as it has no experts."""
+        return self.parameters
+
+    @property
+    def flop_per_token(self) -> int:
+        """Of a forward pass through the weights, without the attention to other tokens."""
+        output = 0 if self.pooler else self.vocabulary * self.width  # BERT has no task head
+        return 2 * (self.matrices + output)
+
+    @property
+    def attention_widths(self) -> tuple[int, int]:
+        """Of all queries together, and of all keys."""
         heads = self.heads or 1
         head_width = self.head_width or self.width // heads
         return heads * head_width, (self.kv_heads or heads) * head_width

@@ -2,6 +2,9 @@ import json
 
 import pytest
 
+from fusedmlp.latency import transformers
+from fusedmlp.latency.timing import time_calls
+
 SMALL = "--vocab 8192 --positions 128"
 LLAMA = "--layers 32 --width 4096 --vocab 128,256 --heads 32 --kv-heads 8 --mlp-width 14336"
 
@@ -34,12 +37,12 @@ def test_a_model_is_set_beside_the_published_ones(transformer):
     assert "256; the published models lie between 33 and 156" in out
     rows = {line.split()[0]: line.split() for line in out.splitlines() if line}
     assert rows["→"][-1] == "73%"
-    assert rows["gpt3-175b"][-3:] == ["about", "175B", "0.4%"]
+    assert rows["gpt3-175b"][-4:] == ["about", "175B", "all", "0.4%"]
 
 
 def test_no_arguments_lists_the_published_models(transformer):
     assert "405,853,388,800" in transformer("").out
-    assert len(json.loads(transformer("--json").out)["published"]) == 11
+    assert len(json.loads(transformer("--json").out)["published"]) == 12
 
 
 def test_a_config_file_or_its_folder(cli, tmp_path):
@@ -52,7 +55,7 @@ def test_a_config_file_or_its_folder(cli, tmp_path):
 
 def test_equal_size_shapes_warn_when_totals_differ(transformer):
     out = transformer(f"--params 800k {SMALL}").out
-    shares = [line.split()[-2] for line in out.splitlines() if " × " in line and "%" in line]
+    shares = [line.split()[-3] for line in out.splitlines() if " × " in line and "%" in line]
     assert shares == ["73%", "64%", "58%", "47%", "40%"]
     assert "Warning: the totals differ by 2.2×" in out
     assert "Warning" not in transformer("--params 800k --vocab 256").out
@@ -68,6 +71,23 @@ def test_a_depth_that_was_asked_for_is_not_dropped_silently(transformer):
     ]
 
 
+def test_a_mixture_of_experts_shows_what_is_active(transformer):
+    out = transformer("DeepSeek-V3").out
+    assert "Exact count: 671,026,404,352" in out
+    assert "Active for a token: 37,552,282,624 (6%)" in out
+
+
+def test_measure_times_every_shape(transformer, monkeypatch):
+    monkeypatch.setattr(transformers, "time_calls", lambda *given: time_calls(*given[:2], 0.001))
+    line = "--params 100k --vocab 16 --positions 8 --depths 1,2 --measure"
+    document = json.loads(transformer(f"{line} --json").out)
+    times = document["measured"]["times"]
+    assert document["measured"]["context"] == 8
+    assert [one["width"] for one in times] == [one["width"] for one in document["shapes"]]
+    assert all(one["next_token_us"] > 0 < one["sequence_us"] for one in times)
+    assert "2 layers take" in transformer(line).out
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -81,6 +101,12 @@ def test_a_depth_that_was_asked_for_is_not_dropped_silently(transformer):
         ("--layers 2 --width 8 --vocab 8 --family t5", "choose gpt2, bert, llama"),
         ("--params 1k --vocab 8", "about 49,152"),
         ("--params 1M --vocab 8 --width 64", "leave out --width"),
+        ("deepseek-v3 --layers 2", "options cannot change"),
+        ("--measure", "needs a model or a budget"),
+        ("gpt2 --context 8", "go with --measure"),
+        ("gpt2 --measure --context 2048", "past the model's 1,024 positions"),
+        ("llama3.1-405b --measure", "GB free"),
+        ("bert --measure", "generate tokens"),
         ("gpt2 --depths 4", "go with a budget"),
     ],
 )

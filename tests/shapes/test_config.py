@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -58,6 +59,8 @@ def read(tmp_path):
         (BERT, 109_482_240),
         (BERT | ROBERTA | {"model_type": "roberta"}, 124_645_632),
         (LLAMA, 8_030_261_248),
+        (LLAMA | {"architectures": ["LLaMAForCausalLM"]}, 8_030_261_248),
+        (BERT | {"architectures": ["BertForMaskedLM"]}, 109_482_240),
         (LLAMA | {"tie_word_embeddings": True}, 8_030_261_248 - 128256 * 4096),
         (LLAMA | {"head_dim": 64}, 8_030_261_248 - 32 * 4096 * (4096 + 1024)),
         (LLAMA | {"attention_bias": True}, 8_030_261_248 + 32 * 2 * (4096 + 1024)),
@@ -84,7 +87,9 @@ def test_files_saved_on_windows(read, encoding):
         (b"@\0\0\0\0\0\0\0{}", "for a checkpoint"),
         ([GPT2], "one JSON object"),
         (GPT2 | {"model_type": None}, "no .model_type"),
-        (LLAMA | {"model_type": "mixtral"}, "'mixtral', not one of"),
+        (LLAMA | {"model_type": "mixtral"}, "'mixtral' needs transformers: pip install"),
+        (LLAMA | {"architectures": ["LlamaModel"]}, "'LlamaModel' needs transformers"),
+        (LLAMA | {"architectures": "LlamaModel"}, "must be a list"),
         (GPT2 | {"n_layer": None}, '"n_layer" is missing'),
         (GPT2 | {"n_layer": "12"}, '"n_layer" must be a whole number'),
         (GPT2 | {"n_layer": 0}, "at least 1"),
@@ -94,6 +99,7 @@ def test_files_saved_on_windows(read, encoding):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_counted_exactly_is_refused(read, content, cause):
+def test_what_cannot_be_counted_exactly_is_refused(read, monkeypatch, content, cause):
+    monkeypatch.setitem(sys.modules, "transformers", None)  # as if it were not installed
     with pytest.raises(InputError, match=f"config.json: .*{cause}"):
         read(content)
