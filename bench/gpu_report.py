@@ -101,7 +101,11 @@ def _check(name: str, rehearse: bool) -> Entry:
     elif name.endswith("-tests"):
         if not importlib.util.find_spec("pytest"):
             return Entry("skipped", output="pytest is not installed")
-        folders = ["tests/kernels"] if name == "kernel-tests" else ["tests/nn", "tests/latency"]
+        folders = (
+            ["tests/kernels"]
+            if name == "kernel-tests"
+            else [f"tests/{each}" for each in ("execution", "trust", "dispatch", "nn", "latency")]
+        )
         # Compiling takes most of their time, so they gain from cores although they share the GPU.
         spread = importlib.util.find_spec("xdist") and (os.cpu_count() or 1) >= 8
         how = ["--collect-only", "-qq"] if rehearse else ["-q", *["-n", "4"] * bool(spread)]

@@ -16,10 +16,10 @@ from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.measure import rotating
 from fusedmlp.latency.records import Result, Run
-from fusedmlp.latency.timing import time_calls
 from fusedmlp.latency.variants import Variant, eager, fused
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.nn.tuning import launch_left_out
+from fusedmlp.timing import time_calls
 
 CPU = torch.device("cpu")
 CASES = tuple(case for target in HOST_TARGETS for case in target.cases)

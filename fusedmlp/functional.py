@@ -6,14 +6,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-from fusedmlp.dispatch.reports import is_traced, note
+from fusedmlp import compat
+from fusedmlp.dispatch import tracing
+from fusedmlp.dispatch.planning import unsized
+from fusedmlp.dispatch.reports import note
 from fusedmlp.dispatch.site import Site
 from fusedmlp.errors import InputError
 from fusedmlp.execution import activations
-from fusedmlp.execution.plain import run_plain
-from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import IDENTITY, Activation
-from fusedmlp.nn import tracing
+from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
 
 __all__ = ["mlp"]
 
@@ -38,7 +38,6 @@ def mlp(
         raise InputError("mlp needs at least one weight")
     if len(biases) != len(weights):
         raise InputError(f"mlp got {len(weights)} weights and {len(biases)} biases")
-    pairs = [entry for pair in zip(weights, biases, strict=True) for entry in pair]
     hidden, last = _described(activation), _described(output_activation)
     if isinstance(last, nn.Module):
         return last(mlp(x, weights, biases, activation=activation))
@@ -47,17 +46,15 @@ def mlp(
             note(weights, "torch", f"the kernels do not have this {type(hidden).__name__}")
         for index in range(len(weights) - 1):
             x = hidden(nn.functional.linear(x, weights[index], biases[index]))
-        return run_plain(x, pairs[-2:], [last])
+        return activations.apply(last, nn.functional.linear(x, weights[-1], biases[-1]))
 
-    each = (hidden,) * (len(weights) - 1) + (last,)
+    parameters = []
+    for weight, bias in zip(weights, biases, strict=True):
+        parameters += [weight] if bias is None else [weight, bias]
+    biased = tuple([bias is not None for bias in biases])
     if torch.compiler.is_compiling():
-        return tracing.run_chain(x, pairs, each)
-    if reason := compat.observer() or (
-        type(x) not in (Tensor, nn.Parameter) and "the input is no ordinary tensor"
-    ):
-        note(weights, "torch", reason, excused=is_traced(x))
-        return run_plain(x, pairs, each)
-    return _site(hidden, last, len(weights))(x, pairs)
+        return tracing.run_chain(_chain(hidden, last, biased), x, parameters)
+    return _site(hidden, last, biased).run(x, parameters)
 
 
 def _described(activation: str | nn.Module | None) -> Activation | nn.Module:
@@ -75,6 +72,10 @@ def _described(activation: str | nn.Module | None) -> Activation | nn.Module:
     )
 
 
+def _chain(hidden: Activation, last: Activation, biased: tuple[bool, ...]) -> Chain:
+    return Chain((*[unsized(bias, hidden) for bias in biased[:-1]], unsized(biased[-1], last)))
+
+
 @lru_cache(maxsize=256)
-def _site(hidden: Activation, last: Activation, layers: int) -> Site:
-    return Site((hidden,) * (layers - 1) + (last,))
+def _site(hidden: Activation, last: Activation, biased: tuple[bool, ...]) -> Site:
+    return Site(_chain(hidden, last, biased))

@@ -43,8 +43,7 @@ class Launch:
     def compile(self) -> Any:
         arguments = _map(lambda dtype, _: compat.aligned_pointer(dtype), *[self.signature] * 2)
         options = {"num_warps": self.warps, "num_stages": self.stages}
-        with compat.quick_cache_key():
-            return self.kernel.warmup(*arguments, *self.constants, grid=(1,), **options)
+        return self.kernel.warmup(*arguments, *self.constants, grid=(1,), **options)
 
     def load(self, device: Device) -> None:
         """Raises whatever keeps it from compiling or from fitting on the current device."""

@@ -54,22 +54,27 @@ def strict(launches):
 
 @pytest.fixture
 def untrusted(monkeypatch, tmp_path):
-    """As in a new process with an empty cache."""
+    """As in a new process with an empty cache. It is the `Programs` of each device so far."""
     from fusedmlp import functional
-    from fusedmlp.trust import choosing, trust
+    from fusedmlp.dispatch import ops
 
+    def forget():
+        ops.remembered.clear()
+        functional._site.cache_clear()
+
+    known = {}  # the other tests get theirs back afterwards
     monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "verdicts"))
-    monkeypatch.setattr(trust, "programs", {})
-    monkeypatch.setattr(trust, "obstacles", {})
-    monkeypatch.setattr(choosing, "winners", {})
-    functional._site.cache_clear()
+    monkeypatch.setattr("fusedmlp.trust.programs.by_device", known)
+    forget()
+    yield known
+    forget()
 
 
 @pytest.fixture
 def unchecked(monkeypatch, untrusted):
     """The test is the comparison, so the interpreter need not make it twice more beforehand."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("fusedmlp.trust.trust.check", lambda program: None)
+        monkeypatch.setattr("fusedmlp.trust.admission.check", lambda program: None)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import fusedmlp
+from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.trust.samples import integer_sample
 
@@ -79,6 +80,11 @@ def assert_same(got, expected):
 
 def assert_equal(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def kernel_device():
+    """Where the kernels run for tensors on DEVICE."""
+    return devices.gpu(torch.cuda.current_device()) if DEVICE == "cuda" else devices.INTERPRETER
 
 
 def run_python(*arguments, cwd=ROOT, **environment):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fusedmlp.cli.output import JsonFlag, console, print_json
-from fusedmlp.errors import InputError
+from fusedmlp.errors import InputError, Refusal
 from fusedmlp.shapes.shape import Shape
 
 if TYPE_CHECKING:
@@ -82,15 +82,16 @@ def check(
 
 def _target(place: Any) -> "Device":
     from fusedmlp.dispatch.backend import State
-    from fusedmlp.trust.trust import device_for
+    from fusedmlp.dispatch.plans import programs_for
+    from fusedmlp.kernels.devices import INTERPRETER
 
     if place.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
     with warnings.catch_warnings(action="ignore"):
-        target = device_for(place, State("triton"))
-    if isinstance(target, str):
-        raise InputError(f"there are no kernels to check, and models take PyTorch's path: {target}")
-    return target
+        found = programs_for(place, State("triton", cpu=INTERPRETER))
+    if isinstance(found, Refusal):
+        raise InputError(f"there are no kernels to check, and models take PyTorch's path: {found}")
+    return found.device
 
 
 def _record(outcome: "Outcome") -> dict[str, Any]:

@@ -5,13 +5,15 @@ They are not per thread or per context: backward runs on another thread, and a C
 """
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from fusedmlp.errors import InputError
 from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.devices import INTERPRETER, Device
+from fusedmlp.trust.programs import Policy
 
 BACKENDS = ("auto", "triton", "torch")
 
@@ -21,13 +23,42 @@ class State(NamedTuple):
     strict: bool = False
     racing: bool = True
     pinned: Configuration | None = None
-    stand_in: Device | None = None  # takes CPU tensors in place of a GPU
+    cpu: Device | None = None  # runs the kernels for CPU tensors, if anything does
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.name == "auto" and self.racing, self.pinned)
 
 
 class Settings:
+    """`now` follows from the blocks that are open, so those of two threads may end in any order."""
+
     def __init__(self, name: str) -> None:
-        self.now = State(name)
-        self.recorder: list[Any] | None = None  # `explain` collects its reports here
+        self._outside = State(name)
+        self._blocks: dict[object, dict[str, Any]] = {}  # in the order in which they began
+        self._lock = threading.Lock()
+        self.now = self._resolved()
+
+    @contextmanager
+    def changed(self, **fields: Any) -> Iterator[None]:
+        block = object()
+        try:
+            with self._lock:
+                self._blocks[block] = fields
+                self.now = self._resolved()
+            yield
+        finally:
+            with self._lock:
+                self._blocks.pop(block, None)
+                self.now = self._resolved()
+
+    def _resolved(self) -> State:
+        state = self._outside
+        for fields in self._blocks.values():
+            state = state._replace(**fields)
+        if state.name == "triton" and not state.cpu:
+            return state._replace(cpu=INTERPRETER)
+        return state
 
 
 def _known(name: str, source: str) -> str:
@@ -39,16 +70,6 @@ def _known(name: str, source: str) -> str:
 settings = Settings(_known(os.environ.get("FUSEDMLP_BACKEND") or "auto", "FUSEDMLP_BACKEND"))
 
 
-@contextmanager
-def changed(**fields: Any) -> Iterator[None]:
-    earlier = settings.now
-    settings.now = earlier._replace(**fields)
-    try:
-        yield
-    finally:
-        settings.now = earlier
-
-
 def backend(name: str, *, strict: bool = False) -> AbstractContextManager[None]:
     """Choose how fused models run inside a `with` block, in every thread.
 
@@ -57,9 +78,14 @@ def backend(name: str, *, strict: bool = False) -> AbstractContextManager[None]:
     """
     if _known(name, "the backend") != "triton" and strict:
         raise InputError(f"strict=True goes with the backend 'triton', not {name!r}")
-    return changed(name=name, strict=strict)
+    return settings.changed(name=name, strict=strict)
 
 
 def repeatable() -> AbstractContextManager[None]:
     """Ignore races and their remembered winners, so that the same call gives the same bits."""
-    return changed(racing=False)
+    return settings.changed(racing=False)
+
+
+def standing_in(device: Device) -> AbstractContextManager[None]:
+    """Let `device` take CPU tensors as a GPU takes its own."""
+    return settings.changed(cpu=device)

@@ -4,67 +4,56 @@ They are opaque, since `triton_op` loses tuples of tensors. They keep no allocat
 CUDA graph's memory pool must account for every one.
 """
 
-import json
 from collections.abc import Sequence
-from dataclasses import astuple, replace
-from functools import lru_cache
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fusedmlp.dispatch.backend import settings
-from fusedmlp.dispatch.planning import uses_tf32
+from fusedmlp import compat
+from fusedmlp.dispatch.backend import State, settings
+from fusedmlp.dispatch.encoding import decode
+from fusedmlp.dispatch.plans import programs_for
+from fusedmlp.errors import Refusal
 from fusedmlp.execution import autograd
-from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import Activation, Call, Chain, Layer
+from fusedmlp.kernels.devices import INTERPRETER
 from fusedmlp.kernels.layout import training_layout
-from fusedmlp.trust.choosing import choose
-from fusedmlp.trust.trust import device_for
+from fusedmlp.trust.programs import Policy, row_class
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
 
+_MOST_REMEMBERED = 1024
 
-def encode(call: Call) -> str:
-    """An operator takes no objects. TF32 is left out, as it is read when the operator runs."""
-    dtypes = [str(each) for each in (call.dtype, call.input_dtype, call.parameter_dtype)]
-    return json.dumps(
-        [[astuple(layer) for layer in call.chain.layers], dtypes, call.input_gradient, call.wanted]
-    )
-
-
-@lru_cache(maxsize=256)
-def decode(description: str) -> Call:
-    layers, names, input_gradient, wanted = json.loads(description)
-    dtype, input_dtype, parameter_dtype = (getattr(torch, name[len("torch.") :]) for name in names)
-    return Call(
-        Chain(tuple(Layer(*linear, Activation(*activation)) for *linear, activation in layers)),
-        dtype,
-        input_dtype,
-        parameter_dtype,
-        False,
-        input_gradient,
-        tuple(wanted),
-    )
+remembered: dict[tuple[Any, ...], "Program"] = {}
 
 
 def _program(description: str, x: Tensor) -> "Program":
-    """The graph is committed to the kernels, whatever the backend has become or a race finds."""
+    rows, state, tf32 = x.numel() // x.shape[-1], settings.now, compat.uses_tf32()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    key = description, x.device, row_class(rows), state, tf32, deterministic
+    if program := remembered.get(key):
+        return program
+
+    # The graph is committed to the kernels, whatever the backend has become or a race finds.
     call = decode(description)
-    if uses_tf32(call.dtype):
-        call = replace(call, tf32=True)
-    rows, state = x.shape[:-1].numel(), settings.now
-    forced = state._replace(name="triton")
-    device = device_for(x.device, forced)
-    if isinstance(device, str):
-        raise RuntimeError(f"a compiled fusedmlp graph cannot run here: {device}")
-    choice = choose(call, device, rows, state if device.kind == "gpu" else forced)
-    if choice.program is None:
-        choice = choose(call, device, rows, forced)
-    if choice.program is None:
-        raise RuntimeError(f"a compiled fusedmlp graph cannot run here: {choice.reason}")
-    return choice.program
+    call = replace(call, tf32=tf32 and call.dtype == torch.float32)
+    programs = programs_for(x.device, State("triton", cpu=state.cpu or INTERPRETER))
+    if isinstance(programs, Refusal):
+        raise RuntimeError(f"a compiled fusedmlp graph cannot run here: {programs}")
+    no_race = Policy(pinned=state.pinned)
+    found = programs.get(call, rows, state.policy if x.is_cuda else no_race)
+    lasting = not programs.capturing()
+    if isinstance(found, Refusal):
+        lasting, found = lasting and found.lasting, programs.get(call, rows, no_race)
+    if isinstance(found, Refusal):
+        raise RuntimeError(f"a compiled fusedmlp graph cannot run here: {found}")
+    if lasting:
+        if len(remembered) >= _MOST_REMEMBERED:
+            remembered.clear()
+        remembered[key] = found
+    return found
 
 
 def _forward_results(

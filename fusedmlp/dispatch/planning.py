@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels import compat
+from fusedmlp import compat
+from fusedmlp.errors import Refusal
 from fusedmlp.kernels.chain import (
     DTYPES,
     IDENTITY,
@@ -21,26 +22,49 @@ from fusedmlp.kernels.chain import (
     Layer,
 )
 
-# What `describe` needs of a tensor. It is made of constants, so torch.compile can pass it too.
-Facts = tuple[tuple[int, ...], torch.dtype, torch.device, bool]
-
 # In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
 _MOST_UNROLLED = 12
+SINGLE_LINEAR = "a single Linear has nothing to be fused with"
+
+
+class Facts(NamedTuple):
+    """What planning needs of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+
+class CallFacts(NamedTuple):
+    x: Facts
+    parameters: Sequence[Facts]  # in the order of `Chain.parameters`
+    autocast: torch.dtype | None
+    grad_mode: bool
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Layers `start` to `stop`: a chain for the kernels, or the reason that there is none."""
+    """Layers `start` to `stop`: a call for the kernels, or the reason that there is none."""
 
     start: int
     stop: int
-    call: Call | None
-    reason: str = ""
+    call: Call | Refusal
     after: Activation = IDENTITY  # an output activation that is left to PyTorch
 
 
-def facts_of(tensor: Tensor) -> Facts:
-    return tuple(tensor.shape), tensor.dtype, tensor.device, tensor.requires_grad
+def unsized(bias: bool, activation: Activation = IDENTITY) -> Layer:
+    """A layer as a front end gives it. `describe` reads the sizes from each call's weights."""
+    return Layer(0, 0, bias, activation)
+
+
+def facts_of_call(x: Tensor, parameters: Sequence[Tensor]) -> CallFacts:
+    """In the present grad mode and autocast state."""
+    first, *rest = (
+        Facts(tuple(each.shape), each.dtype, each.device, each.requires_grad)
+        for each in (x, *parameters)
+    )
+    return CallFacts(first, rest, autocast_dtype(x.device.type), torch.is_grad_enabled())
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
@@ -49,49 +73,52 @@ def autocast_dtype(device_type: str) -> torch.dtype | None:
     return None
 
 
-def uses_tf32(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and compat.matmul_precision() == "tf32"
+def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
+    """What a call asks of the kernels, or why they cannot do it."""
+    x, parameters, autocast, grad_mode = facts
+    if any(each.device != x.device for each in parameters):
+        return Refusal("the input and the parameters are on different devices")
+    dtypes = {each.dtype for each in parameters}
+    if unknown := {x.dtype, *dtypes} - set(DTYPES):
+        return Refusal(f"the kernels do not compute in {str(unknown.pop()).removeprefix('torch.')}")
+    if len(dtypes) > 1 or (autocast is None and dtypes != {x.dtype}):
+        return Refusal("the input and the parameters do not share one dtype")
 
+    layers, size = [], x.shape[-1] if x.shape else 0
+    shapes = chain.by_layer(each.shape for each in parameters)
+    for layer, own in zip(chain.layers, shapes, strict=True):
+        weight = own["weight"]
+        if weight[1:] != (size,):
+            return Refusal(f"{size} features reach a weight of the shape {list(weight)}")
+        layers.append(replace(layer, inputs=size, outputs=weight[0]))
+        if refusal := _objection(layers[-1], own):
+            return refusal
+        size = weight[0]
 
-def describe(
-    x: Facts,
-    pairs: Sequence[Any],
-    activations: Sequence[Activation],
-    autocast: torch.dtype | None,
-    grad_mode: bool,
-) -> Call | str:
-    """The chain that a call computes, or why the kernels cannot. `pairs` holds Facts and None."""
-    shape, input_dtype, device, input_gradient = x
-    present = [facts for facts in pairs if facts is not None]
-    if any(facts[2] != device for facts in present):
-        return "the input and the parameters are on different devices"
-    dtypes = {facts[1] for facts in present}
-    if unknown := {input_dtype, *dtypes} - set(DTYPES):
-        return f"the kernels do not compute in {str(unknown.pop()).removeprefix('torch.')}"
-    if len(dtypes) > 1 or (autocast is None and dtypes != {input_dtype}):
-        return "the input and the parameters do not share one dtype"
-
-    layers, size = [], shape[-1] if shape else 0
-    for weight, bias, activation in zip(pairs[::2], pairs[1::2], activations, strict=True):
-        if weight[0][1:] != (size,):
-            return f"{size} features reach a layer whose weight has the shape {list(weight[0])}"
-        if bias is not None and bias[0] != weight[0][:1]:
-            return f"a bias has the shape {list(bias[0])}, and its weight {list(weight[0])}"
-        if 0 in weight[0]:
-            return "a layer has no inputs or no outputs"
-        if not all(abs(constant) < 1e30 for constant in (activation.a, activation.b)):
-            return f"a constant of {activation.name} is out of range"
-        if activation.name == "softplus" and (activation.a == 0 or activation.b > 88):
-            return "this Softplus can overflow, and PyTorch's way of doing so is kept"
-        layers.append(Layer(size, weight[0][0], bias is not None, activation))
-        size = weight[0][0]
-
-    dtype = autocast or input_dtype
-    tf32, input_gradient = uses_tf32(dtype), grad_mode and input_gradient
-    wanted = tuple(grad_mode and facts[3] for facts in present)
+    dtype = autocast or x.dtype
     return Call(
-        Chain(tuple(layers)), dtype, input_dtype, dtypes.pop(), tf32, input_gradient, wanted
+        Chain(tuple(layers)),
+        dtype,
+        input_dtype=x.dtype,
+        parameter_dtype=dtypes.pop(),
+        tf32=dtype == torch.float32 and compat.uses_tf32(),
+        input_gradient=grad_mode and x.requires_grad,
+        wanted=tuple(grad_mode and each.requires_grad for each in parameters),
     )
+
+
+def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | None:
+    for role, shape in layer.shapes.items():
+        if shapes[role] != shape:
+            return Refusal(f"a {role} has the shape {list(shapes[role])}, not {list(shape)}")
+    if not (layer.inputs and layer.outputs):
+        return Refusal("a layer has no inputs or no outputs")
+    activation = layer.activation
+    if not all(abs(constant) < 1e30 for constant in (activation.a, activation.b)):
+        return Refusal(f"a constant of {activation.name} is out of range")
+    if activation.name == "softplus" and (activation.a == 0 or activation.b > 88):
+        return Refusal("this Softplus can overflow, and PyTorch's way of doing so is kept")
+    return None
 
 
 def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
@@ -105,16 +132,16 @@ def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
             runs += _quick_to_compile(call, start, stop) if for_speed else [(start, stop)]
 
     if not wide and max(sizes[0], sizes[-1]) <= WIDEST_END:
-        reason = "a single Linear has nothing to be fused with"
+        reason = SINGLE_LINEAR
     else:
         reason = f"the kernels take hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
     pieces, done = [], 0
     for start, stop in runs:
         if start > done:
-            pieces.append(Piece(done, start, None, reason))
+            pieces.append(Piece(done, start, Refusal(reason)))
         pieces.append(_kernel_piece(call, start, stop, autocast))
         done = stop
-    return pieces + [Piece(done, count, None, reason)] * (done < count)
+    return pieces + [Piece(done, count, Refusal(reason))] * (done < count)
 
 
 def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:

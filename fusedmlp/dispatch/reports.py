@@ -1,13 +1,15 @@
 """Where each part of a forward pass says which path it took: to `explain`, and to strict mode."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from fusedmlp import compat
 from fusedmlp.dispatch.backend import settings
-from fusedmlp.kernels import compat
 
 
 @dataclass(frozen=True)
@@ -17,17 +19,39 @@ class Note:
     reason: str
 
 
-def refuse(reason: str) -> RuntimeError:
+# By thread. While it is empty, which is nearly always, no call spends time on notes.
+recorders: dict[int, list[Note]] = {}
+
+
+@contextmanager
+def recording() -> Iterator[list[Note]]:
+    """Collect the notes of this thread's calls. Strict mode does not raise in them meanwhile."""
+    thread = threading.get_ident()
+    outer, recorders[thread] = recorders.get(thread), []
+    try:
+        yield recorders[thread]
+    finally:
+        if outer is None:
+            del recorders[thread]
+        else:
+            recorders[thread] = outer
+
+
+def listening() -> bool:
+    return bool(recorders) or settings.now.strict
+
+
+def note(layers: Sequence[Any], path: str, reason: str, *, excused: bool = False) -> None:
+    if (notes := recorders.get(threading.get_ident())) is not None:
+        notes.append(Note(layers, path, reason))
+    elif path == "torch" and settings.now.strict and not excused:
+        raise strict_error(reason)
+
+
+def strict_error(reason: str) -> RuntimeError:
     return RuntimeError(f"fusedmlp cannot use its kernels, and strict=True: {reason}")
 
 
 def is_traced(x: object) -> bool:
     """A tracer is after the plain chain, so strict mode has nothing to object to."""
     return not isinstance(x, torch.Tensor) or compat.observer() is compat.TRACED
-
-
-def note(layers: Sequence[Any], path: str, reason: str, *, excused: bool = False) -> None:
-    if settings.recorder is not None:
-        settings.recorder.append(Note(layers, path, reason))
-    elif path == "torch" and settings.now.strict and not excused:
-        raise refuse(reason)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fusedmlp.execution.plain import run_chain
-from fusedmlp.kernels import compat
+from fusedmlp import compat
+from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.layout import training_layout
 
@@ -27,7 +27,8 @@ def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
     """One entry per parameter from the kernels' flat gradient."""
     order, shapes = training_layout(call).gradients, _shapes(call)
     gradients: list[Tensor | None] = [None] * len(shapes)
-    parts = flat.split_with_sizes([size for _, size in order]) if order else ()
+    # Unlike views, these parts do not share a version counter, so one can be changed in place.
+    parts = flat.unsafe_split_with_sizes([size for _, size in order]) if order else ()
     for (place, _), part in zip(order, parts, strict=True):
         gradients[place] = part.view(shapes[place]) if len(shapes[place]) > 1 else part
     return gradients
@@ -55,7 +56,7 @@ def through_torch(
             else tensor.detach().requires_grad_(wanted)
             for tensor, wanted in zip(tensors[1:], asked, strict=True)
         ]
-        y = run_chain(call, aliases[0], aliases[1:])
+        y = Reference(call.chain.layers).like_kernels(call, aliases[0], aliases[1:])
     inputs = [alias for alias, wanted in zip(aliases, asked, strict=True) if wanted]
     found = iter(torch.autograd.grad(y, inputs, dy, create_graph=create_graph))
     return [next(found) if wanted else None for wanted in asked]

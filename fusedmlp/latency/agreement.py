@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from fusedmlp.latency.environment import uses_tf32
+from fusedmlp.compat import uses_tf32
 from fusedmlp.latency.workload import Step, Workload
 
 _SAMPLED_ROWS = 256

@@ -11,7 +11,7 @@ from fusedmlp.latency.cases import DEFAULT_SECONDS, Case, case_of, element_bytes
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory
 from fusedmlp.latency.records import Ceiling, Result
-from fusedmlp.latency.timing import Call, time_calls
+from fusedmlp.timing import Call, time_calls
 
 _MATRIX_SIDES = (256, 512, 1024, 2048, 4096, 8192)
 # Far past any last-level cache.

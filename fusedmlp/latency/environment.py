@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 import fusedmlp
+from fusedmlp.compat import uses_tf32
 from fusedmlp.errors import InputError
 from fusedmlp.latency.records import Environment
 
@@ -50,11 +51,6 @@ def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def uses_tf32(device: torch.device) -> bool:
-    # The older getters raise once this setting has been assigned; this one never does.
-    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def describe_environment(device: str | torch.device | None = None) -> Environment:

@@ -16,10 +16,10 @@ from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dty
 from fusedmlp.latency.memory import is_out_of_memory, peak_bytes, require_host_memory
 from fusedmlp.latency.opponents import BUILDERS
 from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result
-from fusedmlp.latency.timing import Call, time_calls
 from fusedmlp.latency.variants import Builder, NotApplicable, Variant
 from fusedmlp.latency.workload import Workload, build_workload
 from fusedmlp.shapes.shape import Shape, whole_number
+from fusedmlp.timing import Call, time_calls
 
 Builders = Mapping[str, Builder]
 

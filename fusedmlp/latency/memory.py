@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fusedmlp.latency.cases import Case, element_bytes
-from fusedmlp.latency.timing import Call
+from fusedmlp.timing import Call
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:

@@ -4,15 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn import functional as F
 
-from fusedmlp.execution.activations import describe
-from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import IDENTITY, Activation
+from fusedmlp import compat
+from fusedmlp.dispatch.planning import unsized
+from fusedmlp.execution.activations import MODULES, describe
+from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
 
 # On a class: its forward runs its children as chains. On an instance, False switches that off.
 FUSED = "_fusedmlp_fused"
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
+# The function that each class's forward calls.
+_FUNCTIONS: dict[type, tuple[Any, str]] = {
+    **{kind: (F, name) for name, kind in MODULES.items() if hasattr(F, name)},
+    nn.Tanh: (torch, "tanh"),
+    nn.Sigmoid: (torch, "sigmoid"),
+    nn.Linear: (F, "linear"),
+    nn.Dropout: (F, "dropout"),
+    nn.AlphaDropout: (F, "alpha_dropout"),
+}
 
 
 @dataclass
@@ -22,6 +34,14 @@ class Run:
     modules: list[nn.Module]  # with the activations, and what was stepped over
     linears: list[nn.Module]
     activations: list[Activation]
+
+    def chain(self) -> Chain:
+        layers = zip(self.linears, self.activations, strict=True)
+        return Chain(tuple([unsized(linear.bias is not None, after) for linear, after in layers]))
+
+    def sources(self) -> list[tuple[nn.Module, str]]:
+        """Where the chain's parameters are, in its order, with those that are None among them."""
+        return [(linear, name) for linear in self.linears for name in ("weight", "bias")]
 
 
 def role(module: Any) -> str | Activation | None:
@@ -43,14 +63,29 @@ def role(module: Any) -> str | Activation | None:
         found = describe(module)
     if found is None or compat.customised([module]):
         return None
-    return found if isinstance(module, nn.Sequential) or _is_pytorchs(kind.forward) else None
+    return found if isinstance(module, nn.Sequential) or not _patched(kind) else None
 
 
-def _is_pytorchs(forward: Any) -> bool:
-    """Some libraries patch a layer's class."""
-    return getattr(forward, "__module__", "").startswith("torch.nn.") and not hasattr(
-        forward, "__wrapped__"
-    )
+def code_of(kind: type) -> list[tuple[Any, str]]:
+    """Where the code is that calling such a module runs. Some libraries patch it."""
+    function = [_FUNCTIONS[kind]] if kind in _FUNCTIONS else []
+    return [(kind, "forward"), (kind, "__call__"), *function]
+
+
+@compat.constant_when_traced
+def _patched(kind: Any) -> str:
+    """The name of what has been replaced, or nothing."""
+    for owner, name in code_of(kind):
+        code = getattr(owner, name)
+        if name == "__call__":  # tracers replace nn.Module's own, and are noticed elsewhere
+            genuine = code is nn.Module.__call__
+        else:
+            home = (getattr(code, "__module__", None) or "").partition(".")[0]
+            named = getattr(code, "__name__", None) == name
+            genuine = home in ("torch", "fusedmlp") and named and not hasattr(code, "__wrapped__")
+        if not genuine:
+            return f"{owner.__name__}.{name}"
+    return ""
 
 
 def is_fused(module: nn.Module) -> bool:
@@ -101,6 +136,6 @@ def why_called(linear: nn.Module) -> str:
         return f"it is a {type(linear).__name__}, a subclass of Linear"
     if compat.customised([linear]):
         return "it has hooks or a forward of its own"
-    if not _is_pytorchs(nn.Linear.forward):
-        return "nn.Linear.forward has been patched"
+    if patched := _patched(nn.Linear):
+        return f"{patched} has been patched"
     return "its weight or bias is not a parameter"

@@ -1,19 +1,15 @@
 """`explain`: which path each chain of a model takes for an input, and why."""
 
-import contextlib
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
-from fusedmlp.dispatch.backend import settings
-from fusedmlp.dispatch.reports import Note
-from fusedmlp.kernels import compat
+from fusedmlp import compat
+from fusedmlp.dispatch.reports import Note, recording
 from fusedmlp.nn import chains
 from fusedmlp.nn.fusing import require_module
+from fusedmlp.nn.restoring import left_as_found, uncompiled
 from fusedmlp.nn.sequential import SCHEDULE
 from fusedmlp.shapes.shape import Shape
 
@@ -52,13 +48,8 @@ def explain(model: nn.Module, x: Any) -> Explanation:
     The model's buffers, the input and the random state are left as they were.
     """
     require_module(model)
-    notes: list[Note] = []
-    earlier, settings.recorder = settings.recorder, notes
-    try:
-        with _restored(model, x), _uncompiled():
-            model(x)
-    finally:
-        settings.recorder = earlier
+    with recording() as notes, left_as_found(model, [x]), uncompiled():
+        model(x)
 
     # By address as well, since a frozen model runs on aliases of its parameters.
     names: dict[object, str] = {}
@@ -73,12 +64,6 @@ def explain(model: nn.Module, x: Any) -> Explanation:
         if not any(_repeats(report, earlier) for earlier in reports):
             reports.append(report)
     return Explanation(tuple(reports))
-
-
-def _uncompiled() -> Any:
-    if compat.dynamo_is_loaded():
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
 
 
 def _repeats(report: ChainReport, earlier: ChainReport) -> bool:
@@ -120,29 +105,3 @@ def _not_fused(model: nn.Module) -> list[Note]:
                 covered.update(step.linears)
                 notes += [] if fused else [Note(step.linears, "torch", reason)]
     return notes
-
-
-@contextlib.contextmanager
-def _restored(model: nn.Module, x: Any) -> Iterator[None]:
-    buffers = [
-        (module, name, buffer)
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    tensors = [each for each in (x, *model.buffers()) if compat.is_plain(each) and not each.is_meta]
-    copies = [each.detach().clone() for each in tensors]
-    places = {each.device for each in itertools.chain(tensors, model.parameters())}
-    try:
-        with torch.random.fork_rng([place.index for place in places if place.type == "cuda"]):
-            yield
-    finally:
-        for module, name, buffer in buffers:
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
-        # Through .data, or a backward pass that is still to come would take this for a change.
-        for tensor, before in zip(tensors, copies, strict=True):
-            with torch.inference_mode(tensor.is_inference()):
-                if tensor.shape != before.shape:  # a quantisation observer's, at first use
-                    tensor.data = before
-                elif not ((tensor == before) | (before != before)).all():
-                    tensor.data.copy_(before)

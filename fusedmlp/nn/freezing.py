@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedmlp import compat
 from fusedmlp.dispatch import planning
 from fusedmlp.dispatch.backend import settings
-from fusedmlp.kernels import compat
+from fusedmlp.dispatch.reports import recorders
+from fusedmlp.kernels.compat import current_stream
 from fusedmlp.nn.chains import is_fused
 from fusedmlp.nn.fusing import fuse_quietly, require_module
 from fusedmlp.nn.sequential import SCHEDULE, Schedule
@@ -86,7 +88,7 @@ class Frozen(compat.AwareOfMoves):
             and x.is_cuda
             and not (x.requires_grad and torch.is_grad_enabled())
             and x.shape[:-1].numel() == self.rows
-            and settings.recorder is None
+            and not recorders
             and not compat.observer()
             and not torch.cuda.is_current_stream_capturing()
         )
@@ -95,7 +97,7 @@ class Frozen(compat.AwareOfMoves):
         # Each stream has its own graph, since the graph's buffers are used in stream order.
         index = x.get_device()
         state = (settings.now, planning.autocast_dtype("cuda"), compat.matmul_precision())
-        key = (x.shape, x.dtype, index, compat.current_stream(index), state)
+        key = (x.shape, x.dtype, index, current_stream(index), state)
         if (captured := self._graphs.get(key)) is None:
             captured = self._graphs[key] = self._capture(x)
         with captured.lock:

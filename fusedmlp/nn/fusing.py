@@ -1,14 +1,15 @@
 """`fuse` and `unfuse` change a Sequential's class, so that every reference to it stays valid."""
 
 import copy
+import copyreg
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
 
-from fusedmlp.kernels import compat
+from fusedmlp import compat
 from fusedmlp.nn import sequential
 from fusedmlp.nn.chains import FUSED, flatten, is_fused
 from fusedmlp.nn.module import FusedMLP
@@ -93,9 +94,14 @@ def _fused_class(original: Any) -> type:
         """Pickles as the original class, so that it loads without this package."""
         if original.__reduce_ex__ is not object.__reduce_ex__:
             return original.__reduce_ex__(self, protocol)
-        if original is nn.Sequential:
-            return nn.Sequential, (), _state(self)
-        return object.__new__, (original,), _state(self)
+        if original.__init__ is nn.Sequential.__init__:
+            return original, (), _state(self)
+        # Without the constructor, `weights_only` loads nothing but `copyreg.__newobj__`, and
+        # pickle takes that only with the object's present class. Pickle looks at the class, and
+        # then at once asks for the list items, of which there are none.
+        state, no_items = _state(self), _briefly_as(self, original)
+        next(no_items)
+        return copyreg.__newobj__, (original,), state, no_items  # type: ignore[attr-defined]
 
     def new(kind: type, *arguments: Any, **options: Any) -> Any:
         """FSDP's `__new__` counts the classes above the one that it is given."""
@@ -116,6 +122,15 @@ def _fused_class(original: Any) -> type:
     if original.__new__ is not object.__new__:
         members["__new__"] = new
     return type(original)(original.__name__, (original,), members)
+
+
+def _briefly_as(module: Any, kind: type) -> Iterator[None]:
+    """From the first item until the second is asked for, or the iterator is dropped."""
+    fused, module.__class__ = type(module), kind
+    try:
+        yield None
+    finally:
+        module.__class__ = fused
 
 
 def _state(module: Any) -> Any:

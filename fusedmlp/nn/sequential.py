@@ -2,54 +2,59 @@
 
 import inspect
 import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fusedmlp import compat
+from fusedmlp.dispatch import tracing
 from fusedmlp.dispatch.backend import settings
-from fusedmlp.dispatch.reports import is_traced, note
-from fusedmlp.dispatch.site import Site
+from fusedmlp.dispatch.reports import is_traced, listening, note, strict_error
+from fusedmlp.dispatch.site import ORDINARY, Site
 from fusedmlp.execution.activations import WITH_CONSTANTS
-from fusedmlp.kernels import compat
-from fusedmlp.nn import chains, tracing
+from fusedmlp.nn import chains
 from fusedmlp.nn.chains import FUSED, Run, role
 
 SCHEDULE = "_fusedmlp_schedule"
-_ORDINARY = (Tensor, nn.Parameter)
 
 
 class _LiveRun:
     """Looks at its modules and their weights on every call: neither announces a change."""
 
     def __init__(self, run: Run, schedule: "Schedule") -> None:
-        self._modules, self._linears = run.modules, run.linears
+        self._modules, self._sources = run.modules, run.sources()
+        self._absent = [each for each in self._sources if not compat.parameters_at([each])]
         self._types: list[Any] = list(map(type, run.modules))
-        self._forwards = [(kind, kind.forward) for kind in set(self._types)]
+        places = [place for kind in set(self._types) for place in chains.code_of(kind)]
+        self._code = [(owner, name, getattr(owner, name)) for owner, name in places]
         changeable = (*WITH_CONSTANTS, *chains.DROPOUTS)
         self._roles = [(each, role(each)) for each in run.modules if isinstance(each, changeable)]
-        self._site = Site(run.activations)
+        self._site = Site(run.chain())
+        self._count = len(self._site.chain.parameters)
         self._outdated = schedule.outdated
 
     def __call__(self, x: Any) -> Any:
-        if type(x) not in _ORDINARY:
+        if type(x) not in ORDINARY:
             return call_each(self._modules, x, "the input is no ordinary tensor")
         modules = self._modules
         try:
-            pairs = compat.weights_and_biases(self._linears)
+            parameters = compat.parameters_at(self._sources)
         except KeyError:
-            pairs = []
-        for kind, forward in self._forwards:
-            if kind.forward is not forward:
-                pairs = []
+            parameters = []
+        for owner, name, code in self._code:
+            if getattr(owner, name) is not code:
+                parameters = []
         if (
-            pairs
+            len(parameters) == self._count
+            and not (self._absent and compat.parameters_at(self._absent))
             and self._types == list(map(type, modules))
             and not compat.customised(modules)
             and not (self._roles and any(role(each) != was for each, was in self._roles))
         ):
-            return self._site(x, pairs)
+            return self._site(x, parameters)
         self._outdated.append(True)
         return Schedule(nn.Sequential(*modules)).run(x)
 
@@ -57,14 +62,13 @@ class _LiveRun:
 class _PackedRun:
     def __init__(self, run: Run) -> None:
         # Aliases, so that the memory stays valid whatever becomes of the parameters.
-        pairs = compat.weights_and_biases(run.linears)
-        self._pairs = [None if each is None else each.detach() for each in pairs]
-        self._modules, self._site = run.modules, Site(run.activations, frozen=True)
+        self._parameters = [each.detach() for each in compat.parameters_at(run.sources())]
+        self._modules, self._site = run.modules, Site(run.chain(), frozen=True)
 
     def __call__(self, x: Any) -> Any:
-        if type(x) not in _ORDINARY:
+        if type(x) not in ORDINARY:
             return call_each(self._modules, x, "the input is no ordinary tensor")
-        return self._site(x, self._pairs)
+        return self._site(x, self._parameters)
 
 
 class Schedule:
@@ -99,7 +103,8 @@ class Schedule:
         return x
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()  # a copy finds its own steps
+        """A copy finds its own steps. This is an empty value that `weights_only` loads."""
+        return OrderedDict, ()
 
 
 def _nested(modules: list[Any]) -> list[Any]:
@@ -109,7 +114,7 @@ def _nested(modules: list[Any]) -> list[Any]:
 
 def _noted(linear: nn.Module) -> Callable[[Any], Any]:
     def call(x: Any) -> Any:
-        if settings.recorder is not None or settings.now.strict:
+        if listening():
             note([linear], "torch", chains.why_called(linear))
         return linear(x)
 
@@ -118,7 +123,7 @@ def _noted(linear: nn.Module) -> Callable[[Any], Any]:
 
 def call_each(modules: list[Any], x: Any, reason: str) -> Any:
     """nn.Sequential's own loop."""
-    if settings.recorder is not None or settings.now.strict:
+    if listening():
         for step in chains.find_steps(modules):
             if isinstance(step, Run | nn.Linear):
                 linears = step.linears if isinstance(step, Run) else [step]
@@ -130,7 +135,7 @@ def call_each(modules: list[Any], x: Any, reason: str) -> Any:
 
 def run(sequential: nn.Module, x: Any) -> Any:
     if torch.compiler.is_compiling():
-        return tracing.run_sequential(sequential, x)
+        return _run_traced(sequential, x)
     own = sequential.__dict__
     if FUSED in own:
         for module in compat.children(sequential):
@@ -145,6 +150,21 @@ def run(sequential: nn.Module, x: Any) -> Any:
         schedule = own[SCHEDULE] = Schedule(sequential)
     for step in schedule.steps:
         x = step(x)
+    return x
+
+
+def _run_traced(sequential: nn.Module, x: Any) -> Any:
+    steps = compat.children(sequential)
+    if not (tracing.wants_plain_chain() or FUSED in sequential.__dict__):
+        if not compat.has_global_hooks():
+            steps = chains.find_steps(steps)
+        if settings.now.strict and any(isinstance(step, nn.Linear) for step in steps):
+            raise strict_error("a Linear has hooks or a parametrization, or is a subclass")
+    for step in steps:
+        if isinstance(step, Run):
+            x = tracing.run_chain(step.chain(), x, compat.parameters_at(step.sources()))
+        else:
+            x = step(x)
     return x
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from fusedmlp.compat import uses_tf32
 from fusedmlp.errors import InputError
-from fusedmlp.latency.environment import uses_tf32
 from fusedmlp.selection.cluster import connect
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.training import Outcome, Trainer, Trial

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from fusedmlp.execution.activations import apply
 from fusedmlp.execution.autograd import unpack
+from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Activation, Call
-from fusedmlp.trust.samples import Sample, integer_sample, random_sample
+from fusedmlp.trust.samples import Sample, integer_sample, is_exact_on_integers, random_sample
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
 
 _EXACT_UP_TO = 256  # integers in bf16
+_SPLIT_FACTOR = 4  # times eager's error, where products of parts stand in for one in fp32
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
         return first
 
     mismatch = None
-    if all(layer.activation.name in ("relu", "identity") for layer in call.chain.layers):
+    if all(map(is_exact_on_integers, call.chain.layers)):
         mismatch = _check_integers(call, integer_sample(call, rows, device.tensors), run)
     sample = random_sample(call, rows, device.tensors)
     return mismatch or _check_random(call, sample, run, program.configuration.split_fp32)
@@ -100,10 +100,8 @@ def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
         tensor.detach().to(dtype).requires_grad_(call.training)
         for tensor in (sample.x, *sample.parameters)
     )
-    h, z, given = x, [], iter(parameters)
-    for layer in call.chain.layers:
-        z.append(F.linear(h, next(given), next(given) if layer.bias else None))
-        h = apply(layer.activation, z[-1])
+    z: list[Tensor] = []
+    h = Reference(call.chain.layers)(x, parameters, pre_activations=z)
     if not call.training:
         return _Result(h, None, [], z)
     dx, *rest = torch.autograd.grad(h, [x, *parameters, *z], sample.dy.to(dtype))
@@ -184,9 +182,9 @@ def _check_random(
     if isinstance(result := run(sample), Mismatch):
         return result
 
-    # Twice eager's error, and a floor for when that is small by luck. An fp32 sum loses more in
-    # order than cuBLAS may in a tree, but tf32x3 is only a stand-in and gets no such allowance.
-    floor = torch.finfo(dtype).eps
+    # A multiple of eager's error, and a floor for when that is small by luck. An fp32 sum loses
+    # more in order than cuBLAS may in a tree. Split products have their own promise instead.
+    factor, floor = _SPLIT_FACTOR if split_fp32 else 2, torch.finfo(dtype).eps
     if dtype == torch.float32 and not split_fp32:
         floor *= 8 * max(1.0, math.sqrt(max(call.chain.sizes) / 256))
     for (name, got), (_, theirs), (_, exact) in zip(
@@ -195,7 +193,7 @@ def _check_random(
         # In one layer's gradient a few sums can dominate, which makes the ratio less steady.
         slack = 2 if name == "a layer's gradient" else 1
         size, error = float(exact.norm()), float((got - exact).norm())
-        allowed = slack * (2 * float((theirs - exact).norm()) + floor * size)
+        allowed = slack * (factor * float((theirs - exact).norm()) + floor * size)
         allowed += torch.finfo(got.dtype).smallest_normal * floor * math.sqrt(got.numel())
         if math.isfinite(allowed) and not error <= allowed:
             message = f"{name} is off by {error:.1e} on random data, where {allowed:.1e} is allowed"

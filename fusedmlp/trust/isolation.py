@@ -32,3 +32,25 @@ def isolated(device: Device, work: Callable[[], Result]) -> Result:
     # Not an executor: those refuse work once the main thread has ended, as a server's may have.
     threading.Thread(target=alone, name="fusedmlp").start()
     return outcome.result()
+
+
+def wait_for(device: Device) -> None:
+    """Until the calling thread's stream is idle. Raises the CUDA fault that it met, if any."""
+    if device.index >= 0:
+        torch.cuda.current_stream(device.index).synchronize()
+
+
+def is_lost(device: Device) -> bool:
+    """After a fault such as an illegal address, every CUDA call in the process fails for good."""
+    try:
+        wait_for(device)
+    except RuntimeError:
+        return True
+    return False
+
+
+def cause_of(error: BaseException) -> str:
+    """The line that names the cause: a compiler ends with it, and CUDA starts with it."""
+    lines = str(error).strip().splitlines() or [""]
+    line = lines[0] if "CUDA error" in lines[0] else lines[-1]
+    return f"{type(error).__name__}: {line[:300]}"

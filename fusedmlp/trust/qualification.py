@@ -12,8 +12,8 @@ from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
 from fusedmlp.trust.checking import check
-from fusedmlp.trust.choosing import offered
 from fusedmlp.trust.isolation import isolated
+from fusedmlp.trust.programs import offered
 
 # Between them they reach every tiling, a loop over layers, ragged tiles and both chunked ends.
 _SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 224, 256, 130), (2, 333, 1))

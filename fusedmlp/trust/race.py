@@ -2,8 +2,8 @@
 
 import math
 import os
-import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fusedmlp.errors import InputError
 from fusedmlp.execution.autograd import FusedChain
-from fusedmlp.execution.plain import run_chain
-from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.devices import Device
+from fusedmlp.execution.reference import Reference
+from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.timing import time_calls
 from fusedmlp.trust.samples import random_sample
 
 if TYPE_CHECKING:
@@ -21,8 +21,14 @@ if TYPE_CHECKING:
 
 DEFAULT_SECONDS = 20.0
 _MOST_ROWS = 2**18  # enough to fill any GPU
-_ROUNDS = 5
-_ROUND_SECONDS = 0.005
+_SECONDS_EACH = 0.025
+_MARGIN = 1.05  # a smaller lead may be noise, and a winner is kept for good
+
+
+class EntrantFailed(RuntimeError):
+    def __init__(self, configuration: Configuration, error: RuntimeError) -> None:
+        super().__init__(str(error))
+        self.configuration = configuration
 
 
 def budget_seconds() -> float:
@@ -36,47 +42,56 @@ def budget_seconds() -> float:
     raise InputError(f"FUSEDMLP_RACE_SECONDS must be 0 or more seconds, not {text!r}")
 
 
-def seconds_per_call(
-    call: Call, device: Device, rows: int, programs: Sequence["Program"]
-) -> list[float]:
-    """Wall time of each program, and last of PyTorch. Call it through `isolated`."""
+def winner(times: Sequence[float]) -> int | None:
+    """The earliest entrant that does not lose by the margin. None if none of them could run."""
+    if (best := min(times)) == math.inf:
+        return None
+    return next(index for index, own in enumerate(times) if own <= _MARGIN * best)
+
+
+def latencies(rows: int, programs: Sequence["Program"]) -> list[float]:
+    """Microseconds until a call's result is ready, for each program and last for PyTorch.
+
+    Calls made back to back would show only the host's time wherever a kernel takes less.
+    Call it through `isolated`.
+    """
+    call, place = programs[0].call, programs[0].device.tensors
     rows = min(rows, _MOST_ROWS)
-    sample = random_sample(call, min(rows, 4096), device.tensors)
-    repeated = torch.arange(rows, device=device.tensors) % len(sample.x)
+    sample = random_sample(call, min(rows, 4096), place)
+    repeated = torch.arange(rows, device=place) % len(sample.x)
     x, dy = sample.x[repeated], sample.dy[repeated]
-    parameters = list(sample.parameters)
+    parameters, reference = list(sample.parameters), Reference(call.chain.layers)
     asked = zip((x, *parameters), (call.input_gradient, *call.wanted), strict=True)
     leaves = [tensor.requires_grad_() for tensor, wanted in asked if wanted]
+    started: list[Program | None] = [None]  # the latest alone
+    too_large: set[Program | None] = set()
 
     def step(program: "Program | None") -> None:
+        if program in too_large:
+            return
+        started[0] = program
         y: Tensor | None
-        if program is None:
-            y = run_chain(call, x, parameters)
-        elif call.training:
-            y = FusedChain.apply(program, x, *parameters)
-        elif (y := program.infer(x, tuple(map(Tensor.data_ptr, parameters)))) is None:
-            y = program.forward(x, parameters)[0]
-        if leaves:
-            torch.autograd.grad(y, leaves, dy)
-
-    def timed(program: "Program | None", calls: int) -> float:
         try:
-            began = _clock(device)
-            for _ in range(calls):
-                step(program)
-            return (_clock(device) - began) / calls
+            if program is None:
+                y = reference.like_kernels(call, x, parameters)
+            elif call.training:
+                y = FusedChain.apply(program, x, *parameters)
+            elif (y := program.infer(x, tuple(map(Tensor.data_ptr, parameters)))) is None:
+                y = program.forward(x, parameters)[0]
+            if leaves:
+                torch.autograd.grad(y, leaves, dy)
         except torch.OutOfMemoryError:
-            return math.inf
+            too_large.add(program)
 
     entrants = [*programs, None]
-    warm = [min(timed(entrant, 1), timed(entrant, 1)) for entrant in entrants]
-    calls = [max(1, min(100, round(_ROUND_SECONDS / seconds))) for seconds in warm]
-    # Interleaved, so that a clock that drifts or a neighbour that wakes affects all alike.
-    rounds = [list(map(timed, entrants, calls)) for _ in range(_ROUNDS)]
-    return [sorted(times)[_ROUNDS // 2] for times in zip(*rounds, strict=True)]
-
-
-def _clock(device: Device) -> float:
-    if device.kind == "gpu":
-        torch.cuda.synchronize(device.index)
-    return time.perf_counter()
+    try:
+        timings = time_calls([partial(step, each) for each in entrants], place, _SECONDS_EACH)
+    except RuntimeError as error:
+        if started[0] is None:
+            raise
+        # Each entrant's work is waited for before the next one's starts.
+        raise EntrantFailed(started[0].configuration, error) from error
+    return [
+        math.inf if entrant in too_large else timing.median_us
+        for entrant, timing in zip(entrants, timings, strict=True)
+    ]

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels.chain import Call, Layer
+from fusedmlp.kernels.chain import IDENTITY, RELU, Call, Layer
+
+ByRole = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,14 +25,17 @@ def _fenced(tensor: Tensor) -> Tensor:
 
 
 def _sample(
-    call: Call, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], list[Tensor]]
+    call: Call, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], ByRole]
 ) -> Sample:
     # Under autocast the values are rounded first, so that every path starts from the same ones.
     def placed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(call.dtype).to(device, dtype)
 
-    drawn = [tensor for layer in call.chain.layers for tensor in draw(layer)[: 1 + layer.bias]]
-    parameters = [_fenced(placed(tensor, call.parameter_dtype)) for tensor in drawn]
+    drawn = [draw(layer) for layer in call.chain.layers]
+    parameters = [
+        _fenced(placed(drawn[slot.layer][slot.role], call.parameter_dtype))
+        for slot in call.chain.parameters
+    ]
     return Sample(placed(x, call.input_dtype), parameters, placed(dy, call.dtype))
 
 
@@ -41,10 +46,13 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    def draw(layer: Layer) -> list[Tensor]:
+    def draw(layer: Layer) -> ByRole:
         gain = 1 if layer.activation.name in ("identity", "tanh", "elu") else 2
         weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs) ** 0.5
-        return [weight, 0.1 + 0.2 * normal(layer.outputs)]
+        drawn = {"weight": weight, "bias": 0.1 + 0.2 * normal(layer.outputs)}
+        # Values near 1 suit any other role, whether it multiplies or is added.
+        others = {role: shape for role, shape in layer.shapes.items() if role not in drawn}
+        return drawn | {role: 1 + 0.2 * normal(*shape) for role, shape in others.items()}
 
     # The gradient has a mean, so that sums over rows do not cancel down to their rounding errors.
     # With many rows it is smaller, or those sums would overflow in fp16.
@@ -55,6 +63,14 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
     return _sample(call, device, x, dy, draw)
 
 
+def is_exact_on_integers(layer: Layer) -> bool:
+    """A Linear, perhaps with a ReLU, and no other step."""
+    return any(
+        layer == Layer(layer.inputs, layer.outputs, layer.bias, activation)
+        for activation in (IDENTITY, RELU)
+    )
+
+
 def integer_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -> Sample:
     """Sparse small integers, on which a ReLU chain is exact in any order of summation."""
     generator = torch.Generator().manual_seed(seed)
@@ -62,7 +78,7 @@ def integer_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -
     def between(least: int, most: int, *shape: int) -> Tensor:
         return torch.randint(least, most + 1, shape, generator=generator, device="cpu").float()
 
-    def draw(layer: Layer) -> list[Tensor]:
+    def draw(layer: Layer) -> ByRole:
         weight = torch.zeros(layer.outputs, layer.inputs, dtype=torch.float32, device="cpu")
         count = max(weight.shape)
         # Every row and column is used. The first sign is fixed, or a narrow layer might be dead.
@@ -76,7 +92,7 @@ def integer_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -
             copies = torch.arange(0, count, 3, device="cpu")
             weight[copies], bias[copies] = 0, 0
             weight[copies, copies.roll(int(between(0, count, 1)))] = 1
-        return [weight, bias]
+        return {"weight": weight, "bias": bias}
 
     x, dy = between(-3, 3, rows, call.chain.sizes[0]), between(-2, 2, rows, call.chain.sizes[-1])
     return _sample(call, device, x, dy, draw)

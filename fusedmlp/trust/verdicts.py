@@ -4,7 +4,6 @@ Each is one small file that is replaced atomically, so processes need no lock. I
 cache: a file that is missing, damaged or cannot be written means that the work is done again.
 """
 
-import contextlib
 import hashlib
 import importlib
 import json
@@ -16,7 +15,6 @@ import torch
 
 import fusedmlp
 from fusedmlp.files import write_atomically
-from fusedmlp.kernels import chain
 from fusedmlp.kernels.devices import Device
 
 FORMAT_VERSION = 1
@@ -29,12 +27,20 @@ def folder() -> Path:
 
 
 @cache
+def source_digest(*packages: str) -> str:
+    """Of every file in these packages of fusedmlp, at any depth."""
+    digest = hashlib.sha256()
+    for package in packages:
+        root = Path(next(iter(importlib.import_module(f"fusedmlp.{package}").__path__)))
+        for path in sorted(root.rglob("*.py")):
+            digest.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
 def _software() -> str:
-    source = hashlib.sha256()
-    for path in sorted(Path(chain.__file__).parent.glob("*.py")):
-        source.update(path.read_bytes())
+    source = source_digest("kernels", "execution", "trust")
     triton = importlib.import_module("triton").__version__
-    return f"{fusedmlp.__version__} {source.hexdigest()} torch {torch.__version__} triton {triton}"
+    return f"{fusedmlp.__version__} {source} torch {torch.__version__} triton {triton}"
 
 
 def _key(device: Device, question: object) -> str:
@@ -59,12 +65,16 @@ def recall(device: Device, question: object) -> str | None:
         return None
 
 
-def remember(device: Device, question: object, answer: str) -> None:
+def remember(device: Device, question: object, answer: str) -> bool:
+    """Whether the answer could be kept."""
     if device.kind != "gpu":
-        return
+        return False
     key = _key(device, question)
-    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: there is no home folder
+    try:
         folder().mkdir(parents=True, exist_ok=True)
         write_atomically(
             folder() / f"{key}.json", json.dumps(_record(device, key, answer)).encode()
         )
+    except (OSError, RuntimeError):  # RuntimeError: there is no home folder
+        return False
+    return True

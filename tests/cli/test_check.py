@@ -6,7 +6,7 @@ import torch
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.trust import qualification
-from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.programs import offered
 from tests.support import DEVICE, SMALL
 
 

@@ -19,7 +19,7 @@ from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.program import Program
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust.checking import check
-from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.programs import offered
 from fusedmlp.trust.qualification import Case, Outcome, cases
 from tests.emulator import driver
 from tests.emulator.errors import Unsupported
@@ -46,7 +46,7 @@ def emulated(architecture: int, **options: Any) -> Iterator[tuple[Device, driver
         name = f"emulated sm_{architecture} {options}"  # verdicts are remembered by name
         device = Emulated(name, architecture, 2, gpu.target.shared_bytes, "gpu")
         with (
-            backend.changed(name="triton", strict=True, stand_in=device),
+            backend.settings.changed(name="triton", strict=True, cpu=device),
             mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: False),
             warnings.catch_warnings(),
         ):

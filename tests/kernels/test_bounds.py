@@ -6,7 +6,7 @@ import torch
 
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_call
-from fusedmlp.trust.choosing import offered
+from fusedmlp.trust.programs import offered
 from fusedmlp.trust.samples import random_sample
 from tests.support import DEVICE
 

@@ -1,63 +1,9 @@
 """What compat.py assumes of private names. CI runs it on the oldest and newest versions."""
 
-import re
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from fusedmlp.kernels import compat
-from tests.support import ROOT
-
-
-def test_private_names_stay_in_one_file():
-    private = re.compile(
-        r"\b(?:torch|triton|nn|F|tl)(?:\.\w+)*\._[a-zA-Z]|\._(?:modules|parameters|\w+_hooks)\b"
-    )
-    files = {
-        path.resolve()
-        for folder in ("fusedmlp", "kernels", "bench")
-        for path in (ROOT / folder).rglob("*.py")
-    }
-    using = {path.name for path in files if private.search(path.read_text().replace("self._", ""))}
-    assert using == {"compat.py"}
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda t: t.double(),
-        lambda t: t.t(),
-        lambda t: t[:3],
-        lambda t: t.to("meta"),
-        lambda t: t.clone().requires_grad_(),
-        lambda t: t.to_sparse(),
-        lambda t: torch.nn.Parameter(t, requires_grad=False),
-        lambda t: None,
-    ],
-)
-def test_the_guard_sees_each_change(change):
-    x, weight = torch.ones(2, 4), torch.ones(4, 4)
-    guard = compat.tensor_guard(x, [weight])
-    assert guard(x, weight) and guard(torch.ones(4, 9).t(), weight.clone())
-    assert not guard(x, change(weight))
-    assert (
-        not guard(torch.ones(2, 5), weight)
-        and not guard(x[0], weight)
-        and not guard(x.half(), weight)
-    )
-
-
-def test_only_dense_bytes_are_plain():
-    x, seen = torch.ones(2, 2), []
-    assert compat.is_plain(x) and compat.is_plain(torch.nn.Parameter(x))
-    torch.func.vmap(lambda row: seen.append(compat.is_plain(row)) or row)(x)
-    others = [x.to_sparse(), x.cfloat().conj().imag, torch.nested.as_nested_tensor([x]), 1.0]
-    assert seen + [compat.is_plain(each) for each in others] == [False] * 5
-
-
-def test_the_precision_is_the_public_one(tf32):
-    assert compat.matmul_precision() == torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def test_cuda_builds_have_the_fast_stream_and_device_calls():
@@ -75,11 +21,3 @@ def test_triton_gets_a_cache_when_home_is_read_only(tmp_path, monkeypatch):
         triton.knobs.cache.dir = str(tmp_path / "file" / "cache")
         compat.use_writable_cache()
         assert triton.runtime.cache.get_cache_manager("ab").put("x", "name").endswith("name")
-
-
-def test_tritons_cache_key_comes_from_the_function_that_is_replaced():
-    cache = pytest.importorskip("triton.runtime.cache")
-    part, thorough = SimpleNamespace(hash=lambda: "part"), cache.triton_key
-    with compat.quick_cache_key():
-        assert cache.get_cache_key(part, part, part, {}).startswith(cache.triton_key())
-    assert cache.triton_key is thorough

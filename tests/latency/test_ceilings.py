@@ -8,10 +8,10 @@ from fusedmlp.latency import ceilings
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.ceilings import least_bytes, least_flops, measure_ceiling, with_shares
 from fusedmlp.latency.records import FIRST_ORDER_MODES, Ceiling
-from fusedmlp.latency.timing import summarise
 from fusedmlp.latency.variants import eager
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.timing import summarise
 
 CPU = torch.device("cpu")
 CASE = Case(Shape([8, 20, 12, 4]), 50)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.kernels import compat
+from fusedmlp import compat
 from tests.support import DEEP, KERNEL_PATH, assert_same, needs_gpu, network, randn, results
 
 
@@ -27,7 +27,7 @@ def test_the_weights_are_not_looked_at_again(strict, monkeypatch):
     model[2].weight.data = model[2].weight.data.t()
     frozen = fusedmlp.freeze(model)
     frozen(x)
-    for name in ("weights_and_biases", "customised", "is_plain"):
+    for name in ("parameters_at", "customised", "is_plain"):
         monkeypatch.setattr(compat, name, None)
     monkeypatch.setattr("fusedmlp.kernels.program.operand", None)
     assert_same(frozen(x), model(x))
@@ -51,7 +51,7 @@ def test_a_copy_leaves_the_original_frozen(strict, monkeypatch):
     model, x = network(), randn(4, 5)
     frozen = fusedmlp.freeze(model)
     copy.deepcopy(frozen), pickle.dumps(frozen)
-    monkeypatch.setattr(compat, "weights_and_biases", None)
+    monkeypatch.setattr(compat, "parameters_at", None)
     assert_same(frozen(input=x), model(x))
     assert strict == ["forward"]
 

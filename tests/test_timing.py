@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusedmlp.latency import timing
-from fusedmlp.latency.timing import summarise, time_calls
+from fusedmlp import timing
+from fusedmlp.timing import summarise, time_calls
 
 CPU = torch.device("cpu")
 
@@ -96,5 +96,5 @@ def test_the_collector_is_paused_and_comes_back_after_a_failure():
         raise RuntimeError(f"collecting: {gc.isenabled()}")
 
     with pytest.raises(RuntimeError, match="collecting: False"):
-        time_calls([call], CPU)
+        time_calls([call], CPU, 0.1)
     assert gc.isenabled()

@@ -7,7 +7,7 @@ import torch
 from torch import func, nn
 
 import fusedmlp
-from fusedmlp.dispatch import ops
+from fusedmlp.dispatch import encoding, ops
 from fusedmlp.kernels.chain import uniform_call
 from tests.support import (
     DEEP,
@@ -126,7 +126,7 @@ def test_second_derivatives_through_the_operator(strict):
 @pytest.mark.parametrize("training", [False, True])
 def test_opcheck(training, strict):
     sizes = (5, 16, 16, 16, 3)
-    description = ops.encode(uniform_call(sizes, torch.float32, training=training))
+    description = encoding.encode(uniform_call(sizes, torch.float32, training=training))
     x = randn(6, 5, requires_grad=training)
     parameters = list(network(sizes).requires_grad_(training).parameters())
     torch.library.opcheck(ops.forward, (x, parameters, description))
@@ -214,7 +214,7 @@ def test_compile_with_cuda_graphs(strict):
 
 def test_a_graph_that_is_differentiated_for_more_than_it_was_traced_for(strict):
     model, x = network(), randn(4, 5)
-    description = ops.encode(uniform_call(SMALL, torch.float32))  # as if for inference
+    description = encoding.encode(uniform_call(SMALL, torch.float32))  # as if for inference
     y, _ = ops.forward(x.requires_grad_(), list(model.parameters()), description)
     assert_same(torch.autograd.grad(y.sum(), [x, *model.parameters()]), results(model, x)[1:])
     assert strict == ["forward"]

@@ -9,7 +9,7 @@ from torch import nn
 
 import fusedmlp
 from fusedmlp.dispatch import planning
-from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.kernels.chain import Call, uniform_call
 from fusedmlp.nn import tuning
 from tests.support import (
     DEVICE,
@@ -181,7 +181,7 @@ def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
 def pieces(sizes, *, for_speed, training=False):
     call = uniform_call(sizes, torch.half, training=training)
     cut = planning.cut(call, autocast=False, for_speed=for_speed)
-    return [(piece.start, piece.stop, piece.call is not None) for piece in cut]
+    return [(piece.start, piece.stop, isinstance(piece.call, Call)) for piece in cut]
 
 
 def test_auto_leaves_out_what_cannot_pay_and_bounds_compile_time():

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.trust import trust
 from tests.support import (
     DEEP,
     DEVICE,
@@ -31,7 +30,7 @@ def test_row_counts_and_dimensions_share_one_program(strict, untrusted):
         x = randn(*shape, 5)
         assert_same(results(fused, x), results(model, x))
     assert strict == ["forward", "backward"] * 6
-    assert len(trust.programs) == 1
+    assert [len(each.tried) for each in untrusted.values()] == [1]
 
 
 def test_no_rows(strict):

@@ -10,21 +10,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusedmlp.dispatch.backend import State
-from fusedmlp.errors import InputError
+from fusedmlp.errors import InputError, Refusal
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.trust import choosing, race, trust, verdicts
+from fusedmlp.trust import admission, programs, race, verdicts
 from fusedmlp.trust.checking import Mismatch
 from fusedmlp.trust.isolation import isolated
-from tests.support import ROOT, SMALL, randn
+from fusedmlp.trust.programs import Policy, Programs, offered, programs_on
+from tests.support import ROOT, SMALL, kernel_device
 
 Program = pytest.importorskip("fusedmlp.kernels.program").Program
 GPU = replace(devices.absent(90), name="made up", kind="gpu")
 CALL = uniform_call((32, 64, 64, 4), torch.float16)
 ROWS = 2**20
-FIRST, SECOND, THIRD, LAST = choosing.offered(CALL, GPU, ROWS)
-AUTO = State("auto")
+FIRST, SECOND, THIRD, LAST = offered(CALL, GPU, ROWS)
+AUTO = Policy(racing=True)
 
 
 @pytest.fixture
@@ -39,26 +39,26 @@ def gpu(monkeypatch, untrusted):
         gpu.clock += 8
         return Mismatch("made-up fault") if program.configuration in gpu.wrong else None
 
-    def seconds_per_call(call, device, rows, programs):
-        gpu.races.append([each.configuration for each in programs])
+    def latencies(rows, entrants):
+        gpu.races.append([each.configuration for each in entrants])
         return [gpu.times.get(each, 4) for each in [*gpu.races[-1], "torch"]]
 
     monkeypatch.setattr(Program, "load", lambda self: None)
-    monkeypatch.setattr(trust, "check", check)
-    monkeypatch.setattr(trust, "capturing", lambda device: gpu.capturing)
-    monkeypatch.setattr(race, "seconds_per_call", seconds_per_call)
-    monkeypatch.setattr(choosing, "time", SimpleNamespace(monotonic=lambda: gpu.clock))
+    monkeypatch.setattr(admission, "check", check)
+    monkeypatch.setattr(Programs, "capturing", lambda self: gpu.capturing)
+    monkeypatch.setattr(race, "latencies", latencies)
+    monkeypatch.setattr(admission, "obstacle", lambda device: None)
+    monkeypatch.setattr(programs, "time", SimpleNamespace(monotonic=lambda: gpu.clock))
     return gpu
 
 
-def chosen(rows=ROWS, state=AUTO, call=CALL, device=GPU):
-    program = choosing.choose(call, device, rows, state).program
-    return program.configuration if program else "torch"
+def chosen(rows=ROWS, policy=AUTO, call=CALL, device=GPU):
+    found = programs_on(device).get(call, rows, policy)
+    return "torch" if isinstance(found, Refusal) else found.configuration
 
 
 def restart():
-    trust.programs.clear()
-    choosing.winners.clear()
+    programs.by_device.clear()
 
 
 @pytest.mark.parametrize("fastest", [SECOND, "torch"])
@@ -110,7 +110,7 @@ def test_the_time_budget_ends_the_list(gpu, monkeypatch):
 
 def test_without_a_race_the_first_is_taken_whatever_is_remembered(gpu, monkeypatch):
     assert chosen() == SECOND
-    assert chosen(state=State("triton")) == chosen(state=State("auto", racing=False)) == FIRST
+    assert chosen(policy=Policy(racing=False)) == FIRST
     torch.use_deterministic_algorithms(True)
     try:
         assert chosen() == FIRST
@@ -199,9 +199,9 @@ def test_two_processes_at_once(untrusted):
 @pytest.mark.parametrize("training", [False, True])
 def test_the_real_timer_runs_every_entrant(training, monkeypatch):
     call = uniform_call((5, 3), torch.float32, training=training)
-    device = trust.device_for(randn(1).device, State("triton"))
-    program = trust.trusted(call, choosing.offered(call, device, 1)[0], device)
-    ran, run_chain = [], race.run_chain
-    monkeypatch.setattr(race, "run_chain", lambda *given: ran.append(1) or run_chain(*given))
-    times = isolated(device, lambda: race.seconds_per_call(call, device, SMALL[0], [program]))
+    device = kernel_device()
+    program = programs_on(device).get(call, 1, Policy())
+    ran, run = [], race.Reference.like_kernels
+    monkeypatch.setattr(race.Reference, "like_kernels", lambda *given: ran.append(1) or run(*given))
+    times = isolated(device, lambda: race.latencies(SMALL[0], [program]))
     assert len(times) == 2 and all(0 < each < math.inf for each in times) and ran

@@ -9,17 +9,20 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.dispatch.backend import State, changed, settings
+from fusedmlp.dispatch.backend import standing_in
+from fusedmlp.dispatch.reports import recorders
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_call
 from fusedmlp.kernels.configurations import last_resort
-from fusedmlp.trust import checking, choosing, trust
+from fusedmlp.trust import admission, checking
+from fusedmlp.trust.programs import Programs, offered
 from tests.support import (
     DEVICE,
     KERNEL_PATH,
     SMALL,
     assert_same,
     fused_copy,
+    kernel_device,
     network,
     randn,
     results,
@@ -94,11 +97,13 @@ def test_a_kernel_that_does_not_load(monkeypatch, kernels):
 
 
 @torch.no_grad()
-def test_imprecise_tf32x3_is_set_aside_without_a_warning(monkeypatch, strict):
+def test_imprecise_split_products_are_dropped_with_a_warning(monkeypatch, strict):
     sabotage(monkeypatch, "forward", lambda y, _: y.add_((y != y.round()) * y * 6e-6), not_last)
     fused, x = fused_copy(network()), randn(4, 5)
-    assert not caught(lambda: fused(x))
-    assert "tf32x3" not in str(fusedmlp.explain(fused, x)) and strict == ["forward"] * 2
+    messages = caught(lambda: fused(x))
+    assert messages and all("the output is off by" in each for each in messages)
+    assert str(last_resort(uniform_call(SMALL, x.dtype))) in str(fusedmlp.explain(fused, x))
+    assert strict == ["forward"] * 2
 
 
 @torch.no_grad()
@@ -108,7 +113,7 @@ def test_no_memory_for_the_check_is_no_verdict(monkeypatch, kernels):
 
     fused, x = fused_copy(network()), randn(4, 5)
     with monkeypatch.context() as patch:
-        patch.setattr(trust, "check", full)
+        patch.setattr(admission, "check", full)
         fused(x)
     assert not kernels
     fused(x)
@@ -129,14 +134,14 @@ def test_a_machine_without_kernels_gets_one_warning(cause, monkeypatch, kernels)
         monkeypatch.setitem(sys.modules, "triton", None)
     place = "cpu" if stand_in else DEVICE
     models, x = [network().to(place), network((5, 8, 2)).to(place)], randn(4, 5).to(place)
-    with changed(stand_in=stand_in):
+    with standing_in(stand_in):
         (message,) = caught(lambda: [assert_same(fused_copy(each)(x), each(x)) for each in models])
     assert cause in message and not kernels
 
 
 def loaded(call):
-    device = trust.device_for(randn(1).device, State("triton"))
-    program = Program(call, choosing.offered(call, device, 1)[0], device)
+    device = kernel_device()
+    program = Program(call, offered(call, device, 1)[0], device)
     program.load()
     return program
 
@@ -181,8 +186,8 @@ def test_nothing_is_checked_or_raced_during_a_capture(monkeypatch, kernels):
     warm, cold, x = fused_copy(network()), fused_copy(network(activation=nn.Tanh)), randn(4, 5)
     warm(x)
     with monkeypatch.context() as patch:
-        patch.setattr(trust, "capturing", lambda device: True)
-        patch.setattr(trust, "check", None)
+        patch.setattr(Programs, "capturing", lambda self: True)
+        patch.setattr(admission, "check", None)
         assert "no warm-up" in str(fusedmlp.explain(cold, x))
         assert fusedmlp.explain(warm, randn(1100, 5)).path == KERNEL_PATH
-    assert fusedmlp.explain(cold, x).path == KERNEL_PATH and settings.recorder is None
+    assert fusedmlp.explain(cold, x).path == KERNEL_PATH and not recorders

@@ -10,8 +10,6 @@ from time import perf_counter
 
 import torch
 
-from fusedmlp.latency.cases import DEFAULT_SECONDS
-
 Call = Callable[[], object]
 
 _ROUNDS = 28
@@ -37,7 +35,7 @@ class Timing:
 def time_calls(
     calls: Sequence[Call],
     device: torch.device,
-    seconds: float = DEFAULT_SECONDS,
+    seconds: float,
     on_progress: Callable[[float], None] | None = None,
 ) -> list[Timing]:
     """Time each call for about `seconds`, in turns, so that drift falls on all of them alike."""

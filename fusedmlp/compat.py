@@ -1,0 +1,169 @@
+"""PyTorch's private names. Triton's are in kernels/compat.py.
+
+tests/test_compat.py runs them on the oldest and newest versions that are supported.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as module_globals
+from torch.utils._device import DeviceContext
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+# Modules. A module's own attributes are read directly, as `layer.weight` is slow.
+
+
+class AwareOfMoves(nn.Module):
+    """Calls `moved` after .to(), .half(), .cuda() and their like."""
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)
+        self.moved()
+        return self
+
+    def moved(self) -> None:
+        raise NotImplementedError
+
+
+def children(module: nn.Module) -> list[Any]:
+    """In order and with repeats, which `children()` hides."""
+    return list(module._modules.values())
+
+
+def parameters_at(sources: Sequence[tuple[nn.Module, str]]) -> list[Any]:
+    """Each module's parameter of that name, unless it is None. KeyError if it is no parameter."""
+    found = []
+    for module, name in sources:
+        parameter = module._parameters[name]
+        if parameter is not None:
+            found.append(parameter)
+    return found
+
+
+def owns_weight_and_bias(linear: nn.Module) -> bool:
+    return "weight" in linear._parameters and "bias" in linear._parameters
+
+
+def customised(modules: Sequence[nn.Module]) -> bool:
+    """Whether any of them has a hook, or a `forward` set on the instance."""
+    for module in modules:
+        own = module.__dict__
+        if (
+            own["_forward_hooks"]
+            or own["_forward_pre_hooks"]
+            or own["_backward_hooks"]
+            or own["_backward_pre_hooks"]
+            or "forward" in own
+        ):
+            return True
+    return False
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    )
+
+
+# Who else is watching this call.
+
+
+TRACED = "torch.jit or torch.fx is tracing"
+# Function modes that need not see each operation. This one is torch.set_default_device.
+HARMLESS_MODES: set[type] = {DeviceContext}
+
+
+def transformed() -> bool:
+    """Under torch.func or forward-mode AD. torch.compile can trace this."""
+    return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def exporting() -> bool:
+    """On torch 2.11, torch.compiler.is_exporting() is also true under torch.compile."""
+    return torch.compiler._is_exporting_flag
+
+
+def observer() -> str | None:
+    """What needs to see each operation of this call, if anything does."""
+    if _C._len_torch_dispatch_stack():
+        return "a dispatch mode is active"
+    if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode AD is active"
+    # torch.fx traces by replacing the call of every module.
+    if _C._is_tracing() or nn.Module.__call__ is not nn.Module._wrapped_call_impl:
+        return TRACED
+    for place in range(_C._len_torch_function_stack()):
+        if type(_C._get_function_stack_at(place)) not in HARMLESS_MODES:
+            return "a function mode is active"
+    return None
+
+
+def is_plain(tensor: Any) -> bool:
+    """A dense tensor whose values are the bytes at its address."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg() or tensor._is_zerotensor())
+        and _C._has_storage(tensor)  # batched tensors have none
+        and not torch._is_functional_tensor(tensor)
+    )
+
+
+def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:
+    """A fast check that later tensors are like these, and are used in the same state.
+
+    It compares class, dtype, device, sizes, strides, requires_grad and the dispatch keys, which
+    include autocast and inference mode. `x` may change its strides and all sizes but the last.
+    It keeps no tensor alive. Give it no nested tensor: that aborts the process.
+    """
+    tensors = [x, *others]
+    sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
+    strides: list[list[int | None]] = [list(tensor.stride()) for tensor in tensors]
+    sizes[0][:-1] = [None] * (x.dim() - 1)
+    strides[0] = [None] * x.dim()
+    guards = _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    )
+    return guards.check
+
+
+def dynamo_is_loaded() -> bool:
+    """If not, nothing is compiled, and the second that it takes to import can be saved."""
+    return "torch._dynamo" in sys.modules
+
+
+_disabled = functools.cache(torch.compiler.disable)
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Compiled autograd would otherwise trace into a launcher."""
+    return _disabled(function) if dynamo_is_loaded() else function
+
+
+def constant_when_traced(function: Function) -> Function:
+    """torch.compiler.assume_constant_result, which would spend a second importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+# torch.backends.cuda.matmul.fp32_precision without its microsecond. It follows all three ways
+# of allowing TF32, while the older getters raise once the newest way has been used.
+matmul_precision: Callable[[], str] = functools.partial(
+    _C._get_fp32_precision_getter, "cuda", "matmul"
+)
+
+
+def uses_tf32(device: torch.device | None = None) -> bool:
+    """Whether fp32 products may be rounded to TF32: PyTorch's on `device`, or else the kernels'."""
+    return (device is None or device.type == "cuda") and matmul_precision() == "tf32"

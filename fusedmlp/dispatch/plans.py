@@ -1,0 +1,81 @@
+"""A plan: the pieces of a chain, each with the program that runs it or the reason for none."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from fusedmlp.dispatch import planning
+from fusedmlp.dispatch.backend import State, settings
+from fusedmlp.errors import Refusal
+from fusedmlp.execution.reference import Reference
+from fusedmlp.kernels import devices
+from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
+from fusedmlp.trust.programs import Programs, programs_on
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.program import Program
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Layers `start` to `stop`, for `program` or, without one, for `reference`."""
+
+    start: int
+    stop: int
+    slots: slice  # of the chain's parameters
+    reference: Reference
+    program: "Program | None"
+    reason: str
+    lasting: bool  # whether the same call will get the same answer
+    after: Activation  # an output activation that the program leaves to PyTorch
+
+    @property
+    def path(self) -> str:
+        if self.program is None:
+            return "torch"
+        return "interpreter" if self.program.device.kind == "interpreter" else "triton"
+
+
+def programs_for(place: torch.device, state: State) -> Programs | Refusal:
+    """The kernels for tensors at `place`, or why there are none."""
+    if state.name == "torch":
+        return Refusal("the backend is 'torch'")
+    if place.type == "cuda":
+        if torch.version.hip:
+            return Refusal("the kernels are for NVIDIA GPUs")
+        programs = programs_on(devices.gpu(place.index))
+    elif place.type == "cpu" and state.cpu:
+        programs = programs_on(state.cpu)
+    else:
+        return Refusal(f"the input is on the {place.type} device, and the kernels need CUDA")
+    return programs.obstacle or programs
+
+
+def make_plan(chain: Chain, facts: planning.CallFacts, rows: int) -> list[Step]:
+    """May compile, check and race."""
+    state, call = settings.now, planning.describe(chain, facts)
+    if isinstance(call, Refusal):
+        return all_torch(chain, call)
+    programs = programs_for(facts.x.device, state)
+    if isinstance(programs, Refusal):
+        return all_torch(chain, programs)
+    plan, lasting = [], not programs.capturing()
+    for piece in planning.cut(call, autocast=bool(facts.autocast), for_speed=state.name == "auto"):
+        part = piece.call
+        found = part if isinstance(part, Refusal) else programs.get(part, rows, state.policy)
+        layers = _layers(chain, piece.start, piece.stop)
+        if isinstance(found, Refusal):
+            plan.append(Step(*layers, None, found.reason, lasting and found.lasting, IDENTITY))
+        else:
+            plan.append(Step(*layers, found, programs.standing(found, rows), lasting, piece.after))
+    return plan
+
+
+def all_torch(chain: Chain, refusal: Refusal) -> list[Step]:
+    layers = _layers(chain, 0, len(chain.layers))
+    return [Step(*layers, None, refusal.reason, refusal.lasting, IDENTITY)]
+
+
+def _layers(chain: Chain, start: int, stop: int) -> tuple[int, int, slice, Reference]:
+    return start, stop, chain.span(start, stop), Reference(chain.layers[start:stop])
