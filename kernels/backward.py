@@ -5,43 +5,74 @@ them once, as its own row of partial sums. Nothing is atomic, so results repeat 
 meets the same rows in every segment, so it waits for no other program.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fusedmlp.kernels.activations import activate, differentiate, keep
-from fusedmlp.kernels.layout import Segment
+from fusedmlp.kernels.between import (
+    Passed,
+    Site,
+    between,
+    between_backward,
+    preactivation,
+    restore,
+    site_of,
+)
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.configurations import Configuration, Tiling
+from fusedmlp.kernels.launch import Work
+from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.layout import Segment, training_layout
+from fusedmlp.kernels.norms import store_norm_sums, zero_norm_sums
+from fusedmlp.kernels.plans import Arguments, Loop, row_stride
+from fusedmlp.kernels.products import dot
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
+    Parameters,
+    Rows,
+    at_column,
     clip,
-    dot,
     load_rows,
     load_weight,
-    parameters_of,
     row_tile,
     start_from_bias,
+    static,
     store_rows,
+    tile_count,
+    weight_and_bias,
 )
 
 
 @dataclass(frozen=True)
-class Backward:
-    segments: tuple[Segment, ...]
+class BackwardPlan:
+    loops: tuple[Loop, ...]  # of Segments, in forward order
     scratch_columns: int
-    partial_pitch: int
+    partial_stride: int
+
+
+class Pointers(NamedTuple):
+    """The kernel's, or those of one segment: its input, and the gradients at its two ends."""
+
+    x: tl.tensor
+    dy: tl.tensor
+    dx: tl.tensor
+    saved: tl.tensor
+    scratch: tl.tensor
+    partial: tl.tensor
 
 
 @triton.jit
 def open_layer(
-    w_ptr: tl.tensor, SEGMENT: tl.constexpr, INDEX: tl.constexpr, FORM: tl.constexpr
+    parameters: Parameters, it: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    """A layer's weight, and zeros for its two gradients."""
-    STEP: tl.constexpr = SEGMENT.steps[INDEX]
-    OUT: tl.constexpr = STEP.output_tiles[0][1]
-    IN: tl.constexpr = STEP.input_tiles[0][1]
-    weight = load_weight(w_ptr, 0, 0, OUT, IN, STEP, FORM)
-    return weight, zero_sums(OUT, IN, FORM)
+    """Its weight [BLOCK_N, BLOCK_K], its bias's pointer, and the site before it."""
+    w_ptr, b_ptr = weight_and_bias(parameters, it, LINEAR, META)
+    weight = load_weight(w_ptr, 0, 0, LINEAR.block_n, LINEAR.block_k, LINEAR, META)
+    return weight, b_ptr, site_of(parameters, it, static(LINEAR.prologue), META)
 
 
 @triton.jit
@@ -49,210 +80,202 @@ def recompute(
     h: tl.tensor,
     weight: tl.tensor,
     b_ptr: tl.tensor,
-    inside: tl.tensor,
+    rows: Rows,
+    site: Site,
     SEGMENT: tl.constexpr,
     INDEX: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """What layer INDEX + 1 was given in the forward pass: kept, and activated."""
-    STEP: tl.constexpr = SEGMENT.steps[INDEX]
-    ACTIVATION: tl.constexpr = SEGMENT.steps[INDEX + 1].before
-    z = dot(h, tl.trans(weight), start_from_bias(b_ptr, 0, weight.shape[0], STEP, FORM), FORM)
+    META: tl.constexpr,
+) -> Passed:
+    """The forward pass from the input of Linear INDEX - 1 to that of Linear INDEX."""
+    LINEAR: tl.constexpr = SEGMENT.linears[INDEX - 1]
+    BOUNDARY: tl.constexpr = SEGMENT.linears[INDEX].prologue
+    acc = dot(h, tl.trans(weight), start_from_bias(b_ptr, 0, LINEAR.block_n, LINEAR, META), META)
     # Rows past the end have no gradient, but an overflow in one would still put NaN in the sums.
-    kept = tl.where(inside, keep(clip(z, 0, STEP.outputs), ACTIVATION, FORM), 0.0)
-    return kept, activate(kept, ACTIVATION, FORM)
-
-
-@triton.jit
-def step_back(
-    gradient: tl.tensor,
-    kept: tl.tensor,
-    h: tl.tensor,
-    weight: tl.tensor,
-    sums: tl.tuple,
-    SEGMENT: tl.constexpr,
-    INDEX: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    STEP: tl.constexpr = SEGMENT.steps[INDEX]
-    ACTIVATION: tl.constexpr = STEP.before
-    sums = add_to_sums(sums, gradient, h, STEP, FORM)
-    if INDEX > 0 or SEGMENT.passes:
-        gradient = clip(dot(gradient, weight, None, FORM), 0, STEP.inputs)
-        gradient = differentiate(gradient, kept, ACTIVATION, FORM)
-    return gradient, sums
-
-
-@triton.jit
-def close_layer(
-    partial_ptr: tl.tensor,
-    sums: tl.tuple,
-    SEGMENT: tl.constexpr,
-    INDEX: tl.constexpr,
-    FORM: tl.constexpr,
-) -> None:
-    STEP: tl.constexpr = SEGMENT.steps[INDEX]
-    store_sums(partial_ptr, sums, 0, 0, STEP.output_tiles[0][1], STEP.input_tiles[0][1], STEP, FORM)
+    pre = tl.where(rows.mask, preactivation(acc, 0, BOUNDARY, META), 0.0)
+    return between((pre,), (), site, BOUNDARY, META)
 
 
 @triton.jit
 def segment_on_chip(
-    ends: tl.tuple,
-    layers: tl.tuple,
-    partial_ptr: tl.tensor,
-    rows: tl.tensor,
+    ptrs: Pointers,
+    parameters: Parameters,
+    it: tl.tensor,
+    total: tl.tensor,
     SEGMENT: tl.constexpr,
-    FORM: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    LAYERS: tl.constexpr = len(SEGMENT.steps)
-    HEAD: tl.constexpr = SEGMENT.steps[0]
-    TAIL: tl.constexpr = SEGMENT.steps[LAYERS - 1]
-    BEFORE: tl.constexpr = HEAD.before
-    kept_ptr, read_ptr, write_ptr = ends
+    COUNT: tl.constexpr = len(SEGMENT.linears)
+    HEAD: tl.constexpr = SEGMENT.head
     weights: tl.tuple = ()
+    biases: tl.tuple = ()
+    sites: tl.tuple = ()
     sums: tl.tuple = ()
-    for i in tl.static_range(LAYERS):
-        opened = open_layer(layers[i][0], SEGMENT, i, FORM)
-        weights, sums = weights + (opened[0],), sums + (opened[1],)
+    for i in tl.static_range(COUNT):
+        weight, b_ptr, site = open_layer(parameters, it, static(SEGMENT.linears[i]), META)
+        weights, biases, sites = weights + (weight,), biases + (b_ptr,), sites + (site,)
+        sums += (zero_sums(static(SEGMENT.linears[i]), META),)
+    norm_sums = zero_norm_sums(HEAD)
 
-    tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        start, inside = row_tile(tile, rows, FORM)
-        tile_ptr = kept_ptr + start * HEAD.pitch
-        loaded = load_rows(tile_ptr, inside, 0, HEAD.input_tiles[0][1], HEAD.pitch, HEAD.pitch)
-        kept: tl.tuple = (loaded,)
-        h: tl.tuple = (activate(loaded, BEFORE, FORM),)
-        for i in tl.static_range(LAYERS - 1):
-            again = recompute(h[i], weights[i], layers[i][1], inside, SEGMENT, i, FORM)
-            kept, h = kept + (again[0],), h + (again[1],)
+    for tile in range(tl.program_id(0), tile_count(total, META), tl.num_programs(0)):
+        rows = row_tile(tile, total, META)
+        # Triton 3.6 forgets the fields of a NamedTuple that is appended to a tuple.
+        passed = restore(ptrs.x, rows, 0, Site(*sites[0]), HEAD, META)
+        h: tl.tuple = (passed.result[0].to(META.dtype),)
+        inputs: tl.tuple = (passed.inputs,)
+        for i in tl.static_range(1, COUNT):
+            passed = recompute(
+                h[i - 1], weights[i - 1], biases[i - 1], rows, Site(*sites[i]), SEGMENT, i, META
+            )
+            h, inputs = h + (passed.result[0],), inputs + (passed.inputs,)
 
-        tile_ptr = read_ptr + start * SEGMENT.read_pitch
-        WIDTH: tl.constexpr = TAIL.output_tiles[0][1]
-        gradient = load_rows(tile_ptr, inside, 0, WIDTH, SEGMENT.read_columns, SEGMENT.read_pitch)
+        N: tl.constexpr = SEGMENT.linears[COUNT - 1].block_n
+        dz = load_rows(ptrs.dy, rows, 0, N, SEGMENT.read_columns, SEGMENT.read_stride)
         added: tl.tuple = ()
-        for i in tl.static_range(LAYERS - 1, -1, -1):
-            back = step_back(gradient, kept[i], h[i], weights[i], sums[i], SEGMENT, i, FORM)
-            gradient, added = back[0], (back[1],) + added
+        for i in tl.static_range(COUNT - 1, -1, -1):
+            added = (add_to_sums(sums[i], dz, h[i], static(SEGMENT.linears[i]), META),) + added
+            if i > 0 or SEGMENT.passes:
+                dh = clip(dot(dz, weights[i], None, META), 0, SEGMENT.linears[i].inputs)
+                dz, norm_sums = between_backward(
+                    dh, inputs[i], norm_sums, ptrs.scratch, rows, Site(*sites[i]),
+                    static(SEGMENT.linears[i].prologue), META,
+                )  # fmt: skip
         sums = added
         if SEGMENT.passes:
-            tile_ptr = write_ptr + start * SEGMENT.write_pitch
-            store_rows(tile_ptr, gradient, inside, 0, HEAD.pitch, SEGMENT.write_pitch)
+            store_rows(ptrs.dx, dz, rows, 0, HEAD.stride, SEGMENT.write_stride)
 
-    for i in tl.static_range(LAYERS):
-        close_layer(partial_ptr, sums[i], SEGMENT, i, FORM)
+    for i in tl.static_range(COUNT):
+        store_sums(ptrs.partial, sums[i], 0, 0, static(SEGMENT.linears[i]), META)
+    store_norm_sums(ptrs.partial, norm_sums, HEAD)
 
 
 @triton.jit
 def segment_in_chunks(
-    ends: tl.tuple, w_ptr: tl.tensor, rows: tl.tensor, SEGMENT: tl.constexpr, FORM: tl.constexpr
+    ptrs: Pointers,
+    parameters: Parameters,
+    it: tl.tensor,
+    total: tl.tensor,
+    SEGMENT: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """Only the gradient of the input, for a layer that is too large to hold."""
-    STEP: tl.constexpr = SEGMENT.steps[0]
-    ACTIVATION: tl.constexpr = STEP.before
-    OUT: tl.constexpr = STEP.output_tiles[0][1]
-    IN: tl.constexpr = STEP.input_tiles[0][1]
-    kept_ptr, read_ptr, write_ptr = ends
-    tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        start, inside = row_tile(tile, rows, FORM)
-        for source in range(0, STEP.inputs, IN):
-            total = tl.full((FORM.rows, IN), 0.0, tl.float32)
-            for unit in range(0, STEP.outputs, OUT):
-                tile_ptr = read_ptr + start * SEGMENT.read_pitch
-                part = load_rows(
-                    tile_ptr, inside, unit, OUT, SEGMENT.read_columns, SEGMENT.read_pitch
-                )
-                total = dot(
-                    part, load_weight(w_ptr, unit, source, OUT, IN, STEP, FORM), total, FORM
-                )
-            kept = load_rows(
-                kept_ptr + start * STEP.pitch, inside, source, IN, STEP.pitch, STEP.pitch
+    """All but the gradients of the weight and the bias, for a layer that is too large to hold."""
+    LINEAR: tl.constexpr = SEGMENT.linears[0]
+    HEAD: tl.constexpr = SEGMENT.head
+    N: tl.constexpr = LINEAR.block_n
+    K: tl.constexpr = LINEAR.block_k
+    w_ptr = weight_and_bias(parameters, it, LINEAR, META)[0]
+    site, norm_sums = site_of(parameters, it, HEAD, META), zero_norm_sums(HEAD)
+    for tile in range(tl.program_id(0), tile_count(total, META), tl.num_programs(0)):
+        rows = row_tile(tile, total, META)
+        for k in range(0, LINEAR.inputs, K):
+            dh = tl.full((META.block_m, K), 0.0, tl.float32)
+            for n in range(0, LINEAR.outputs, N):
+                part = load_rows(ptrs.dy, rows, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
+                dh = dot(part, load_weight(w_ptr, n, k, N, K, LINEAR, META), dh, META)
+            inputs = restore(ptrs.x, rows, k, site, HEAD, META).inputs
+            dz, norm_sums = between_backward(
+                clip(dh, k, LINEAR.inputs), inputs, norm_sums, ptrs.scratch, rows, site, HEAD, META
             )
-            gradient = differentiate(clip(total, source, STEP.inputs), kept, ACTIVATION, FORM)
-            result_ptr = write_ptr + start * SEGMENT.write_pitch
-            store_rows(result_ptr, gradient, inside, source, STEP.pitch, SEGMENT.write_pitch)
+            store_rows(ptrs.dx, dz, rows, k, HEAD.stride, SEGMENT.write_stride)
+    store_norm_sums(ptrs.partial, norm_sums, HEAD)
 
 
 @triton.jit
-def segment_turn(
-    pointers: tl.tuple,
-    turn: tl.tensor,
-    rows: tl.tensor,
-    PLAN: tl.constexpr,
-    S: tl.constexpr,
-    FORM: tl.constexpr,
+def run_segment(
+    ptrs: Pointers,
+    parameters: Parameters,
+    it: tl.tensor,
+    total: tl.tensor,
+    SEGMENT: tl.constexpr,
+    SCRATCH_COLUMNS: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    SEGMENT: tl.constexpr = PLAN.segments[S]
-    x_ptr, dy_ptr, dx_ptr, saved_ptr, scratch_ptr, partial_ptr, table_ptr, parameters = pointers
-    moved = turn * SEGMENT.scratch_stride
+    moved = it * SEGMENT.head.advance.scratch
     if SEGMENT.first:
-        kept_ptr, write_ptr = x_ptr, dx_ptr
+        x_ptr, dx_ptr = ptrs.x, ptrs.dx
     else:
-        column = SEGMENT.steps[0].saved + turn * SEGMENT.saved_stride
-        kept_ptr = saved_ptr + tl.multiple_of(rows * column, 16)
-        column = (SEGMENT.writes + moved) % PLAN.scratch_columns
-        write_ptr = scratch_ptr + tl.multiple_of(rows * column, 16)
+        x_ptr = ptrs.saved
+        dx_ptr = at_column(ptrs.scratch, total, (SEGMENT.writes + moved) % SCRATCH_COLUMNS)
     if SEGMENT.last:
-        read_ptr = dy_ptr
+        dy_ptr = ptrs.dy
     else:
-        column = (SEGMENT.reads + moved) % PLAN.scratch_columns
-        read_ptr = scratch_ptr + tl.multiple_of(rows * column, 16)
+        dy_ptr = at_column(ptrs.scratch, total, (SEGMENT.reads + moved) % SCRATCH_COLUMNS)
         tl.debug_barrier()  # other threads of this program wrote what is read next
-
-    ends = (kept_ptr, read_ptr, write_ptr)
-    layers: tl.tuple = ()
-    for i in tl.static_range(len(SEGMENT.steps)):
-        layers += (parameters_of(parameters, table_ptr, turn, SEGMENT, i, FORM),)
+    partial_ptr = ptrs.partial + it * SEGMENT.head.advance.gradient
+    own = Pointers(x_ptr, dy_ptr, dx_ptr, ptrs.saved, ptrs.scratch, partial_ptr)
     if SEGMENT.on_chip:
-        segment_on_chip(
-            ends, layers, partial_ptr + turn * SEGMENT.gradient_stride, rows, SEGMENT, FORM
-        )
+        segment_on_chip(own, parameters, it, total, SEGMENT, META)
     elif SEGMENT.passes:
-        segment_in_chunks(ends, layers[0][0], rows, SEGMENT, FORM)
+        segment_in_chunks(own, parameters, it, total, SEGMENT, META)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def run_loop(
+    ptrs: Pointers,
+    parameters: Parameters,
+    total: tl.tensor,
+    LOOP: tl.constexpr,
+    SCRATCH_COLUMNS: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    if LOOP.iterations == 1:
+        run_segment(ptrs, parameters, 0, total, static(LOOP.body[0]), SCRATCH_COLUMNS, META)
+    else:
+        # Addresses hoisted out of this loop would stay in registers through the inner one.
+        for done in tl.range(LOOP.iterations, disable_licm=True):
+            it = LOOP.iterations - 1 - done
+            for i in tl.static_range(len(LOOP.body) - 1, -1, -1):
+                run_segment(
+                    ptrs, parameters, it, total, static(LOOP.body[i]), SCRATCH_COLUMNS, META
+                )
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("backward"))
 def backward_kernel(
-    x_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    dx_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, inputs]
+    dy_ptr: tl.tensor,  # [rows, outputs]: the gradient of the last Linear's result
+    dx_ptr: tl.tensor,  # [rows, inputs]
     saved_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
+    partial_ptr: tl.tensor,  # [programs, PLAN.partial_stride]
     table_ptr: tl.tensor,
-    parameters: tl.tuple,
+    arguments: tl.tuple,
     rows: tl.int64,
     PLAN: tl.constexpr,
-    FORM: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    partial_ptr += tl.program_id(0).to(tl.int64) * PLAN.partial_pitch
-    pointers = (x_ptr, dy_ptr, dx_ptr, saved_ptr, scratch_ptr, partial_ptr, table_ptr, parameters)
-    for s in tl.static_range(len(PLAN.segments) - 1, -1, -1):
-        if PLAN.segments[s].turns == 1:
-            segment_turn(pointers, 0, rows, PLAN, s, FORM)
-        else:
-            # Addresses hoisted out of this loop would stay in registers through the inner one.
-            for done in tl.range(PLAN.segments[s].turns, disable_licm=True):
-                segment_turn(pointers, PLAN.segments[s].turns - 1 - done, rows, PLAN, s, FORM)
+    partial_ptr += tl.program_id(0).to(tl.int64) * PLAN.partial_stride
+    ptrs = Pointers(x_ptr, dy_ptr, dx_ptr, saved_ptr, scratch_ptr, partial_ptr)
+    parameters = Parameters(arguments, table_ptr)
+    for i in tl.static_range(len(PLAN.loops) - 1, -1, -1):
+        run_loop(ptrs, parameters, rows, static(PLAN.loops[i]), PLAN.scratch_columns, META)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def output_gradient_kernel(
-    dy_ptr: tl.tensor,
-    kept_ptr: tl.tensor,
-    dz_ptr: tl.tensor,
-    rows: tl.int64,
-    OUTPUT: tl.constexpr,
-    CHUNK: tl.constexpr,
-    FORM: tl.constexpr,
-) -> None:
-    """The way back through the output activation."""
-    ACTIVATION: tl.constexpr = OUTPUT.activation
-    start, inside = row_tile(tl.program_id(0), rows, FORM)
-    for first in range(0, OUTPUT.size, CHUNK):
-        dy = load_rows(dy_ptr + start * OUTPUT.size, inside, first, CHUNK, OUTPUT.size, OUTPUT.size)
-        kept = load_rows(
-            kept_ptr + start * OUTPUT.pitch, inside, first, CHUNK, OUTPUT.size, OUTPUT.pitch
+class Backward(BackwardLauncher):
+    def __init__(self, call: Call, configuration: Configuration) -> None:
+        super().__init__(call, configuration)
+        training, arguments = training_layout(call), Arguments()
+        loops = tuple(
+            replace(loop, body=tuple(_tiled(each, self.tiling, arguments) for each in loop.body))
+            for loop in training.loops
         )
-        dz = differentiate(dy.to(tl.float32), kept, ACTIVATION, FORM)
-        store_rows(dz_ptr + start * OUTPUT.size, dz, inside, first, OUTPUT.size, OUTPUT.size)
+        self.size, self._stride = training.held, row_stride(training.held)
+        plan = BackwardPlan(loops, max(1, training.scratch_columns), self._stride)
+        looped = [each for loop in loops if loop.iterations > 1 for each in loop.body]
+        layers = sum(1 / each.blocks for each in looped[0].linears) if looped else 0
+        work = Work(self.tiling.rows, layers, lambda *_: 0)
+        self.prepare(backward_kernel, (*[call.dtype] * 5, torch.float32), arguments, plan, work)
+
+    def __call__(self, at: Buffers, gradients: Tensor) -> None:
+        partials = self.partials(at, gradients, self._stride)
+        buffers = at.x, at.dy, at.dx, at.saved, at.scratch, partials.data_ptr()
+        self.run(at, (len(partials), 1, 1), *buffers)
+        if self.size:
+            torch.sum(partials[:, : self.size], 0, out=gradients)
+
+
+def _tiled(segment: Segment, tiling: Tiling, arguments: Arguments) -> Segment:
+    # Backward, a product sums over the outputs. A norm needs whole rows.
+    block_k = WIDEST_HIDDEN if segment.on_chip or not segment.head.plain else tiling.columns
+    block_n = WIDEST_HIDDEN if segment.on_chip else min(tiling.block_k, 64)
+    linears = (arguments.linear(each.chunked(block_k, block_n)) for each in segment.linears)
+    return replace(segment, linears=tuple(linears))

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.layout import padded, training_layout
+from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.plans import padded
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,8 @@ class Tiling:
     columns: int  # of the widest tile
     warps: int
     stages: int = 2  # of the pipeline that loads ahead
-    terms: int = 128  # the most that one product sums over
-    layers_per_turn: int = 1  # forward: of the loop over equal layers
+    block_k: int = 128  # the most that one product sums over
+    unroll: int = 1  # forward: of the loop over equal layers
     programs: int = 1  # backward: per multiprocessor
 
     def __str__(self) -> str:
@@ -56,7 +57,7 @@ def last_resort(call: Call) -> Configuration:
     """It has no wgmma, which is what the reports of wrong results on Hopper have in common."""
     width = _width(call)
     if call.dtype.itemsize == 4 and not call.tf32:
-        forward = Tiling(64, 64, 8, terms=16) if width <= 64 else Tiling(32, width, 8, terms=16)
+        forward = Tiling(64, 64, 8, block_k=16) if width <= 64 else Tiling(32, width, 8, block_k=16)
         forward = Tiling(32, 32, 8, 1) if call.streamed else forward
         backward = _fp32_backward(call)
     else:
@@ -91,7 +92,7 @@ def _half_forward(call: Call, device: Device) -> list[Tiling]:
     ahead = max(2, per_turn) * width * width * call.parameter_dtype.itemsize
     ahead = max(ahead, 2 * min(call.chain.sizes[0], 64) * (256 + width) * call.input_dtype.itemsize)
     stages = 2 if ahead + 2**14 <= device.shared_memory else 1
-    return [replace(each, layers_per_turn=per_turn, stages=stages) for each in tilings]
+    return [replace(each, unroll=per_turn, stages=stages) for each in tilings]
 
 
 def _half_backward(call: Call, device: Device) -> list[Tiling]:
@@ -100,7 +101,7 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
     stages = narrow_stages if device.shared_memory > 2**17 else 1
     if call.streamed:
         return [Tiling(64, 64, 4 if _width(call) <= 64 else 8, stages, programs=2)]
-    steps = [step for segment in training_layout(call).segments for step in segment.steps]
+    steps = [step for segment in training_layout(call).segments for step in segment.linears]
     if max(max(step.inputs, step.outputs) for step in steps) > 64:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
@@ -116,11 +117,11 @@ def _tf32_forward(call: Call) -> list[Tiling]:
     if call.streamed:
         return [Tiling(64, 32, 4, 1)]
     if width > 128:
-        return [Tiling(32, 256, 8, terms=32)]
+        return [Tiling(32, 256, 8, block_k=32)]
     if width > 64:
-        return [Tiling(64, 128, 4, terms=32)]
-    return [Tiling(128, 64, 8, terms=64), Tiling(64, 64, 4, terms=64)]
+        return [Tiling(64, 128, 4, block_k=32)]
+    return [Tiling(128, 64, 8, block_k=64), Tiling(64, 64, 4, block_k=64)]
 
 
 def _fp32_backward(call: Call) -> Tiling:
-    return Tiling(32, 32 if call.streamed else 64, 8, 1, terms=32, programs=2)
+    return Tiling(32, 32 if call.streamed else 64, 8, 1, block_k=32, programs=2)

@@ -1,124 +1,109 @@
 """The forward kernel: one program takes a tile of rows through a whole chain.
 
-A hidden layer is a tuple of column tiles. What passes from layer to layer is the fp32
-accumulator and not the activation: carried through a loop, an activation would make a round
-trip through shared memory on every turn.
+A hidden layer is a tuple of column tiles, each [BLOCK_M, size]. What passes from layer to layer
+is the fp32 accumulator and not the activation: carried through a loop, an activation would make
+a round trip through shared memory in every iteration.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.activations import activate, keep
-from fusedmlp.kernels.chain import Activation
-from fusedmlp.kernels.layout import Stage
+from fusedmlp.kernels import layout
+from fusedmlp.kernels.between import forward_between, site_of
+from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.launchers import ForwardLauncher, profiler_name
+from fusedmlp.kernels.plans import Arguments, Boundary, Linear, Loop
+from fusedmlp.kernels.products import dot
 from fusedmlp.kernels.tiles import (
-    clip,
-    dot,
+    Parameters,
+    Rows,
     load_rows,
     load_weight,
-    parameters_of,
     row_tile,
     start_from_bias,
+    static,
     store_rows,
+    weight_and_bias,
 )
 
 
 @dataclass(frozen=True)
-class Output:
-    size: int
-    activation: Activation
-    saved: int  # as in Step
-    pitch: int
+class ForwardPlan:
+    loops: tuple[Loop, ...]  # of Linears. The first and the last are one Linear each
+    output: Boundary
+
+    @property
+    def first(self) -> Linear:
+        return self.loops[0].body[0]
+
+    @property
+    def last(self) -> Linear:
+        return self.loops[-1].body[-1]
 
 
-@dataclass(frozen=True)
-class Forward:
-    stages: tuple[Stage, ...]
-    output: Output
+class Context(NamedTuple):
+    """What every layer of one tile of rows works with."""
+
+    parameters: Parameters
+    saved_ptr: tl.tensor
+    rows: Rows
 
 
 @triton.jit
-def first_layer(
+def linear_from_memory(
     x_ptr: tl.tensor,
-    inside: tl.tensor,
+    rows: Rows,
     w_ptr: tl.tensor,
     b_ptr: tl.tensor,
-    first: tl.tensor,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
+    first_n: tl.tensor,
+    LINEAR: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
-    """Accumulators for the units from `first` on, from an input that is read in chunks."""
-    CHUNK: tl.constexpr = STEP.input_tiles[0][1]
-    z: tl.tuple = ()
-    for j in tl.static_range(len(STEP.output_tiles)):
-        z += (
-            start_from_bias(
-                b_ptr, first + STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM
-            ),
-        )
-    for source in range(0, STEP.inputs, CHUNK):
-        x = load_rows(x_ptr, inside, source, CHUNK, STEP.inputs, STEP.inputs).to(FORM.dtype)
+    """Accumulators for the outputs from `first_n` on, from an input that is read in chunks."""
+    K: tl.constexpr = LINEAR.block_k
+    acc: tl.tuple = ()
+    for j in tl.static_range(len(LINEAR.n_tiles)):
+        start = first_n + LINEAR.n_tiles[j].start
+        acc += (start_from_bias(b_ptr, start, LINEAR.n_tiles[j].size, LINEAR, META),)
+    for k in range(0, LINEAR.inputs, K):
+        x = load_rows(x_ptr, rows, k, K, LINEAR.inputs, LINEAR.inputs).to(META.dtype)
         summed: tl.tuple = ()
-        for j in tl.static_range(len(z)):
-            unit = first + STEP.output_tiles[j][0]
-            weight = load_weight(w_ptr, unit, source, z[j].shape[1], CHUNK, STEP, FORM, True)
-            summed += (dot(x, weight, z[j], FORM),)
-        z = summed
-    return z
-
-
-@triton.jit
-def activate_tiles(
-    z: tl.tuple,
-    saved_ptr: tl.tensor,
-    column: tl.tensor,
-    at: tl.tuple,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """A step's input from the accumulators before it, stored on the way if training needs it."""
-    ACTIVATION: tl.constexpr = STEP.before
-    rows, start, inside = at
-    h: tl.tuple = ()
-    for i in tl.static_range(len(z)):
-        kept = keep(clip(z[i], STEP.input_tiles[i][0], STEP.inputs), ACTIVATION, FORM)
-        if STEP.saved >= 0:
-            tile_ptr = saved_ptr + tl.multiple_of(
-                rows * (STEP.saved + column) + start * STEP.pitch, 16
-            )
-            store_rows(tile_ptr, kept, inside, STEP.input_tiles[i][0], STEP.pitch, STEP.pitch)
-        h += (activate(kept, ACTIVATION, FORM),)
-    return h
+        for j in tl.static_range(len(acc)):
+            n = first_n + LINEAR.n_tiles[j].start
+            weight = load_weight(w_ptr, n, k, acc[j].shape[1], K, LINEAR, META, True)
+            summed += (dot(x, weight, acc[j], META),)
+        acc = summed
+    return acc
 
 
 @triton.jit
 def add_product(
-    z: tl.tensor,
+    acc: tl.tensor,
     h: tl.tensor,
     w_ptr: tl.tensor,
-    first_out: tl.tensor,
-    FIRST_IN: tl.constexpr,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
+    first_n: tl.tensor,
+    FIRST_K: tl.constexpr,
+    LINEAR: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
-    OUT: tl.constexpr = z.shape[1]
-    IN: tl.constexpr = h.shape[1]
-    if FORM.terms >= IN:
-        z = dot(h, load_weight(w_ptr, first_out, FIRST_IN, OUT, IN, STEP, FORM, True), z, FORM)
+    N: tl.constexpr = acc.shape[1]
+    K: tl.constexpr = h.shape[1]
+    if META.block_k >= K:
+        acc = dot(h, load_weight(w_ptr, first_n, FIRST_K, N, K, LINEAR, META, True), acc, META)
     else:
         # An fp32 product holds all its operands in registers, so a long one is taken in parts.
-        LEFT: tl.constexpr = STEP.inputs - FIRST_IN
-        for term in range(0, IN if IN < LEFT else LEFT, FORM.terms):
+        LEFT: tl.constexpr = LINEAR.inputs - FIRST_K
+        for k in range(0, K if K < LEFT else LEFT, META.block_k):
             part = tl.broadcast_to(
-                term + tl.arange(0, FORM.terms)[None, :], (FORM.rows, FORM.terms)
+                k + tl.arange(0, META.block_k)[None, :], (META.block_m, META.block_k)
             )
-            weight = load_weight(
-                w_ptr, first_out, FIRST_IN + term, OUT, FORM.terms, STEP, FORM, True
-            )
-            z = dot(tl.gather(h, part, 1), weight, z, FORM)
-    return z
+            weight = load_weight(w_ptr, first_n, FIRST_K + k, N, META.block_k, LINEAR, META, True)
+            acc = dot(tl.gather(h, part, 1), weight, acc, META)
+    return acc
 
 
 @triton.jit
@@ -126,106 +111,120 @@ def linear(
     h: tl.tuple,
     w_ptr: tl.tensor,
     b_ptr: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tensor:
-    z = start_from_bias(b_ptr, first, WIDTH, STEP, FORM)
-    for i in tl.static_range(len(h)):
-        z = add_product(z, h[i], w_ptr, first, STEP.input_tiles[i][0], STEP, FORM)
-    return z
+    first_n: tl.tensor,
+    LINEAR: tl.constexpr,
+    META: tl.constexpr,
+) -> tl.tuple:
+    """Accumulators for the outputs from `first_n` on, from an input in registers."""
+    result: tl.tuple = ()
+    for j in tl.static_range(len(LINEAR.n_tiles)):
+        n = first_n + LINEAR.n_tiles[j].start
+        acc = start_from_bias(b_ptr, n, LINEAR.n_tiles[j].size, LINEAR, META)
+        for i in tl.static_range(len(h)):
+            operand = h[i].to(META.dtype)
+            acc = add_product(acc, operand, w_ptr, n, LINEAR.prologue.tiles[i].start, LINEAR, META)
+        result += (acc,)
+    return result
 
 
 @triton.jit
-def hidden_layer(
-    z: tl.tuple,
-    pointers: tl.tuple,
-    turn: tl.tensor,
-    at: tl.tuple,
-    STAGE: tl.constexpr,
-    INDEX: tl.constexpr,
-    FORM: tl.constexpr,
+def operand_of(
+    acc: tl.tuple,
+    skip: tl.tuple,
+    context: Context,
+    it: tl.tensor,
+    LINEAR: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
-    STEP: tl.constexpr = STAGE.steps[INDEX]
-    w_ptr, b_ptr = parameters_of(pointers[0], pointers[1], turn, STAGE, INDEX, FORM)
-    h = activate_tiles(z, pointers[2], turn * STAGE.saved_stride, at, STEP, FORM)
-    z = ()
-    for j in tl.static_range(len(STEP.output_tiles)):
-        z += (
-            linear(h, w_ptr, b_ptr, STEP.output_tiles[j][0], STEP.output_tiles[j][1], STEP, FORM),
-        )
-    return z
+    """A Linear's input, from the accumulators before it; and the skip that is live afterwards."""
+    BOUNDARY: tl.constexpr = LINEAR.prologue
+    site = site_of(context.parameters, it, BOUNDARY, META)
+    passed = forward_between(acc, skip, context.saved_ptr, context.rows, 0, site, BOUNDARY, META)
+    return passed.result, passed.skip
 
 
 @triton.jit
-def hidden_stage(
-    z: tl.tuple,
-    pointers: tl.tuple,
-    at: tl.tuple,
-    PLAN: tl.constexpr,
-    S: tl.constexpr,
-    FORM: tl.constexpr,
+def hidden_layers(
+    acc: tl.tuple,
+    skip: tl.tuple,
+    context: Context,
+    it: tl.tensor,
+    LOOP: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
-    STAGE: tl.constexpr = PLAN.stages[S]
-    if STAGE.turns == 1:
-        z = hidden_layer(z, pointers, 0, at, STAGE, 0, FORM)
+    """One iteration of a loop."""
+    for i in tl.static_range(len(LOOP.body)):
+        w_ptr, b_ptr = weight_and_bias(context.parameters, it, static(LOOP.body[i]), META)
+        h, skip = operand_of(acc, skip, context, it, static(LOOP.body[i]), META)
+        acc = linear(h, w_ptr, b_ptr, 0, static(LOOP.body[i]), META)
+    return acc, skip
+
+
+@triton.jit
+def hidden_loop(
+    acc: tl.tuple, skip: tl.tuple, context: Context, LOOP: tl.constexpr, META: tl.constexpr
+) -> tl.tuple:
+    if LOOP.iterations == 1:
+        acc, skip = hidden_layers(acc, skip, context, 0, LOOP, META)
     else:
         # A row count has no sign bit. The term keeps ptxas from unrolling the loop again.
-        for turn in range(STAGE.turns + (at[0] >> 63).to(tl.int32)):
-            for i in tl.static_range(len(STAGE.steps)):
-                z = hidden_layer(z, pointers, turn, at, STAGE, i, FORM)
-    return z
+        for it in range(LOOP.iterations + (context.rows.total >> 63).to(tl.int32)):
+            acc, skip = hidden_layers(acc, skip, context, it, LOOP, META)
+    return acc, skip
 
 
 @triton.jit
 def store_output(
-    z: tl.tensor,
     y_ptr: tl.tensor,
-    saved_ptr: tl.tensor,
+    acc: tl.tuple,
+    skip: tl.tuple,
+    context: Context,
     first: tl.tensor,
-    at: tl.tuple,
     OUTPUT: tl.constexpr,
-    FORM: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    ACTIVATION: tl.constexpr = OUTPUT.activation
-    rows, start, inside = at
-    kept = keep(z, ACTIVATION, FORM)
-    if OUTPUT.saved >= 0:
-        tile_ptr = saved_ptr + rows * OUTPUT.saved + start * OUTPUT.pitch
-        store_rows(tile_ptr, kept, inside, first, OUTPUT.pitch, OUTPUT.pitch)
-    y = activate(kept, ACTIVATION, FORM)
-    store_rows(y_ptr + start * OUTPUT.size, y, inside, first, OUTPUT.size, OUTPUT.size)
+    site, rows = site_of(context.parameters, 0, OUTPUT, META), context.rows
+    y = forward_between(acc, skip, context.saved_ptr, rows, first, site, OUTPUT, META).result
+    for i in tl.static_range(len(y)):
+        store_rows(y_ptr, y[i], rows, first + OUTPUT.tiles[i].start, OUTPUT.width, OUTPUT.width)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("forward"))
 def forward_kernel(
-    x_ptr: tl.tensor,
-    y_ptr: tl.tensor,
-    saved_ptr: tl.tensor,
+    x_ptr: tl.tensor,  # [rows, inputs]
+    y_ptr: tl.tensor,  # [rows, outputs]
+    saved_ptr: tl.tensor,  # in training
     table_ptr: tl.tensor,
-    parameters: tl.tuple,
+    arguments: tl.tuple,
     rows: tl.int64,
     PLAN: tl.constexpr,
-    FORM: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    FIRST: tl.constexpr = PLAN.stages[0].steps[0]
-    LAST: tl.constexpr = PLAN.stages[len(PLAN.stages) - 1].steps[0]
+    FIRST: tl.constexpr = PLAN.first
+    LAST: tl.constexpr = PLAN.last
     OUTPUT: tl.constexpr = PLAN.output
-    CHUNK: tl.constexpr = LAST.output_tiles[0][1]
-    start, inside = row_tile(tl.program_id(0), rows, FORM)
-    at = (rows, start, inside)
-    x_ptr += start * FIRST.inputs
-    w_ptr, b_ptr = parameters[LAST.place], parameters[LAST.place + LAST.bias]
-
-    if len(PLAN.stages) > 1:
-        z = first_layer(x_ptr, inside, parameters[0], parameters[FIRST.bias], 0, FIRST, FORM)
-        for s in tl.static_range(1, len(PLAN.stages) - 1):
-            z = hidden_stage(z, (parameters, table_ptr, saved_ptr), at, PLAN, s, FORM)
-        h = activate_tiles(z, saved_ptr, 0, at, LAST, FORM)
-    for first in range(0, OUTPUT.size, CHUNK):
-        if len(PLAN.stages) > 1:
-            y = linear(h, w_ptr, b_ptr, first, CHUNK, LAST, FORM)
+    tile = row_tile(tl.program_id(0), rows, META)
+    context = Context(Parameters(arguments, table_ptr), saved_ptr, tile)
+    skip: tl.tuple = ()
+    if len(PLAN.loops) > 1:
+        w_ptr, b_ptr = weight_and_bias(context.parameters, 0, FIRST, META)
+        acc = linear_from_memory(x_ptr, tile, w_ptr, b_ptr, 0, FIRST, META)
+        for i in tl.static_range(1, len(PLAN.loops) - 1):
+            acc, skip = hidden_loop(acc, skip, context, static(PLAN.loops[i]), META)
+        h, skip = operand_of(acc, skip, context, 0, LAST, META)
+    w_ptr, b_ptr = weight_and_bias(context.parameters, 0, LAST, META)
+    for n in range(0, OUTPUT.width if OUTPUT.plain else 1, OUTPUT.block):
+        if len(PLAN.loops) > 1:
+            y = linear(h, w_ptr, b_ptr, n, LAST, META)
         else:
-            y = first_layer(x_ptr, inside, w_ptr, b_ptr, first, LAST, FORM)[0]
-        store_output(y, y_ptr, saved_ptr, first, at, OUTPUT, FORM)
+            y = linear_from_memory(x_ptr, tile, w_ptr, b_ptr, n, LAST, META)
+        store_output(y_ptr, y, skip, context, n, OUTPUT, META)
+
+
+def forward_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
+    tiling, arguments = configuration.forward, Arguments()
+    loops, output = layout.forward_loops(call, tiling.columns, tiling.block_k, tiling.unroll)
+    loops = tuple(Loop(tuple(map(arguments.linear, x.body)), x.iterations) for x in loops)
+    plan = ForwardPlan(loops, arguments.boundary(output))
+    layers = max((len(loop.body) for loop in loops if loop.iterations > 1), default=0)
+    return ForwardLauncher(forward_kernel, call, configuration, plan, arguments, layers)

@@ -7,29 +7,25 @@ does. Here the signature is stated once, so the compile tests also build exactly
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
-import triton.language as tl
 
 from fusedmlp.kernels import compat
-from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Tiling
 from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.layout import Form
 
 # In a signature, a dtype is a 16-byte aligned pointer, and this is any 64-bit integer: it is too
 # large for 32 bits and odd, so Triton assumes nothing about it.
 INTEGER = 2**40 + 1
 
-_TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
+class Work(NamedTuple):
+    """What a launch does, so that its machine code can be counted per row and layer."""
 
-def form_of(call: Call, tiling: Tiling, split_fp32: bool) -> Form:
-    precision = "tf32" if call.tf32 else "tf32x3" if split_fp32 else "ieee"
-    dtypes = _TRITON_DTYPES[call.dtype], _TRITON_DTYPES[call.parameter_dtype]
-    return Form(tiling.rows, tiling.terms, *dtypes, precision)
+    rows: int  # of a tile
+    layers: float  # hidden layers' worth in one iteration of its busiest loop; 0 if it has none
+    weight_bytes: Callable[[int, int], int]  # read in all, for (rows, multiprocessors)
 
 
 @dataclass
@@ -39,6 +35,7 @@ class Launch:
     constants: tuple[Any, ...]
     warps: int
     stages: int
+    work: Work | None = None
 
     def compile(self) -> Any:
         arguments = _map(lambda dtype, _: compat.aligned_pointer(dtype), *[self.signature] * 2)
@@ -50,7 +47,8 @@ class Launch:
         self._handles: tuple[object, ...] = ()
         self._run: Callable[..., None]
         if device.kind == "gpu":
-            self._run, self._handles = compat.load(self.compile())
+            self._compiled = self.compile()  # held, since it unloads its code when collected
+            self._run, self._handles = compat.load(self._compiled)
         elif device.kind == "interpreter":
             self._run = self._interpret
         else:

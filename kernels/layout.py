@@ -1,219 +1,142 @@
-"""How a chain is laid over a kernel: its loops, its tiles and the offsets in its buffers.
+"""How a chain is laid over the kernels: its loops, and the offsets in the buffers of training.
 
-Everything here is a compile-time constant of the kernels, so the records hold plain values only.
-Buffers of activations are measured in columns: one column is `rows` elements.
+Backward takes the chain in *segments*: runs of layers whose weight gradients fit in registers.
+Here is 32-64-64-64-64-4 in segments of two layers, for R rows and P programs:
+
+    x ─ L0 ─ L1 ─┬─ L2 ─ L3 ─┬─ L4 ─ y
+                 a           b
+
+    saved     [ a: R × 64 | b: R × 64 ]      forward writes each segment's pre-activation
+    scratch   [ R × 64    | R × 64    ]      backward hands gradients from segment to segment
+    partials  P × [ dW0 db0 dW1 db1 … ]      each program's sums in fp32; torch.sum ends them
+
+An offset into saved or scratch is a *column*: that many times R elements.
 """
 
 import itertools
-import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
-from fusedmlp.kernels.chain import IDENTITY, Activation, Call
-
-ABSENT = -1
-
-
-@dataclass(frozen=True)
-class Form:
-    """What every part of one launch shares."""
-
-    rows: int  # in a tile
-    terms: int  # the most that one product sums over
-    dtype: Any  # Triton's dtypes
-    parameter_dtype: Any
-    precision: str  # of an fp32 product: "ieee", "tf32" or "tf32x3"
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.plans import (
+    ABSENT,
+    Advance,
+    Boundary,
+    Linear,
+    Loop,
+    chunk,
+    column_tiles,
+    find_loops,
+    padded,
+    plans_of,
+)
 
 
 @dataclass(frozen=True)
-class Step:
-    """One Linear, with the activation that comes before it."""
+class Segment:
+    """It starts from a saved pre-activation and recomputes the rest."""
 
-    inputs: int
-    outputs: int
-    bias: int
-    before: Activation
-    place: int  # of its weight: among the kernel's arguments or, in a loop, in the table
-    pitch: int  # of its input in memory
-    saved: int = ABSENT  # the column at which training stores its input
-    weight_gradient: int = ABSENT  # offsets in a row of partial gradients
-    bias_gradient: int = ABSENT
-    input_tiles: tuple[tuple[int, int], ...] = ()  # (first column, width)
-    output_tiles: tuple[tuple[int, int], ...] = ()
+    linears: tuple[Linear, ...]
+    on_chip: bool  # else it is one layer, and weight_gradient.py gets its gradients
+    first: bool  # its input is the chain's
+    last: bool  # its output is the chain's
+    passes: bool  # something before its first Linear needs a gradient
+    reads: int  # the scratch column of its output's gradient
+    read_columns: int
+    read_stride: int
+    writes: int  # and of its input's
+    write_stride: int
 
-
-@dataclass(frozen=True)
-class Stage:
-    """Steps that run once, or in a loop whose every turn moves the offsets on by the strides."""
-
-    steps: tuple[Step, ...]
-    turns: int = 1
-    place_stride: int = 0
-    saved_stride: int = 0
-
-
-@dataclass(frozen=True)
-class Segment(Stage):
-    """A stage of the backward pass. It starts from a stored input and recomputes the rest."""
-
-    first: bool = False  # its input is the chain's
-    last: bool = False  # its output is the chain's
-    passes: bool = False  # something before it needs a gradient
-    on_chip: bool = True  # else it is one layer, and weight_gradient.py gets its gradients
-    gradient_stride: int = 0
-    reads: int = 0  # columns in the scratch buffer, which carries gradients between segments
-    writes: int = 0
-    scratch_stride: int = 0
-    read_columns: int = 0
-    read_pitch: int = 0
-    write_pitch: int = 0
+    @property
+    def head(self) -> Boundary:
+        return self.linears[0].prologue
 
 
 @dataclass(frozen=True)
 class Training:
-    """The part of a layout that depends on the chain alone, never on the configuration.
+    """The part of a layout that depends on the call alone, never on the configuration.
 
     So any forward configuration can be followed by any backward one, and torch.compile knows
     the size of what is saved before one is chosen.
     """
 
-    segments: tuple[Segment, ...]  # in forward order; steps' places index all parameters
-    saved: tuple[int, ...]  # per layer, as in Step
-    saved_output: int  # the column of what the output activation needs
+    boundaries: tuple[Boundary, ...]  # before each layer and after the last, with what is saved
+    loops: tuple[Loop, ...]  # of segments, in forward order
     saved_columns: int
     scratch_columns: int
-    gradients: tuple[tuple[int, int], ...]  # (parameter, elements) in the flat gradient's order
+    held: int  # elements of the flat gradient that the backward kernel sums. They come first
+    gradients: tuple[tuple[int, int], ...]  # (slot, elements) in the flat gradient's order
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        return tuple(segment for loop in self.loops for segment in loop.body)
 
 
-def pitch(width: int) -> int:
-    """Stored rows are padded so that every load and store of them is a wide one."""
-    return -(-width // 16) * 16
+def forward_plans(call: Call) -> tuple[list[Linear], Boundary]:
+    """Each Linear and the output boundary, with the columns at which training saves."""
+    linears, output = plans_of(call.chain)
+    if not call.training:
+        return linears, output
+    *prologues, output = training_layout(call).boundaries
+    return [replace(x, prologue=p) for x, p in zip(linears, prologues, strict=True)], output
 
 
-def padded(width: int) -> int:
-    """Tile sides are powers of two. Sides under 16 have been miscompiled (Triton #7830, #10629)."""
-    return max(16, 1 << (width - 1).bit_length())
-
-
-def column_tiles(width: int, widest: int) -> tuple[tuple[int, int], ...]:
-    """Whole tiles, then one or two for the rest: 96 is 64 + 32, and 192 is 128 + 64."""
-    widths = [widest] * (width // widest)
-    if rest := width % widest:
-        half = padded(rest) // 2
-        splits = not widths and rest > 32 and padded(rest - half) < half
-        widths += [half, padded(rest - half)] if splits else [padded(rest)]
-    return tuple(zip(itertools.accumulate([0, *widths]), widths, strict=False))
-
-
-def _chunk(width: int, widest: int) -> int:
-    """Chunks of 64 cover 192 with less padding than chunks of 128."""
-    if width > widest > 64 and 0 < width % widest <= widest // 2:
-        return widest // 2
-    return min(padded(width), widest)
-
-
-def steps_of(call: Call) -> list[Step]:
-    steps: list[Step] = []
-    place, before = 0, IDENTITY
-    for layer in call.chain.layers:
-        stride = pitch(layer.inputs) if steps else layer.inputs
-        steps.append(Step(layer.inputs, layer.outputs, int(layer.bias), before, place, stride))
-        place, before = place + 1 + layer.bias, layer.activation
-    return steps
-
-
-def _loops(keys: Sequence[Hashable], periods: Iterable[int]) -> Iterator[tuple[int, int, int]]:
-    """Cover `keys` with (start, period, turns). The first and the last stand alone."""
-    start, periods = 0, tuple(periods)
-    while start < len(keys):
-        best = (1, 1)
-        for period in periods if start else ():
-            turns, block = 1, keys[start : start + period]
-            while (end := start + (turns + 1) * period) < len(keys):
-                if keys[end - period : end] != block:
-                    break
-                turns += 1
-            # A longer turn must earn its compile time, and two layers are not worth a table.
-            if turns > 1 and turns * period >= max(3, math.prod(best) + period):
-                best = (period, turns)
-        yield start, *best
-        start += math.prod(best)
-
-
-def forward_stages(call: Call, columns: int, terms: int, layers_per_turn: int) -> tuple[Stage, ...]:
+def forward_loops(
+    call: Call, block_n: int, block_k: int, unroll: int
+) -> tuple[tuple[Loop, ...], Boundary]:
     """Layers that repeat become a loop, so that compile time does not grow with depth."""
-    steps = steps_of(call)
-    if call.streamed:
-        return (streamed_stage(Segment(tuple(steps)), columns),)
-    saved = training_layout(call).saved if call.training else [ABSENT] * len(steps)
-    for index, step in enumerate(steps):
-        # The chain's two ends pass through memory, one chunk at a time.
-        read = ((0, _chunk(step.inputs, min(terms, 64))),)
-        written = ((0, _chunk(step.outputs, columns)),)
-        steps[index] = replace(
-            step,
-            saved=saved[index],
-            input_tiles=column_tiles(step.inputs, columns) if index else read,
-            output_tiles=column_tiles(step.outputs, columns) if index < len(steps) - 1 else written,
-        )
-    keys = [replace(step, place=0, saved=min(step.saved, 0)) for step in steps]
-    stages = []
-    for start, period, turns in _loops(keys, range(layers_per_turn, 5, layers_per_turn)):
-        body = tuple(steps[start : start + period])
-        stored = sum(step.pitch for step in body if step.saved != ABSENT)
-        stages.append(Stage(body, turns, sum(1 + step.bias for step in body), stored))
-    return tuple(stages)
+    linears, output = forward_plans(call)
+    # The chain's two ends pass through memory, one chunk at a time. A norm needs whole rows.
+    tiles = [column_tiles(size, block_n) for size in call.chain.sizes]
+    tiles[0] = chunk(call.chain.sizes[0], min(block_k, 64))
+    tiles[-1] = chunk(output.width, block_n) if output.plain else tiles[-1]
+    linears = [
+        replace(linear.before(tiles=tiles[index]), n_tiles=tiles[index + 1])
+        for index, linear in enumerate(linears)
+    ]
+    keys = [_pattern(linear) for linear in linears]
+    loops = []
+    for start, period, iterations in find_loops(keys, range(unroll, 5, unroll)):
+        body = linears[start : start + period]
+        loops.append(Loop(_advancing(body, body, iterations), iterations))
+    return tuple(loops), replace(output, tiles=tiles[-1])
 
 
-def with_single_tiles(segment: Segment, widest_input: int, widest_output: int) -> Segment:
-    """Give each step one tile per side. A side that is wider is walked in chunks of that tile."""
-    steps = tuple(
-        replace(
-            step,
-            input_tiles=((0, _chunk(step.inputs, widest_input)),),
-            output_tiles=((0, _chunk(step.outputs, widest_output)),),
-        )
-        for step in segment.steps
-    )
-    return replace(segment, steps=steps)
+def _pattern(linear: Linear) -> object:
+    """What two layers must share to be iterations of one loop: all but where they start."""
+    own = linear.prologue
+    offsets = (own.scale, own.shift, own.saved, own.saved_sum, own.saved_result, linear.bias)
+    present = [each != ABSENT for each in (*offsets, own.dscale, own.dshift)]
+    return own.width, linear.outputs, own.activation, own.norm, own.steps, *present
 
 
-def streamed_stage(both_layers: Segment, columns: int) -> Segment:
-    up, down = both_layers.steps
-    hidden = ((0, columns),)
-    up = replace(up, input_tiles=((0, padded(up.inputs)),), output_tiles=hidden)
-    down = replace(down, input_tiles=hidden, output_tiles=((0, padded(down.outputs)),))
-    return replace(both_layers, steps=(up, down))
-
-
-def with_arguments(stages: Sequence[Stage]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    """Renumber the steps outside loops to index a kernel's arguments; list whose those are."""
-    renumbered, places = [], list[int]()
-    for stage in stages:
-        steps = list(stage.steps)
-        for index, step in enumerate(steps if stage.turns == 1 else ()):
-            steps[index] = replace(step, place=len(places))
-            places += range(step.place, step.place + 1 + step.bias)
-        renumbered.append(replace(stage, steps=tuple(steps)))
-    return tuple(renumbered), tuple(places)
+def _advancing(
+    linears: Sequence[Linear], body: Sequence[Linear], iterations: int, **others: int
+) -> tuple[Linear, ...]:
+    if iterations == 1:
+        return tuple(linears)
+    saved = sum(each.prologue.saved_columns for each in body)
+    advance = Advance(sum(each.entries for each in body), saved, **others)
+    return tuple(each.before(advance=advance) for each in linears)
 
 
 def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     """Runs of layers whose weight gradients fit in registers together, and whether they do.
 
     From the machine code on sm_90: two layers of 64 or one of 128 fit in half precision, three
-    spill even at 32 (with Triton 3.6), and fp32 has room for one of 64.
+    spill even at 32 (with Triton 3.6), and fp32 has room for one of 64. A norm or a skip takes
+    the registers of a layer.
     """
-    half = call.dtype.itemsize == 2
+    half, layers = call.dtype.itemsize == 2, call.chain.layers
     widest, together = (128, 2 * 64 * 64) if half else (64, 64 * 64)
     lowest = 0 if call.input_gradient else [*map(bool, call.learned)].index(True)
     cuts: list[tuple[range, bool]] = []
     held = 0
-    for index, layer in list(enumerate(call.chain.layers))[lowest:]:
+    for index, layer in list(enumerate(layers))[lowest:]:
         fits = max(layer.inputs, layer.outputs) <= widest
         area = padded(layer.inputs) * padded(layer.outputs)
+        area = area if not index or layers[index - 1].plain else together
         if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < 2:
             cuts[-1], held = (range(cuts[-1][0].start, index + 1), True), held + area
         else:
@@ -222,89 +145,147 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     return cuts
 
 
+def _with_saved(boundaries: list[Boundary], cuts: list[tuple[range, bool]], call: Call) -> int:
+    """Give a column to each value that backward cannot recompute, and count the columns."""
+    starts = {layers.start: on_chip for layers, on_chip in cuts if layers.start}
+    if not boundaries[-1].plain or boundaries[-1].activation != "identity":
+        starts[len(boundaries) - 1] = True
+    columns = 0
+    for index, on_chip in starts.items():
+        own = boundaries[index]
+        before_add = itertools.takewhile("add".__ne__, own.steps)
+        changed = any(step == "norm" or own.activation != "identity" for step in before_add)
+        needed = {
+            "saved": changed or "add" not in own.steps,
+            "saved_sum": "add" in own.steps,
+            # The kernel for large weights sees parts of rows, so it cannot normalise them.
+            "saved_result": not (own.plain or on_chip) and "weight" in call.learned[index],
+        }
+        for name in filter(needed.get, needed):
+            own = replace(own, **{name: columns})  # type: ignore[arg-type]
+            columns += own.stride
+        boundaries[index] = own
+    return columns
+
+
+def _with_scratch(
+    boundaries: list[Boundary], cuts: list[tuple[range, bool]], call: Call
+) -> tuple[dict[int, tuple[int, int]], int]:
+    """The (column, stride) of the gradient at each segment's start, and the count of columns."""
+    starts = [layers.start for layers, _ in cuts]
+    if all(on_chip for _, on_chip in cuts[1:-1]) and not call.chain.skips:
+        # Two slots take turns, modulo the buffer. Programs advance at their own pace, so both
+        # have one stride: a row must never land on another program's.
+        slot = max((boundaries[start].stride for start in starts[1:]), default=0)
+        slots = {start: (place * slot, slot) for place, start in enumerate(starts)}
+        return slots, slot * min(2, len(cuts) - 1)
+
+    # A later kernel needs the gradients, or a skip's outlives a segment: each has its own slot.
+    slots, columns, source = {0: (0, 0)}, 0, ABSENT
+    for index in [*filter(None, starts), len(boundaries) - 1]:
+        own = boundaries[index]
+        if index in starts:
+            slots[index], columns = (columns, own.stride), columns + own.stride
+        if "add" in own.steps:  # its source is ABSENT if nothing that early needs a gradient
+            own = replace(own, skip_write=source)
+        if "skip" in own.steps:
+            # In the parameters' dtype, since autocast keeps a normalised skip in fp32.
+            own, source = replace(own, skip_read=columns), columns
+            columns += own.stride * max(1, call.parameter_dtype.itemsize // call.dtype.itemsize)
+        boundaries[index] = own
+    return slots, columns
+
+
+class _Sums:
+    """Hands out the offsets in one row of partial sums."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self.size = call, 0
+        self._slots = call.chain.by_layer(range(len(call.wanted)))
+        self.gradients: list[tuple[int, int]] = []
+
+    def offsets(self, layer: int, *roles: str) -> dict[str, int]:
+        found = {}
+        for role in roles:
+            if layer >= 0 and role in self._call.learned[layer]:
+                own = self._call.chain.layers[layer]
+                size = own.outputs * (own.inputs if role == "weight" else 1)
+                found[f"d{role}"], self.size = self.size, self.size + size
+                self.gradients.append((self._slots[layer][role], size))
+        return found
+
+
 @lru_cache(maxsize=256)
 def training_layout(call: Call) -> Training:
-    steps = steps_of(call)
+    linears, output = plans_of(call.chain)
+    boundaries = [*(linear.prologue for linear in linears), output]
+    assert all(each.plain or each.width <= WIDEST_HIDDEN for each in boundaries)
     cuts = [(range(2), True)] if call.streamed else _cut_segments(call)
+    saved_columns = _with_saved(boundaries, cuts, call)
+    slots, scratch_columns = _with_scratch(boundaries, cuts, call)
 
-    columns = 0
-    for start in (layers.start for layers, _ in cuts if layers.start):
-        steps[start] = replace(steps[start], saved=columns)
-        columns += steps[start].pitch
-    has_output_activation = call.chain.layers[-1].activation != IDENTITY
-    saved_columns = columns + has_output_activation * pitch(call.chain.sizes[-1])
+    held, segments = _Sums(call), []
+    for place, (layers, on_chip) in enumerate(cuts):
+        body = []
+        for index in layers:
+            prologue = replace(boundaries[index], **held.offsets(index - 1, "scale", "shift"))  # type: ignore[arg-type]
+            sums = held if on_chip else _Sums(call)  # a large layer has a buffer of its own
+            offsets = sums.offsets(index, "weight", "bias")
+            body.append(replace(linears[index], prologue=prologue, **offsets))  # type: ignore[arg-type]
+        first, last = layers.start == 0, layers.stop == len(linears)
+        (writes, write_stride), end = slots[layers.start], boundaries[layers.stop]
+        reads, read_stride = (0, end.width) if last else slots[layers.stop]
+        segments.append(
+            Segment(
+                tuple(body),
+                on_chip,
+                first,
+                last,
+                passes=place > 0 or call.input_gradient,
+                reads=reads,
+                read_columns=end.width if last else end.stride,
+                read_stride=read_stride,
+                writes=writes,
+                write_stride=boundaries[0].stride if first else write_stride,
+            )
+        )
 
-    # Gradients held on chip share one buffer of partial sums, so they come first.
-    gradients, offset = [], 0
-    order = [(i, held) for layers, held in sorted(cuts, key=lambda cut: not cut[1]) for i in layers]
-    for index, on_chip in order:
-        layer, step = call.chain.layers[index], steps[index]
-        offset *= on_chip  # every other layer has a buffer of its own
-        if "weight" in call.learned[index]:
-            step = replace(step, weight_gradient=offset)
-            gradients.append((step.place, layer.inputs * layer.outputs))
-            offset += layer.inputs * layer.outputs
-        if "bias" in call.learned[index]:
-            step = replace(step, bias_gradient=offset)
-            gradients.append((step.place + 1, layer.outputs))
-            offset += layer.outputs
-        steps[index] = step
-
-    segments, scratch_columns = _segments(call, steps, cuts, columns)
+    loops, later = [], _Sums(call)
+    keys = [_segment_pattern(segment) for segment in segments]
+    for start, period, iterations in find_loops(keys, [1, 2] if call.chain.skips else [1]):
+        loops.append(_segment_loop(segments[start:], period, iterations))
+        for place in range(start, start + period):  # as weight_gradient.py's launches write them
+            for layers, on_chip in cuts[place : start + period * iterations : period]:
+                later.offsets(-1 if on_chip else layers.start, "weight", "bias")
+    last_norm = _Sums(call)
+    offsets = last_norm.offsets(len(linears) - 1, "scale", "shift")
+    boundaries[-1] = replace(boundaries[-1], **offsets)  # type: ignore[arg-type]
+    gradients = (*held.gradients, *later.gradients, *last_norm.gradients)
     return Training(
-        segments,
-        tuple(step.saved for step in steps),
-        columns if has_output_activation else ABSENT,
-        saved_columns,
-        scratch_columns,
-        tuple(gradients),
+        tuple(boundaries), tuple(loops), saved_columns, scratch_columns, held.size, gradients
     )
 
 
-def _segments(
-    call: Call, steps: list[Step], cuts: list[tuple[range, bool]], stored: int
-) -> tuple[tuple[Segment, ...], int]:
-    # Two slots take turns carrying gradients. Programs advance at their own pace, so both have
-    # one pitch: a row must never land on another program's. Where a later kernel needs a
-    # layer's gradient, each boundary gets its own slot, laid out like the saved activations.
-    own_slots = any(not on_chip for _, on_chip in cuts[1:-1])
-    slot = max((steps[layers.start].pitch for layers, _ in cuts[1:]), default=0)
-    scratch_columns = stored if own_slots else slot * min(2, len(cuts) - 1)
+def _segment_pattern(segment: Segment) -> object:
+    head = segment.head
+    back = head.skip_write != ABSENT and segment.writes - head.skip_write
+    wanted = [(each.dweight != ABSENT, each.dbias != ABSENT) for each in segment.linears]
+    return back, *wanted, *map(_pattern, segment.linears)
 
-    keys = [
-        (steps[layers.start].before, [(call.chain.layers[i], call.learned[i]) for i in layers])
-        for layers, _ in cuts
+
+def _segment_loop(segments: Sequence[Segment], period: int, iterations: int) -> Loop:
+    body = segments[:period]
+    linears = [linear for segment in body for linear in segment.linears]
+    sums = sum(
+        linear.prologue.gradient_size + linear.gradient_size * segment.on_chip
+        for segment in body
+        for linear in segment.linears
+    )
+    scratch = body[-1].reads - body[0].writes
+    advancing = [
+        _advancing(each.linears, linears, iterations, scratch=scratch, gradient=sums)
+        for each in body
     ]
-    segments = []
-    for index, _, turns in _loops(keys, [1]):
-        layers, on_chip = cuts[index]
-        body = tuple(steps[layers.start : layers.stop])
-        last = layers.stop == len(steps)
-        head, following = body[0], body[0] if last else steps[layers.stop]
-        segments.append(
-            Segment(
-                body,
-                turns,
-                place_stride=sum(1 + step.bias for step in body),
-                saved_stride=head.pitch,
-                first=layers.start == 0,
-                last=last,
-                passes=index > 0 or call.input_gradient,
-                on_chip=on_chip,
-                gradient_stride=sum(
-                    (
-                        step.inputs * (step.weight_gradient != ABSENT)
-                        + (step.bias_gradient != ABSENT)
-                    )
-                    * step.outputs
-                    for step in body
-                ),
-                reads=following.saved if own_slots else (index + 1) * slot,
-                writes=head.saved if own_slots else index * slot,
-                scratch_stride=head.pitch if own_slots else slot,
-                read_columns=call.chain.sizes[-1] if last else following.pitch,
-                read_pitch=call.chain.sizes[-1] if last else following.pitch if own_slots else slot,
-                write_pitch=head.pitch if own_slots or layers.start == 0 else slot,
-            )
-        )
-    return tuple(segments), scratch_columns
+    return Loop(
+        tuple(replace(s, linears=a) for s, a in zip(body, advancing, strict=True)), iterations
+    )

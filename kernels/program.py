@@ -1,31 +1,37 @@
-"""One chain in one configuration on one device: tensors in, tensors out."""
+"""One call in one configuration on one device: tensors in, tensors out."""
 
 import contextlib
+import copy
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels import compat, layout
+from fusedmlp.kernels import compat, streamed
+from fusedmlp.kernels.backward import Backward
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.forward import Forward, Output, forward_kernel
-from fusedmlp.kernels.gradients import Gradients, Operands
-from fusedmlp.kernels.launch import INTEGER, Launch, form_of
-from fusedmlp.kernels.streamed import streamed_forward_kernel
+from fusedmlp.kernels.forward import forward_launcher
+from fusedmlp.kernels.launchers import BackwardLauncher, Buffers
+from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.output_gradient import OutputGradient
+from fusedmlp.kernels.plans import CONSTANTS, entry_roles
 from fusedmlp.kernels.table import TableWriter
+from fusedmlp.kernels.weight_gradient import WeightGradient
 
 _MOST_BINDINGS = 1024
 _address = Tensor.data_ptr
 
 
 class Binding(NamedTuple):
-    """Where a chain's parameters are, in the form that the forward kernel takes."""
+    """Where a chain's parameters are, in the forms that the kernels take."""
 
     table_address: int
-    arguments: tuple[int, ...]
+    arguments: tuple[int, ...]  # the forward kernel's
+    entries: tuple[int, ...]
     table: Tensor | None  # keeps the table alive
 
 
@@ -36,42 +42,61 @@ def operand(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def entries_of(call: Call, addresses: Sequence[int]) -> tuple[int, ...]:
+    """The parameters' addresses, with the bits of the activations' constants among them."""
+    given = iter(addresses)
+    return tuple(
+        struct.unpack("<q", struct.pack("<2f", layer.activation.a, layer.activation.b))[0]
+        if role == CONSTANTS
+        else next(given)
+        for layer in call.chain.layers
+        for role in entry_roles(layer)
+    )
+
+
+def _backward_launchers(call: Call, configuration: Configuration) -> list[BackwardLauncher]:
+    """In the flat gradient's order. They run in that order too, but OutputGradient first."""
+    training, found = training_layout(call), list[BackwardLauncher]()
+    if call.streamed and call.input_gradient:
+        found.append(streamed.StreamedInputGradient(call, configuration))
+    if call.streamed and training.held:
+        found.append(streamed.StreamedParameterGradient(call, configuration))
+    if not call.streamed and any(each.on_chip or each.passes for each in training.segments):
+        found.append(Backward(call, configuration))
+    for loop in training.loops:
+        large = [each for each in loop.body if not each.on_chip and each.linears[0].gradient_size]
+        found += [WeightGradient(call, configuration, each, loop.iterations) for each in large]
+    if training.boundaries[-1].saved_columns:
+        found.append(OutputGradient(call, configuration))
+    return found
+
+
 class Program:
-    """Callers see to it that tensors match the chain and the device, and that there are rows."""
+    """Callers see to it that tensors match the call and the device, and that there are rows."""
 
     def __init__(self, call: Call, configuration: Configuration, device: Device) -> None:
         self.call, self.configuration, self.device = call, configuration, device
-        tiling, split_fp32 = configuration.forward, configuration.split_fp32
-        stages, self._places = layout.with_arguments(
-            layout.forward_stages(call, tiling.columns, tiling.terms, tiling.layers_per_turn)
-        )
-        training = layout.training_layout(call) if call.training else None
-        self._saved_columns = training.saved_columns if training else 0
         self._inputs, self._outputs = call.chain.sizes[0], call.chain.sizes[-1]
-        self._tile, self._index = tiling.rows, device.index
-        saved_output = training.saved_output if training else layout.ABSENT
-        output = Output(
-            self._outputs,
-            call.chain.layers[-1].activation,
-            saved_output,
-            layout.pitch(self._outputs),
-        )
-        parameters = (call.parameter_dtype,) * len(self._places)
-        self._forward = Launch(
-            streamed_forward_kernel if call.streamed else forward_kernel,
-            (call.input_dtype, call.dtype, call.dtype, torch.int64, parameters, INTEGER),
-            (Forward(stages, output), form_of(call, tiling, split_fp32)),
-            tiling.warps,
-            tiling.stages,
-        )
-        self.launches = [self._forward]
-        uses_table = any(stage.turns > 1 for stage in stages)
+        self._tile, self._index = configuration.forward.rows, device.index
+        self._output_dtype = call.output_dtype
+        make = streamed.streamed_launcher if call.streamed else forward_launcher
+        self._forward = make(call.generic, configuration)
+        self._launch = self._forward.launch
+        self._backward: list[BackwardLauncher] = []
+        self._saved_columns = 0
         if configuration.backward:
-            self._gradients = Gradients(call, output, configuration.backward, split_fp32)
+            self._backward = _backward_launchers(call.generic, configuration)
+            self._training = training_layout(call.generic)
+            self._saved_columns = self._training.saved_columns
             self._programs = device.multiprocessors * configuration.backward.programs
-            self.launches += self._gradients.launches
-            uses_table |= self._gradients.uses_table
-        self._write_table = TableWriter(len(call.wanted), device) if uses_table else None
+        self._sizes = [each.size for each in self._backward]
+        self._ends_in_linear = not any(isinstance(x, OutputGradient) for x in self._backward)
+        self.launches = [each.launch for each in (self._forward, *self._backward)]
+
+        entries = sum(len(entry_roles(layer)) for layer in call.chain.layers)
+        loops = self._training.loops if self._backward else ()
+        uses_table = len(self._forward.entries) < entries or any(x.iterations > 1 for x in loops)
+        self._write_table = TableWriter(entries, device) if uses_table else None
         if self._write_table:
             self.launches += self._write_table.launches
         self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
@@ -80,8 +105,8 @@ class Program:
         """This program for a call with the same `generic`, that is, with other constants."""
         if call == self.call:
             return self
-        twin = Program(call, self.configuration, self.device)
-        twin.load()
+        twin = copy.copy(self)
+        twin.call, twin._bindings = call, {}
         return twin
 
     def load(self) -> None:
@@ -109,9 +134,9 @@ class Program:
         if binding is None or x_address % 16 or not x.is_contiguous():
             return None
         *shape, _ = x.shape
-        y = x.new_empty((*shape, self._outputs), dtype=self.call.dtype)
+        y = x.new_empty((*shape, self._outputs), dtype=self._output_dtype)
         rows = x.numel() // self._inputs
-        self._forward(
+        self._launch(
             -(-rows // self._tile), 1, 1, stream,
             x_address, y.data_ptr(), 0, binding[0], binding[1], rows,
         )  # fmt: skip
@@ -125,10 +150,10 @@ class Program:
             x, parameters = operand(x), [operand(parameter) for parameter in parameters]
             rows, stream = x.numel() // self._inputs, self._stream()
             binding = self._bind(tuple(map(_address, parameters)), stream, remember)
-            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self.call.dtype)
-            saved = y.new_empty(rows * self._saved_columns)
+            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
+            saved = y.new_empty(rows * self._saved_columns, dtype=self.call.dtype)
             buffers = x.data_ptr(), y.data_ptr(), saved.data_ptr(), binding.table_address
-            self._forward(-(-rows // self._tile), 1, 1, stream, *buffers, binding.arguments, rows)
+            self._launch(-(-rows // self._tile), 1, 1, stream, *buffers, binding.arguments, rows)
         return y, saved
 
     def backward(
@@ -146,15 +171,24 @@ class Program:
         A check passes few `programs`, so that each meets several tiles of a small input.
         """
         with self._on_device():
-            x, saved, dy = operand(x), operand(saved), operand(dy)
+            x, saved, given = operand(x), operand(saved), operand(dy)
             parameters = [operand(parameter) for parameter in parameters]
-            addresses, stream = tuple(map(_address, parameters)), self._stream()
-            binding = self._bind(addresses, stream, remember)
-            rows = x.numel() // self._inputs
-            buffers = x.data_ptr(), saved.data_ptr(), binding.table_address
-            at = Operands(*buffers, addresses, rows, stream, programs or self._programs)
+            rows, stream = x.numel() // self._inputs, self._stream()
+            binding = self._bind(tuple(map(_address, parameters)), stream, remember)
             dx = x.new_empty(x.shape if self.call.input_gradient else 0)
-            return dx, self._gradients(at, dy, dx).to(self.call.parameter_dtype)
+            dy = given if self._ends_in_linear else saved.new_empty(given.shape)
+            scratch = saved.new_empty(rows * self._training.scratch_columns)
+            flat = saved.new_empty(sum(self._sizes), dtype=torch.float32)
+            at = Buffers(
+                x.data_ptr(), given.data_ptr(), dy.data_ptr(), dx.data_ptr(), saved.data_ptr(),
+                scratch.data_ptr(), binding.table_address, binding.entries, rows, stream,
+                programs or self._programs,
+            )  # fmt: skip
+            parts = flat.split_with_sizes(self._sizes) if len(self._sizes) > 1 else [flat]
+            steps = list(zip(self._backward, parts, strict=True))
+            for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
+                launcher(at, part)
+            return dx, flat.to(self.call.parameter_dtype)
 
     def _bind(self, addresses: tuple[int, ...], stream: int, remember: bool) -> Binding:
         # A table is a function of its addresses, so it cannot go stale. It belongs to the stream
@@ -165,9 +199,10 @@ class Program:
             return known
         if not all(addresses):
             raise RuntimeError("a parameter has no memory: its storage was freed or is sharded")
-        table = self._write_table(addresses, stream) if self._write_table else None
-        arguments = tuple(addresses[place] for place in self._places)
-        binding = Binding(0 if table is None else table.data_ptr(), arguments, table)
+        entries = entries_of(self.call, addresses)
+        table = self._write_table(entries, stream) if self._write_table else None
+        arguments = tuple(entries[each] for each in self._forward.entries)
+        binding = Binding(0 if table is None else table.data_ptr(), arguments, entries, table)
         if remember:
             if len(self._bindings) >= _MOST_BINDINGS:
                 self._bindings.clear()

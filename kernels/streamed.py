@@ -1,130 +1,193 @@
 """Kernels for one very wide hidden layer, such as 2-4999-1: computed in chunks, never stored."""
 
+from dataclasses import dataclass, replace
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fusedmlp.kernels.activations import activate, differentiate, keep
-from fusedmlp.kernels.forward import store_output
+from fusedmlp.kernels import layout
+from fusedmlp.kernels.between import Site, between, between_backward, preactivation, site_of
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.forward import Context, store_output
+from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, ForwardLauncher, profiler_name
+from fusedmlp.kernels.plans import Arguments, Boundary, Linear, Tile
+from fusedmlp.kernels.products import dot
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
+    Parameters,
+    Rows,
     clip,
-    dot,
     load_rows,
     load_weight,
     row_tile,
     start_from_bias,
+    static,
     store_rows,
+    tile_count,
+    weight_and_bias,
 )
+
+
+@dataclass(frozen=True)
+class StreamedPlan:
+    up: Linear
+    down: Linear
+    output: Boundary
+
+    @property
+    def hidden(self) -> Boundary:
+        return self.down.prologue
 
 
 @triton.jit
 def hidden_chunk(
-    x: tl.tensor, parameters: tl.tuple, unit: tl.tensor, STAGE: tl.constexpr, FORM: tl.constexpr
+    x: tl.tensor, parameters: Parameters, n: tl.tensor, PLAN: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    """The kept hidden units from `unit` on, and the weights that lead into and out of them."""
-    UP: tl.constexpr = STAGE.steps[0]
-    DOWN: tl.constexpr = STAGE.steps[1]
-    ACTIVATION: tl.constexpr = DOWN.before
-    CHUNK: tl.constexpr = UP.output_tiles[0][1]
-    up = load_weight(parameters[0], unit, 0, CHUNK, x.shape[1], UP, FORM)
-    down = load_weight(parameters[DOWN.place], 0, unit, DOWN.output_tiles[0][1], CHUNK, DOWN, FORM)
-    z = dot(x, tl.trans(up), start_from_bias(parameters[UP.bias], unit, CHUNK, UP, FORM), FORM)
-    return keep(clip(z, unit, UP.outputs), ACTIVATION, FORM), up, down
+    """The pre-activations from unit `n` on, and the weights that lead into and out of them."""
+    UP: tl.constexpr = PLAN.up
+    DOWN: tl.constexpr = PLAN.down
+    w_ptr, b_ptr = weight_and_bias(parameters, 0, UP, META)
+    up = load_weight(w_ptr, n, 0, UP.block_n, UP.block_k, UP, META)
+    w_ptr = weight_and_bias(parameters, 0, DOWN, META)[0]
+    down = load_weight(w_ptr, 0, n, DOWN.block_n, DOWN.block_k, DOWN, META)
+    acc = dot(x, tl.trans(up), start_from_bias(b_ptr, n, UP.block_n, UP, META), META)
+    return preactivation(acc, n, static(PLAN.hidden), META), up, down
 
 
 @triton.jit
-def load_end(
-    ptr: tl.tensor,
-    start: tl.tensor,
-    inside: tl.tensor,
-    SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+def hidden_gradient(
+    dh: tl.tensor, pre: tl.tensor, rows: Rows, site: Site, HIDDEN: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
-    return load_rows(ptr + start * SIZE, inside, 0, WIDTH, SIZE, SIZE).to(FORM.dtype)
+    inputs = between((pre,), (), site, HIDDEN, META).inputs
+    return between_backward(dh, inputs, (), site.scale_ptr, rows, site, HIDDEN, META)[0]
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("streamed_forward"))
 def streamed_forward_kernel(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
     saved_ptr: tl.tensor,
     table_ptr: tl.tensor,
-    parameters: tl.tuple,
+    arguments: tl.tuple,
     rows: tl.int64,
     PLAN: tl.constexpr,
-    FORM: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """Takes forward_kernel's arguments, so that they share a launcher."""
-    STAGE: tl.constexpr = PLAN.stages[0]
-    OUTPUT: tl.constexpr = PLAN.output
-    UP: tl.constexpr = STAGE.steps[0]
-    DOWN: tl.constexpr = STAGE.steps[1]
-    ACTIVATION: tl.constexpr = DOWN.before
-    start, inside = row_tile(tl.program_id(0), rows, FORM)
-    x = load_end(x_ptr, start, inside, UP.inputs, UP.input_tiles[0][1], FORM)
-    y = start_from_bias(parameters[DOWN.place + DOWN.bias], 0, DOWN.output_tiles[0][1], DOWN, FORM)
-    for unit in range(0, UP.outputs, UP.output_tiles[0][1]):
-        kept, _up, down = hidden_chunk(x, parameters, unit, STAGE, FORM)
-        y = dot(activate(kept, ACTIVATION, FORM), tl.trans(down), y, FORM)
-    store_output(y, y_ptr, saved_ptr, 0, (rows, start, inside), OUTPUT, FORM)
+    """Takes forward_kernel's arguments."""
+    UP: tl.constexpr = PLAN.up
+    DOWN: tl.constexpr = PLAN.down
+    HIDDEN: tl.constexpr = PLAN.hidden
+    parameters, tile = Parameters(arguments, table_ptr), row_tile(tl.program_id(0), rows, META)
+    site = site_of(parameters, 0, HIDDEN, META)
+    x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs).to(META.dtype)
+    y = start_from_bias(weight_and_bias(parameters, 0, DOWN, META)[1], 0, DOWN.block_n, DOWN, META)
+    for n in range(0, UP.outputs, UP.block_n):
+        pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
+        y = dot(between((pre,), (), site, HIDDEN, META).result[0], tl.trans(down), y, META)
+    context = Context(parameters, saved_ptr, tile)
+    store_output(y_ptr, (y,), (), context, 0, static(PLAN.output), META)
 
 
-@triton.jit(do_not_specialize=["rows"])
+def streamed_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
+    plan, arguments = _plan(call, configuration.forward.columns)
+    return ForwardLauncher(streamed_forward_kernel, call, configuration, plan, arguments)
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("streamed_input_gradient"))
 def streamed_input_gradient_kernel(
-    x_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    dx_ptr: tl.tensor,
-    parameters: tl.tuple,
+    x_ptr: tl.tensor,  # [rows, inputs]
+    dy_ptr: tl.tensor,  # [rows, outputs]
+    dx_ptr: tl.tensor,  # [rows, inputs]
+    table_ptr: tl.tensor,
+    arguments: tl.tuple,
     rows: tl.int64,
-    STAGE: tl.constexpr,
-    FORM: tl.constexpr,
+    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    UP: tl.constexpr = STAGE.steps[0]
-    DOWN: tl.constexpr = STAGE.steps[1]
-    ACTIVATION: tl.constexpr = DOWN.before
-    start, inside = row_tile(tl.program_id(0), rows, FORM)
-    x = load_end(x_ptr, start, inside, UP.inputs, UP.input_tiles[0][1], FORM)
-    dy = load_end(dy_ptr, start, inside, DOWN.outputs, DOWN.output_tiles[0][1], FORM)
+    UP: tl.constexpr = PLAN.up
+    DOWN: tl.constexpr = PLAN.down
+    HIDDEN: tl.constexpr = PLAN.hidden
+    parameters, tile = Parameters(arguments, table_ptr), row_tile(tl.program_id(0), rows, META)
+    site = site_of(parameters, 0, HIDDEN, META)
+    x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs)
+    dy = load_rows(dy_ptr, tile, 0, DOWN.block_n, DOWN.outputs, DOWN.outputs)
     dx = tl.full(x.shape, 0.0, tl.float32)
-    for unit in range(0, UP.outputs, UP.output_tiles[0][1]):
-        kept, up, down = hidden_chunk(x, parameters, unit, STAGE, FORM)
-        dh = clip(dot(dy, down, None, FORM), unit, UP.outputs)
-        dx = dot(differentiate(dh, kept, ACTIVATION, FORM), up, dx, FORM)
-    store_rows(dx_ptr + start * UP.inputs, dx.to(FORM.dtype), inside, 0, UP.inputs, UP.inputs)
+    for n in range(0, UP.outputs, UP.block_n):
+        pre, up, down = hidden_chunk(x, parameters, n, PLAN, META)
+        dh = clip(dot(dy, down, None, META), n, UP.outputs)
+        dx = dot(hidden_gradient(dh, pre, tile, site, HIDDEN, META), up, dx, META)
+    store_rows(dx_ptr, dx.to(META.dtype), tile, 0, UP.inputs, UP.inputs)
 
 
-@triton.jit(do_not_specialize=["rows"])
+class StreamedInputGradient(BackwardLauncher):
+    def __init__(self, call: Call, configuration: Configuration) -> None:
+        super().__init__(call, configuration)
+        plan, arguments = _plan(call, self.tiling.columns)
+        self.prepare(streamed_input_gradient_kernel, (call.dtype,) * 3, arguments, plan)
+
+    def __call__(self, at: Buffers, gradients: Tensor) -> None:
+        self.run(at, (-(-at.rows // self.tiling.rows), 1, 1), at.x, at.dy, at.dx)
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("streamed_parameter_gradient"))
 def streamed_parameter_gradient_kernel(
-    x_ptr: tl.tensor,
-    dy_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
-    parameters: tl.tuple,
+    x_ptr: tl.tensor,  # [rows, inputs]
+    dy_ptr: tl.tensor,  # [rows, outputs]
+    partial_ptr: tl.tensor,  # [shares, both layers' gradients]
+    table_ptr: tl.tensor,
+    arguments: tl.tuple,
     rows: tl.int64,
-    STAGE: tl.constexpr,
-    FORM: tl.constexpr,
+    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
     """The grid is (chunks of the hidden layer, shares of the rows)."""
-    UP: tl.constexpr = STAGE.steps[0]
-    DOWN: tl.constexpr = STAGE.steps[1]
-    ACTIVATION: tl.constexpr = DOWN.before
-    IN: tl.constexpr = UP.input_tiles[0][1]
-    CHUNK: tl.constexpr = UP.output_tiles[0][1]
-    OUT: tl.constexpr = DOWN.output_tiles[0][1]
-    unit = tl.program_id(0) * CHUNK
-    up_sums, down_sums = zero_sums(CHUNK, IN, FORM), zero_sums(OUT, CHUNK, FORM)
+    UP: tl.constexpr = PLAN.up
+    DOWN: tl.constexpr = PLAN.down
+    HIDDEN: tl.constexpr = PLAN.hidden
+    parameters, n = Parameters(arguments, table_ptr), tl.program_id(0) * UP.block_n
+    site = site_of(parameters, 0, HIDDEN, META)
+    up_sums, down_sums = zero_sums(UP, META), zero_sums(DOWN, META)
 
-    tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
-    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
-        start, inside = row_tile(tile, rows, FORM)
-        x = load_end(x_ptr, start, inside, UP.inputs, IN, FORM)
-        dy = load_end(dy_ptr, start, inside, DOWN.outputs, OUT, FORM)
-        kept, _up, down = hidden_chunk(x, parameters, unit, STAGE, FORM)
-        kept = tl.where(inside, kept, 0.0)
-        dz = differentiate(dot(dy, down, None, FORM), kept, ACTIVATION, FORM)
-        up_sums = add_to_sums(up_sums, dz, x, UP, FORM)
-        down_sums = add_to_sums(down_sums, dy, activate(kept, ACTIVATION, FORM), DOWN, FORM)
+    for index in range(tl.program_id(1), tile_count(rows, META), tl.num_programs(1)):
+        tile = row_tile(index, rows, META)
+        x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs)
+        dy = load_rows(dy_ptr, tile, 0, DOWN.block_n, DOWN.outputs, DOWN.outputs)
+        pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
+        pre = tl.where(tile.mask, pre, 0.0)
+        dz = hidden_gradient(dot(dy, down, None, META), pre, tile, site, HIDDEN, META)
+        up_sums = add_to_sums(up_sums, dz, x, UP, META)
+        h = between((pre,), (), site, HIDDEN, META).result[0]
+        down_sums = add_to_sums(down_sums, dy, h, DOWN, META)
 
-    partial_ptr += tl.program_id(1).to(tl.int64) * STAGE.gradient_stride
-    store_sums(partial_ptr, up_sums, unit, 0, CHUNK, IN, UP, FORM)
-    store_sums(partial_ptr, down_sums, 0, unit, OUT, CHUNK, DOWN, FORM)
+    partial_ptr += tl.program_id(1).to(tl.int64) * (UP.gradient_size + DOWN.gradient_size)
+    store_sums(partial_ptr, up_sums, n, 0, UP, META)
+    store_sums(partial_ptr, down_sums, 0, n, DOWN, META)
+
+
+class StreamedParameterGradient(BackwardLauncher):
+    def __init__(self, call: Call, configuration: Configuration) -> None:
+        super().__init__(call, configuration)
+        plan, arguments = _plan(call, self.tiling.columns)
+        self.size = layout.training_layout(call).held
+        self._chunks = -(-plan.up.outputs // plan.up.block_n)
+        pointers = (call.dtype, call.dtype, torch.float32)
+        self.prepare(streamed_parameter_gradient_kernel, pointers, arguments, plan)
+
+    def __call__(self, at: Buffers, gradients: Tensor) -> None:
+        partials = self.partials(at, gradients, self.size, self._chunks)
+        self.run(at, (self._chunks, len(partials), 1), at.x, at.dy, partials.data_ptr())
+        torch.sum(partials, 0, out=gradients)
+
+
+def _plan(call: Call, columns: int) -> tuple[StreamedPlan, Arguments]:
+    (up, down), output = layout.forward_plans(call)
+    if call.training:
+        up, down = layout.training_layout(call).segments[0].linears
+    hidden, arguments = (Tile(0, columns),), Arguments()
+    up = arguments.linear(replace(up.chunked(WIDEST_HIDDEN, columns), n_tiles=hidden))
+    down = arguments.linear(down.chunked(columns, WIDEST_HIDDEN).before(tiles=hidden))
+    output = arguments.boundary(replace(output, tiles=down.n_tiles))
+    return StreamedPlan(up, down, output), arguments

@@ -15,7 +15,7 @@ from fusedmlp.kernels.launch import INTEGER, Launch
 _MOST = 448  # a launch takes 4 KB of arguments
 
 
-@triton.jit
+@triton.jit(repr=lambda _: "fusedmlp_table")
 def table_kernel(table_ptr: tl.tensor, addresses: tl.tuple) -> None:
     for i in tl.static_range(len(addresses)):
         tl.store(table_ptr + i, addresses[i])

@@ -1,44 +1,83 @@
-"""Loading, storing and multiplying tiles. `FORM` is a `layout.Form` throughout."""
+"""Loading and storing tiles of rows and of parameters.
+
+Throughout the kernels, META is a `plans.Meta`, LINEAR a `plans.Linear` and BOUNDARY a
+`plans.Boundary`. `it` counts the iterations of a loop over layers, and is 0 outside one.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 
+class Rows(NamedTuple):
+    """One tile of rows."""
+
+    total: tl.tensor  # of the whole call
+    start: tl.tensor  # in 64 bits, before anything multiplies it
+    mask: tl.tensor  # [BLOCK_M, 1]: which of its rows exist
+
+
+class Parameters(NamedTuple):
+    """The two places in which a kernel finds its entries (plans.py)."""
+
+    arguments: tl.tuple
+    table_ptr: tl.tensor
+
+
+@triton.constexpr_function
+def static(part: Any) -> Any:
+    """Part of a plan, as an argument. Triton 3.6 takes only numbers without this."""
+    return part
+
+
 @triton.jit
-def row_tile(tile: tl.tensor, rows: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """A tile's first row, in 64 bits before anything multiplies it, and which of its rows exist."""
-    start = tl.cast(tile, tl.int64) * FORM.rows
-    left = tl.minimum(rows - start, FORM.rows).to(tl.int32)
-    return start, tl.arange(0, FORM.rows)[:, None] < left
+def row_tile(tile: tl.tensor, total: tl.tensor, META: tl.constexpr) -> Rows:
+    start = tl.cast(tile, tl.int64) * META.block_m
+    left = tl.minimum(total - start, META.block_m).to(tl.int32)
+    return Rows(total, start, tl.arange(0, META.block_m)[:, None] < left)
+
+
+@triton.jit
+def tile_count(total: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return ((total + (META.block_m - 1)) // META.block_m).to(tl.int32)
 
 
 @triton.jit
 def load_rows(
     ptr: tl.tensor,
-    inside: tl.tensor,
+    rows: Rows,
     first: tl.tensor,
-    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PITCH: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """WIDTH columns from `first` on, of rows that lie PITCH apart and end after COLUMNS."""
-    column = first + tl.arange(0, WIDTH)[None, :]
-    at = tl.arange(0, inside.shape[0])[:, None] * PITCH + column
-    return tl.load(ptr + at, mask=inside & (column < COLUMNS), other=0.0)
+    """[BLOCK_M, BLOCK] from column `first` on, of a matrix [rows.total, COLUMNS]."""
+    ptr += rows.start * STRIDE
+    columns = first + tl.arange(0, BLOCK)[None, :]
+    offsets = tl.arange(0, rows.mask.shape[0])[:, None] * STRIDE + columns
+    return tl.load(ptr + offsets, mask=rows.mask & (columns < COLUMNS), other=0.0)
 
 
 @triton.jit
 def store_rows(
     ptr: tl.tensor,
     tile: tl.tensor,
-    inside: tl.tensor,
+    rows: Rows,
     first: tl.tensor,
     COLUMNS: tl.constexpr,
-    PITCH: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
-    column = first + tl.arange(0, tile.shape[1])[None, :]
-    at = tl.arange(0, tile.shape[0])[:, None] * PITCH + column
-    tl.store(ptr + at, tile, mask=inside & (column < COLUMNS))
+    ptr += rows.start * STRIDE
+    columns = first + tl.arange(0, tile.shape[1])[None, :]
+    offsets = tl.arange(0, tile.shape[0])[:, None] * STRIDE + columns
+    tl.store(ptr + offsets, tile, mask=rows.mask & (columns < COLUMNS))
+
+
+@triton.jit
+def at_column(buffer_ptr: tl.tensor, total: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """A matrix in the saved or the scratch buffer (layout.py)."""
+    return buffer_ptr + tl.multiple_of(total * column, 16)
 
 
 @triton.jit
@@ -50,77 +89,80 @@ def clip(tile: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def parameters_of(
-    parameters: tl.tuple,
-    table_ptr: tl.tensor,
-    turn: tl.tensor,
-    STAGE: tl.constexpr,
-    INDEX: tl.constexpr,
-    FORM: tl.constexpr,
-) -> tl.tuple:
-    """Pointers to a step's weight and bias; without a bias, the weight's twice."""
-    STEP: tl.constexpr = STAGE.steps[INDEX]
-    if STAGE.turns == 1:
-        return parameters[STEP.place], parameters[STEP.place + STEP.bias]
+def address(
+    parameters: Parameters,
+    it: tl.tensor,
+    ENTRY: tl.constexpr,
+    ADVANCE: tl.constexpr,
+    META: tl.constexpr,
+) -> tl.tensor:
+    """A parameter's pointer. One that is absent gets a placeholder, which nothing may read."""
+    if ENTRY < 0:
+        return parameters.table_ptr
+    elif ADVANCE == 0:
+        return parameters.arguments[ENTRY]
     else:
-        entry_ptr = table_ptr + STEP.place + turn * STAGE.place_stride
-        POINTER: tl.constexpr = tl.pointer_type(FORM.parameter_dtype)
-        w_ptr = tl.multiple_of(tl.load(entry_ptr).to(POINTER), 16)
-        b_ptr = tl.multiple_of(tl.load(entry_ptr + STEP.bias).to(POINTER), 16)
-        return w_ptr, b_ptr
+        entry = tl.load(parameters.table_ptr + ENTRY + it * ADVANCE)
+        return tl.multiple_of(entry.to(tl.pointer_type(META.parameter_dtype)), 16)
+
+
+@triton.jit
+def weight_and_bias(
+    parameters: Parameters, it: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
+) -> tl.tuple:
+    ADVANCE: tl.constexpr = LINEAR.prologue.advance.entry
+    w_ptr = address(parameters, it, LINEAR.weight, ADVANCE, META)
+    return w_ptr, address(parameters, it, LINEAR.bias, ADVANCE, META)
 
 
 @triton.jit
 def load_weight(
     w_ptr: tl.tensor,
-    first_out: tl.tensor,
-    first_in: tl.tensor,
-    OUT: tl.constexpr,
-    IN: tl.constexpr,
-    STEP: tl.constexpr,
-    FORM: tl.constexpr,
+    first_n: tl.tensor,
+    first_k: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    LINEAR: tl.constexpr,
+    META: tl.constexpr,
     TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
-    """An [OUT, IN] block of a Linear's weight, or that block as [IN, OUT]. It must start inside."""
-    unit, source = first_out + tl.arange(0, OUT), first_in + tl.arange(0, IN)
+    """[BLOCK_N, BLOCK_K] of a weight, or that block as [BLOCK_K, BLOCK_N]. It must start inside."""
+    offs_n, offs_k = first_n + tl.arange(0, BLOCK_N), first_k + tl.arange(0, BLOCK_K)
     if TRANSPOSED:
-        unit, source = unit[None, :], source[:, None]
+        offs_n, offs_k = offs_n[None, :], offs_k[:, None]
     else:
-        unit, source = unit[:, None], source[None, :]
-    at = w_ptr + unit * STEP.inputs + source
-    if tl.constexpr(STEP.outputs) % OUT == 0 and tl.constexpr(STEP.inputs) % IN == 0:
-        block = tl.load(at)
+        offs_n, offs_k = offs_n[:, None], offs_k[None, :]
+    ptrs = w_ptr + offs_n * LINEAR.inputs + offs_k
+    if tl.constexpr(LINEAR.outputs) % BLOCK_N == 0 and tl.constexpr(LINEAR.inputs) % BLOCK_K == 0:
+        block = tl.load(ptrs)
     else:
-        block = tl.load(at, mask=(unit < STEP.outputs) & (source < STEP.inputs), other=0.0)
-    return block.to(FORM.dtype)
+        mask = (offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs)
+        block = tl.load(ptrs, mask=mask, other=0.0)
+    return block.to(META.dtype)
+
+
+@triton.jit
+def load_vector(
+    ptr: tl.tensor, first: tl.tensor, BLOCK: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    offsets = first + tl.arange(0, BLOCK)
+    if tl.constexpr(SIZE) % BLOCK == 0:
+        return tl.load(ptr + offsets)
+    else:
+        return tl.load(ptr + offsets, mask=offsets < SIZE, other=0.0)
 
 
 @triton.jit
 def start_from_bias(
-    b_ptr: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr, FORM: tl.constexpr
+    b_ptr: tl.tensor,
+    first_n: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    LINEAR: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
-    """An accumulator for WIDTH of a layer's units."""
-    if STEP.bias:
-        unit = first + tl.arange(0, WIDTH)
-        if tl.constexpr(STEP.outputs) % WIDTH == 0:
-            bias = tl.load(b_ptr + unit)
-        else:
-            bias = tl.load(b_ptr + unit, mask=unit < STEP.outputs, other=0.0)
-        bias = bias.to(FORM.dtype).to(tl.float32)
-        return tl.broadcast_to(bias[None, :], (FORM.rows, WIDTH))
+    """An accumulator, [BLOCK_M, BLOCK_N]."""
+    if LINEAR.bias >= 0:
+        bias = load_vector(b_ptr, first_n, BLOCK_N, LINEAR.outputs).to(META.dtype).to(tl.float32)
+        return tl.broadcast_to(bias[None, :], (META.block_m, BLOCK_N))
     else:
-        return tl.full((FORM.rows, WIDTH), 0.0, tl.float32)
-
-
-@triton.jit
-def round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """Tensor cores would cut the low bits off, and that bias adds up from layer to layer."""
-    bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-    return tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # a NaN's bits may carry over
-
-
-@triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
-    if FORM.precision == "tf32":
-        a, b = round_to_tf32(a), round_to_tf32(b)
-    return tl.dot(a, b, total, input_precision=FORM.precision)
+        return tl.full((META.block_m, BLOCK_N), 0.0, tl.float32)

@@ -1,45 +1,85 @@
-"""Parameter gradients of layers that are too large for the backward kernel to hold.
+"""Gradients of the weights and biases that are too large for the backward kernel to hold.
 
 torch.mm could take these products, but it would round its result to half precision, need the
 activation applied beforehand and a second pass for the bias, and launch once per layer.
 """
 
+from dataclasses import replace
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fusedmlp.kernels.activations import activate
+from fusedmlp.kernels.between import restore, site_of
+from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.launch import Work
+from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.layout import Segment, training_layout
+from fusedmlp.kernels.plans import Arguments, Boundary
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
-from fusedmlp.kernels.tiles import load_rows, row_tile
+from fusedmlp.kernels.tiles import Parameters, load_rows, row_tile, tile_count
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("weight_gradient"))
 def weight_gradient_kernel(
-    kept_ptr: tl.tensor,
-    dz_ptr: tl.tensor,
-    partial_ptr: tl.tensor,
+    saved_ptr: tl.tensor,  # for the first layer, x
+    dz_ptr: tl.tensor,  # [rows, outputs] of the loop's first iteration
+    partial_ptr: tl.tensor,  # [shares, iterations, the weight and the bias]
+    table_ptr: tl.tensor,
+    arguments: tl.tuple,
     rows: tl.int64,
     SEGMENT: tl.constexpr,
-    FORM: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of the weight, shares of the rows, turns of the segment)."""
-    STEP: tl.constexpr = SEGMENT.steps[0]
-    ACTIVATION: tl.constexpr = STEP.before
-    OUT: tl.constexpr = STEP.output_tiles[0][1]
-    IN: tl.constexpr = STEP.input_tiles[0][1]
-    ACROSS: tl.constexpr = (STEP.inputs + IN - 1) // IN
-    unit, source = tl.program_id(0) // ACROSS * OUT, tl.program_id(0) % ACROSS * IN
-    share, turn = tl.program_id(1), tl.program_id(2)
-    kept_ptr += rows * turn * SEGMENT.saved_stride
-    dz_ptr += rows * turn * SEGMENT.scratch_stride
+    """The grid is (blocks of the weight, shares of the rows, iterations of the segment's loop)."""
+    LINEAR: tl.constexpr = SEGMENT.linears[0]
+    HEAD: tl.constexpr = SEGMENT.head
+    N: tl.constexpr = LINEAR.block_n
+    K: tl.constexpr = LINEAR.block_k
+    ACROSS: tl.constexpr = (LINEAR.inputs + K - 1) // K
+    n, k = tl.program_id(0) // ACROSS * N, tl.program_id(0) % ACROSS * K
+    share, it = tl.program_id(1), tl.program_id(2)
+    dz_ptr += rows * it * HEAD.advance.scratch
+    site = site_of(Parameters(arguments, table_ptr), it, HEAD, META)
 
-    sums = zero_sums(OUT, IN, FORM)
-    tiles = ((rows + (FORM.rows - 1)) // FORM.rows).to(tl.int32)
-    for tile in range(share, tiles, tl.num_programs(1)):
-        start, inside = row_tile(tile, rows, FORM)
-        tile_ptr = dz_ptr + start * SEGMENT.read_pitch
-        dz = load_rows(tile_ptr, inside, unit, OUT, SEGMENT.read_columns, SEGMENT.read_pitch)
-        kept = load_rows(kept_ptr + start * STEP.pitch, inside, source, IN, STEP.pitch, STEP.pitch)
-        sums = add_to_sums(sums, dz, activate(kept, ACTIVATION, FORM), STEP, FORM)
+    sums = zero_sums(LINEAR, META)
+    for index in range(share, tile_count(rows, META), tl.num_programs(1)):
+        tile = row_tile(index, rows, META)
+        dz = load_rows(dz_ptr, tile, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
+        h = restore(saved_ptr, tile, k, site, HEAD, META).result[0]
+        sums = add_to_sums(sums, dz, h, LINEAR, META)
 
-    partial_ptr += (share.to(tl.int64) * SEGMENT.turns + turn) * SEGMENT.gradient_stride
-    store_sums(partial_ptr, sums, unit, source, OUT, IN, STEP, FORM)
+    partial_ptr += (share.to(tl.int64) * tl.num_programs(2) + it) * LINEAR.gradient_size
+    store_sums(partial_ptr, sums, n, k, LINEAR, META)
+
+
+class WeightGradient(BackwardLauncher):
+    """For one segment in all the iterations of its loop."""
+
+    def __init__(
+        self, call: Call, configuration: Configuration, segment: Segment, iterations: int
+    ) -> None:
+        super().__init__(call, configuration)
+        linear, head, arguments = segment.linears[0], segment.head, Arguments()
+        if not head.plain:  # forward saved this Linear's operand, if the weight needs it
+            column = max(head.saved_result, 0)
+            operand = Boundary(head.width, head.stride, advance=head.advance, saved=column)
+            linear = replace(linear, prologue=operand)
+        linear = arguments.linear(linear.chunked(self.tiling.columns, self.tiling.columns))
+        self._segment, self._iterations = replace(segment, linears=(linear,)), iterations
+        self.size = linear.gradient_size * iterations
+        self._blocks = linear.blocks
+        columns = max(1, training_layout(call).scratch_columns)
+        self._dz_bytes = segment.reads % columns * call.dtype.itemsize  # for each row
+        pointers = (call.dtype, call.dtype, torch.float32)
+        work = Work(self.tiling.rows, (iterations > 1) / linear.blocks, lambda *_: 0)
+        self.prepare(weight_gradient_kernel, pointers, arguments, self._segment, work)
+
+    def __call__(self, at: Buffers, gradients: Tensor) -> None:
+        partials = self.partials(at, gradients, self.size, self._blocks * self._iterations)
+        x = at.x if self._segment.first else at.saved
+        dz = at.dy if self._segment.last else at.scratch + self._dz_bytes * at.rows
+        self.run(at, (self._blocks, len(partials), self._iterations), x, dz, partials.data_ptr())
+        torch.sum(partials, 0, out=gradients)

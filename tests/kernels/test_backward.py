@@ -91,7 +91,7 @@ def test_layers_below_the_lowest_that_learns_are_left_out():
     call = uniform_call(DEEP, torch.half)
     layout = training_layout(replace(call, wanted=(*call.wanted[:-2], True, False)))
     (segment,) = layout.segments
-    assert (len(segment.steps), segment.passes, layout.saved_columns) == (1, False, 16)
+    assert (len(segment.linears), segment.passes, layout.saved_columns) == (1, False, 16)
     assert layout.gradients == ((24, 48),)
 
 

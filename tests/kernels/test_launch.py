@@ -83,7 +83,7 @@ def main():
         call(self, x, y, z, STREAM, *arguments)
         head = [x, y, z, 32 * self.warps, compiled.metadata.shared, STREAM]
         assert last_launch[: 6 + len(flat)] == head + flat
-        print(compiled.metadata.name)
+        print(self.kernel.__name__)
 
     Launch.load = lambda self, device: load(self, type(device)(**{**vars(device), "kind": "gpu"}))
     Launch.__call__ = checked

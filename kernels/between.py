@@ -1,0 +1,225 @@
+"""All that happens between two products, and its adjoint. Every kernel goes through these.
+
+A product's result is first rounded as nn.Linear rounds it, which gives the *pre-activation*. With
+an activation alone, the next operand follows in that dtype. Norms and skips run in fp32.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedmlp.kernels.activations import activate, differentiate, preactivate
+from fusedmlp.kernels.norms import normalise, normalise_backward
+from fusedmlp.kernels.tiles import (
+    Parameters,
+    Rows,
+    address,
+    at_column,
+    clip,
+    load_rows,
+    store_rows,
+)
+
+
+class Site(NamedTuple):
+    """One boundary's operands, in one iteration of its loop."""
+
+    constants: tl.tuple
+    scale_ptr: tl.tensor
+    shift_ptr: tl.tensor
+    it: tl.tensor
+
+
+class Passed(NamedTuple):
+    """Each value is a tuple of column tiles."""
+
+    result: tl.tuple
+    skip: tl.tuple  # empty while none is live
+    inputs: tl.tuple  # the value before each step, and last the result
+
+
+@triton.jit
+def site_of(
+    parameters: Parameters, it: tl.tensor, BOUNDARY: tl.constexpr, META: tl.constexpr
+) -> Site:
+    ADVANCE: tl.constexpr = BOUNDARY.advance.entry
+    if BOUNDARY.constants < 0:
+        bits = tl.full((), 0, tl.int64)
+    elif ADVANCE == 0:
+        bits = tl.cast(parameters.arguments[BOUNDARY.constants], tl.int64)
+    else:
+        bits = tl.load(parameters.table_ptr + BOUNDARY.constants + it * ADVANCE)
+    a = bits.to(tl.int32).to(tl.float32, bitcast=True)
+    b = (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+    scale_ptr = address(parameters, it, BOUNDARY.scale, ADVANCE, META)
+    return Site((a, b), scale_ptr, address(parameters, it, BOUNDARY.shift, ADVANCE, META), it)
+
+
+@triton.jit
+def preactivation(
+    acc: tl.tensor, first: tl.tensor, BOUNDARY: tl.constexpr, META: tl.constexpr
+) -> tl.tensor:
+    """Of the accumulator for the columns from `first` on."""
+    NAME: tl.constexpr = BOUNDARY.activation if BOUNDARY.plain else "identity"
+    if not (BOUNDARY.last and BOUNDARY.plain):
+        acc = clip(acc, first, BOUNDARY.width)
+    return preactivate(acc, NAME, META.dtype)
+
+
+@triton.jit
+def between(
+    pre: tl.tuple,
+    skip: tl.tuple,
+    site: Site,
+    BOUNDARY: tl.constexpr,
+    META: tl.constexpr,
+    SUMMED: tl.constexpr = False,
+) -> Passed:
+    """With SUMMED, `skip` is the sum that the forward pass saved, and "add" just takes it."""
+    NAME: tl.constexpr = BOUNDARY.activation
+    value: tl.tuple = ()
+    for i in tl.static_range(len(pre)):
+        value += (pre[i].to(META.dtype if BOUNDARY.plain else tl.float32),)
+    inputs: tl.tuple = (value,)
+    for s in tl.static_range(len(BOUNDARY.steps)):
+        if BOUNDARY.steps[s] == "norm":
+            value = normalise(value, site.scale_ptr, site.shift_ptr, BOUNDARY, META)
+        elif BOUNDARY.steps[s] == "skip":
+            if not SUMMED:
+                skip = value
+        else:
+            tiles: tl.tuple = ()
+            for i in tl.static_range(len(pre)):
+                if BOUNDARY.steps[s] == "add":
+                    tiles += (skip[i].to(tl.float32) if SUMMED else value[i] + skip[i],)
+                elif BOUNDARY.plain:
+                    tiles += (activate(value[i], NAME, site.constants, META),)
+                else:
+                    tile = preactivate(value[i], NAME, tl.float32)
+                    tiles += (activate(tile, NAME, site.constants, META),)
+            value = tiles
+            if BOUNDARY.steps[s] == "add":
+                skip = ()
+        inputs += (value,)
+    return Passed(value, skip, inputs)
+
+
+@triton.jit
+def saved_at(
+    saved_ptr: tl.tensor, rows: Rows, site: Site, COLUMN: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tl.tensor:
+    return at_column(saved_ptr, rows.total, COLUMN + site.it * BOUNDARY.advance.saved)
+
+
+@triton.jit
+def save(
+    saved_ptr: tl.tensor,
+    tiles: tl.tuple,
+    rows: Rows,
+    first: tl.tensor,
+    site: Site,
+    COLUMN: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> None:
+    if COLUMN >= 0:
+        ptr = saved_at(saved_ptr, rows, site, COLUMN, BOUNDARY)
+        for i in tl.static_range(len(tiles)):
+            start = first + BOUNDARY.tiles[i].start
+            store_rows(ptr, tiles[i], rows, start, BOUNDARY.stride, BOUNDARY.stride)
+
+
+@triton.jit
+def forward_between(
+    acc: tl.tuple,
+    skip: tl.tuple,
+    saved_ptr: tl.tensor,
+    rows: Rows,
+    first: tl.tensor,
+    site: Site,
+    BOUNDARY: tl.constexpr,
+    META: tl.constexpr,
+) -> Passed:
+    """`between` for the accumulators of a forward pass, with the stores that training needs."""
+    pre: tl.tuple = ()
+    for i in tl.static_range(len(acc)):
+        pre += (preactivation(acc[i], first + BOUNDARY.tiles[i].start, BOUNDARY, META),)
+    save(saved_ptr, pre, rows, first, site, BOUNDARY.saved, BOUNDARY)
+    passed = between(pre, skip, site, BOUNDARY, META)
+    for s in tl.static_range(len(BOUNDARY.steps)):
+        if BOUNDARY.steps[s] == "add":
+            save(saved_ptr, passed.inputs[s + 1], rows, first, site, BOUNDARY.saved_sum, BOUNDARY)
+    save(saved_ptr, passed.result, rows, first, site, BOUNDARY.saved_result, BOUNDARY)
+    return passed
+
+
+@triton.jit
+def restore(
+    saved_ptr: tl.tensor,
+    rows: Rows,
+    first: tl.tensor,
+    site: Site,
+    BOUNDARY: tl.constexpr,
+    META: tl.constexpr,
+) -> Passed:
+    """One tile of the forward pass again, from what it saved. Before layer 0, that is x."""
+    BLOCK: tl.constexpr = BOUNDARY.block
+    STRIDE: tl.constexpr = BOUNDARY.stride
+    if BOUNDARY.saved >= 0:
+        ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved, BOUNDARY)
+    elif BOUNDARY.saved_sum >= 0:  # nothing before the sum needs the pre-activation
+        ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved_sum, BOUNDARY)
+    else:
+        ptr = saved_ptr
+    pre = load_rows(ptr, rows, first, BLOCK, STRIDE, STRIDE)
+    total = pre
+    if BOUNDARY.saved >= 0 and BOUNDARY.saved_sum >= 0:
+        ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved_sum, BOUNDARY)
+        total = load_rows(ptr, rows, first, BLOCK, STRIDE, STRIDE)
+    return between((pre,), (total,), site, BOUNDARY, META, True)
+
+
+@triton.jit
+def skip_gradient_at(
+    scratch_ptr: tl.tensor,
+    rows: Rows,
+    site: Site,
+    COLUMN: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+    META: tl.constexpr,
+) -> tl.tensor:
+    ptr = at_column(scratch_ptr, rows.total, COLUMN + site.it * BOUNDARY.advance.scratch)
+    if META.parameter_dtype == tl.float32:
+        ptr = tl.multiple_of(ptr.to(tl.pointer_type(tl.float32)), 16)
+    return ptr
+
+
+@triton.jit
+def between_backward(
+    grad: tl.tensor,
+    inputs: tl.tuple,  # Passed's
+    norm_sums: tl.tuple,
+    scratch_ptr: tl.tensor,
+    rows: Rows,
+    site: Site,
+    BOUNDARY: tl.constexpr,
+    META: tl.constexpr,
+) -> tl.tuple:
+    """For one tile: the gradient of the pre-activation, and the sums of the norm's gradients."""
+    NAME: tl.constexpr = BOUNDARY.activation
+    STRIDE: tl.constexpr = BOUNDARY.stride
+    for s in tl.static_range(len(BOUNDARY.steps) - 1, -1, -1):
+        value = inputs[s][0]
+        if BOUNDARY.steps[s] == "activation":
+            grad = differentiate(grad, value, NAME, site.constants, META)
+        elif BOUNDARY.steps[s] == "norm":
+            grad, norm_sums = normalise_backward(
+                grad, value, site.scale_ptr, norm_sums, BOUNDARY, META
+            )
+        elif BOUNDARY.steps[s] == "skip":
+            ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_read, BOUNDARY, META)
+            grad += load_rows(ptr, rows, 0, BOUNDARY.block, STRIDE, STRIDE)
+        elif BOUNDARY.skip_write >= 0:
+            ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_write, BOUNDARY, META)
+            store_rows(ptr, grad, rows, 0, STRIDE, STRIDE)
+    return grad.to(META.dtype), norm_sums

@@ -1,0 +1,63 @@
+"""The way back through whatever follows the last Linear: an activation, a norm, a skip's sum."""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedmlp.kernels.between import between_backward, restore, site_of
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.norms import store_norm_sums, zero_norm_sums
+from fusedmlp.kernels.plans import Arguments, chunk
+from fusedmlp.kernels.tiles import Parameters, load_rows, row_tile, store_rows, tile_count
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("output_gradient"))
+def output_gradient_kernel(
+    dy_ptr: tl.tensor,  # [rows, outputs]
+    dz_ptr: tl.tensor,  # [rows, outputs]: the gradient of the last Linear's result
+    saved_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    partial_ptr: tl.tensor,  # [programs, OUTPUT.gradient_size]
+    table_ptr: tl.tensor,
+    arguments: tl.tuple,
+    rows: tl.int64,
+    OUTPUT: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    site, sums = site_of(Parameters(arguments, table_ptr), 0, OUTPUT, META), zero_norm_sums(OUTPUT)
+    for index in range(tl.program_id(0), tile_count(rows, META), tl.num_programs(0)):
+        tile = row_tile(index, rows, META)
+        for n in range(0, OUTPUT.width, OUTPUT.block):
+            dy = load_rows(dy_ptr, tile, n, OUTPUT.block, OUTPUT.width, OUTPUT.width).to(tl.float32)
+            inputs = restore(saved_ptr, tile, n, site, OUTPUT, META).inputs
+            dz, sums = between_backward(dy, inputs, sums, scratch_ptr, tile, site, OUTPUT, META)
+            store_rows(dz_ptr, dz, tile, n, OUTPUT.width, OUTPUT.width)
+    store_norm_sums(partial_ptr + tl.program_id(0) * OUTPUT.gradient_size, sums, OUTPUT)
+
+
+class OutputGradient(BackwardLauncher):
+    def __init__(self, call: Call, configuration: Configuration) -> None:
+        super().__init__(call, configuration)
+        output, arguments = training_layout(call).boundaries[-1], Arguments()
+        tiles = chunk(output.width, 64 if output.plain else WIDEST_HIDDEN)
+        self.size = output.gradient_size
+        pointers = (call.output_dtype, *[call.dtype] * 3, torch.float32)
+        plan = arguments.boundary(replace(output, tiles=tiles))
+        self.prepare(output_gradient_kernel, pointers, arguments, plan)
+
+    def __call__(self, at: Buffers, gradients: Tensor) -> None:
+        """From `at.given` to `at.dy`."""
+        if self.size:
+            partials = self.partials(at, gradients, self.size)
+            programs, partial = len(partials), partials.data_ptr()
+        else:
+            programs, partial = -(-at.rows // self.tiling.rows), 0
+        self.run(at, (programs, 1, 1), at.given, at.dy, at.saved, at.scratch, partial)
+        if self.size:
+            torch.sum(partials, 0, out=gradients)

@@ -1,0 +1,243 @@
+"""The compile-time records that the kernels are specialised on, and the geometry behind them.
+
+A Linear is the product [M, K] × [K, N]: M rows, K input features, N output features.
+
+The kernels find a chain's parameters in one flat list of *entries*: for each layer the address
+of each slot, and then, if its activation has constants, their bits. A layer outside a loop gets
+its entries as arguments of the launch. In a loop it reads them from a table (table.py).
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fusedmlp.kernels.chain import Chain, Layer, Norm
+
+ABSENT = -1
+CONSTANTS = "constants"
+WITH_CONSTANTS = ("leaky_relu", "elu", "softplus", "sine")
+
+
+@dataclass(frozen=True)
+class Meta:
+    """What every part of one launch shares."""
+
+    block_m: int
+    block_k: int  # the most that one product sums over
+    dtype: Any  # Triton's dtypes
+    parameter_dtype: Any
+    precision: str  # of an fp32 product: "ieee", "tf32" or "tf32x3"
+
+
+@dataclass(frozen=True)
+class Tile:
+    start: int  # its first column
+    size: int
+
+
+@dataclass(frozen=True)
+class Advance:
+    """How far each iteration of a loop moves a plan's offsets. All are 0 outside a loop."""
+
+    entry: int = 0
+    saved: int = 0
+    scratch: int = 0
+    gradient: int = 0
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """What lies between two products, or before the first, or after the last.
+
+    layout.py has a picture of the buffers that the offsets point into.
+    """
+
+    width: int
+    stride: int  # of its rows in memory
+    activation: str = "identity"
+    norm: Norm | None = None
+    steps: tuple[str, ...] = ("activation",)
+    last: bool = False
+    tiles: tuple[Tile, ...] = ()
+    advance: Advance = Advance()
+    # Entries.
+    scale: int = ABSENT
+    shift: int = ABSENT
+    constants: int = ABSENT
+    # Columns of the saved buffer.
+    saved: int = ABSENT  # the pre-activation
+    saved_sum: int = ABSENT  # the value after "add"
+    saved_result: int = ABSENT  # the next product's operand
+    # Columns of the scratch buffer, for the gradient of the value that is set aside.
+    skip_read: int = ABSENT
+    skip_write: int = ABSENT
+    # Offsets in a row of partial sums.
+    dscale: int = ABSENT
+    dshift: int = ABSENT
+
+    @property
+    def plain(self) -> bool:
+        return len(self.steps) == 1
+
+    @property
+    def block(self) -> int:
+        return self.tiles[0].size
+
+    @property
+    def saved_columns(self) -> int:
+        stored = (self.saved, self.saved_sum, self.saved_result)
+        return self.stride * sum(column != ABSENT for column in stored)
+
+    @property
+    def gradient_size(self) -> int:
+        return self.width * ((self.dscale != ABSENT) + (self.dshift != ABSENT))
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One product, with the boundary that comes before it."""
+
+    prologue: Boundary
+    outputs: int
+    weight: int  # entries
+    bias: int
+    n_tiles: tuple[Tile, ...] = ()
+    dweight: int = ABSENT  # offsets in a row of partial sums
+    dbias: int = ABSENT
+
+    @property
+    def inputs(self) -> int:
+        return self.prologue.width
+
+    @property
+    def block_k(self) -> int:
+        return self.prologue.block
+
+    @property
+    def block_n(self) -> int:
+        return self.n_tiles[0].size
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.inputs // self.block_k) * -(-self.outputs // self.block_n)
+
+    @property
+    def entries(self) -> int:
+        own = (self.prologue.scale, self.prologue.shift, self.prologue.constants, self.bias)
+        return 1 + sum(entry != ABSENT for entry in own)
+
+    @property
+    def gradient_size(self) -> int:
+        return self.outputs * (self.inputs * (self.dweight != ABSENT) + (self.dbias != ABSENT))
+
+    def before(self, **changes: Any) -> "Linear":
+        return replace(self, prologue=replace(self.prologue, **changes))
+
+    def chunked(self, block_k: int, block_n: int) -> "Linear":
+        """With one tile per side. A side that is wider is walked in chunks of that tile."""
+        tiled = self.before(tiles=chunk(self.inputs, block_k))
+        return replace(tiled, n_tiles=chunk(self.outputs, block_n))
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Linears in forward, or segments in backward, that run once or repeat."""
+
+    body: tuple[Any, ...]
+    iterations: int = 1
+
+
+def row_stride(width: int) -> int:
+    """Stored rows are padded so that every load and store of them is a wide one."""
+    return -(-width // 16) * 16
+
+
+def padded(width: int) -> int:
+    """Tile sides are powers of two. Sides under 16 have been miscompiled (Triton #7830, #10629)."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def column_tiles(width: int, widest: int) -> tuple[Tile, ...]:
+    """Whole tiles, then one or two for the rest: 96 is 64 + 32, and 192 is 128 + 64."""
+    sizes = [widest] * (width // widest)
+    if rest := width % widest:
+        half = padded(rest) // 2
+        splits = not sizes and rest > 32 and padded(rest - half) < half
+        sizes += [half, padded(rest - half)] if splits else [padded(rest)]
+    return tuple(map(Tile, itertools.accumulate([0, *sizes]), sizes))
+
+
+def chunk(width: int, widest: int) -> tuple[Tile]:
+    """The one tile in which a side is walked. 64s cover 192 with less padding than 128s."""
+    if width > widest > 64 and 0 < width % widest <= widest // 2:
+        return (Tile(0, widest // 2),)
+    return (Tile(0, min(padded(width), widest)),)
+
+
+def entry_roles(layer: Layer) -> list[str]:
+    return [*layer.shapes, *[CONSTANTS] * (layer.activation.name in WITH_CONSTANTS)]
+
+
+def plans_of(chain: Chain) -> tuple[list[Linear], Boundary]:
+    """Each Linear, and the boundary after the last: with their entries, but no tiles or offsets."""
+    numbers, linears = itertools.count(), []
+    boundary = Boundary(chain.sizes[0], chain.sizes[0])
+    for layer in chain.layers:
+        entry = {role: next(numbers) for role in entry_roles(layer)}
+        linears.append(Linear(boundary, layer.outputs, entry["weight"], entry.get("bias", ABSENT)))
+        boundary = Boundary(
+            layer.outputs,
+            row_stride(layer.outputs),
+            layer.activation.name,
+            layer.norm,
+            layer.steps,
+            scale=entry.get("scale", ABSENT),
+            shift=entry.get("shift", ABSENT),
+            constants=entry.get(CONSTANTS, ABSENT),
+        )
+    return linears, replace(boundary, last=True)
+
+
+def find_loops(keys: Sequence[Hashable], periods: Iterable[int]) -> Iterator[tuple[int, int, int]]:
+    """Cover `keys` with (start, period, iterations). The first and the last stand alone."""
+    start, periods = 0, tuple(periods)
+    while start < len(keys):
+        best = (1, 1)
+        for period in periods if start else ():
+            count, body = 1, keys[start : start + period]
+            while (end := start + (count + 1) * period) < len(keys):
+                if keys[end - period : end] != body:
+                    break
+                count += 1
+            # A longer body must earn its compile time, and two layers are not worth a table.
+            if count > 1 and count * period >= max(3, math.prod(best) + period):
+                best = (period, count)
+        yield start, *best
+        start += math.prod(best)
+
+
+class Arguments:
+    """Collects the entries that one launch takes as arguments, and renumbers plans to suit."""
+
+    def __init__(self) -> None:
+        self.entries: list[int] = []
+
+    def _taken(self, plan: Any, *roles: str) -> Any:
+        changes = {}
+        for role in roles:
+            if (entry := getattr(plan, role)) != ABSENT:
+                changes[role] = len(self.entries)
+                self.entries.append(entry)
+        return replace(plan, **changes)
+
+    def boundary(self, boundary: Boundary) -> Boundary:
+        looped = boundary.advance.entry
+        return boundary if looped else self._taken(boundary, "scale", "shift", CONSTANTS)
+
+    def linear(self, linear: Linear) -> Linear:
+        if linear.prologue.advance.entry:
+            return linear
+        linear = replace(linear, prologue=self.boundary(linear.prologue))
+        return self._taken(linear, "weight", "bias")
