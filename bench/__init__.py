@@ -1,1 +1,6 @@
 """Benchmarks that run from the checkout. docs/performance.md lists their commands."""
+
+import time
+
+# Before torch is imported, which on a fresh machine takes a good part of a time limit.
+STARTED_AT = time.monotonic()

@@ -1,21 +1,15 @@
 """Check and measure this checkout on a GPU, unattended: `make gpu-report`.
 
-Each stage runs in processes of under eight minutes and saves as it goes. The same command, run
-again, goes on from where it stopped. docs/performance.md describes the stages and their files.
+The stages run in the order of their worth, and save as they go. The same command, run again, goes
+on from where it stopped. docs/performance.md describes the stages and their files.
 """
 
 import argparse
-import contextlib
-import importlib.util
-import os
+import math
 import re
-import shlex
-import shutil
 import signal
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,8 +17,14 @@ from pathlib import Path
 
 import torch
 
+from bench import STARTED_AT
+from bench.checks import CHECKS, run_check
 from bench.headline import write_summary
 from bench.journal import (
+    FILES,
+    KEPT_CHARACTERS,
+    LOG,
+    RECORDS,
     ROOT,
     Entry,
     Journal,
@@ -33,123 +33,68 @@ from bench.journal import (
     source_digest,
     write_journal,
 )
-from bench.stages import STAGES
+from bench.processes import run_command
+from bench.stages import MORE_TO_DO, STAGES
 from fusedmlp.errors import InputError
-from fusedmlp.files import prepare_folder
+from fusedmlp.files import prepare_folder, user_path, write_atomically
 from fusedmlp.latency.environment import describe_environment
-from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, read_run
+from fusedmlp.latency.records import read_run, write_run
 
-_CHECKS = ("check", "kernel-tests", "module-tests", "memcheck", "racecheck")
-ORDER = (*_CHECKS, *STAGES)
+ORDER = (
+    "quick-check",
+    "targets",
+    "graphs",
+    "opponents",
+    "check",
+    "real",
+    "family",
+    "sweep",
+    "host",
+    "memcheck",
+    "racecheck",
+    "kernel-tests",
+    "module-tests",
+)
 
-# A process is killed at the first limit. It starts no case after the second, which leaves the
-# slowest kind, one that torch.compile autotunes, over three minutes.
-_PROCESS_SECONDS = 450
-_LAST_START_SECONDS = 240
-_KEPT_CHARACTERS = 20_000
-# PyTorch's, CUTLASS's and cuBLAS's kernels. Named for exclusion, so that none of ours is missed.
-_NOT_OURS = ("_ZN2at", "cutlass", "nvjet", "xmma", "cublas")
-
-
-def run_command(command: Sequence[str], variables: dict[str, str], seconds: float) -> Entry:
-    """Show its output as it comes, and end it with all its children when the time is up."""
-    unset = ("TRITON_INTERPRET", "FUSEDMLP_BACKEND")
-    inherited = {name: value for name, value in os.environ.items() if name not in unset}
-    search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    start, output, expired = time.monotonic(), "", threading.Event()
-    with subprocess.Popen(
-        command,
-        cwd=ROOT,
-        env={**inherited, "PYTHONPATH": search, "PYTHONUNBUFFERED": "1", **variables},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        process_group=0,
-    ) as process:
-
-        def end() -> None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-        def expire() -> None:
-            if process.poll() is None:
-                expired.set()
-            end()
-
-        timer = threading.Timer(seconds, expire)
-        timer.start()
-        try:
-            for line in process.stdout or ():
-                print(line, end="", flush=True)
-                output = (output + line)[-_KEPT_CHARACTERS:]
-            process.wait()
-        finally:
-            timer.cancel()
-            end()
-    status = "unfinished" if expired.is_set() else "failed" if process.returncode else "passed"
-    # The journal is meant to be committed, so its paths are relative to the checkout.
-    shown = shlex.join("python" if word == sys.executable else word for word in command)
-    shown, output = (text.replace(f"{ROOT}{os.sep}", "") for text in (shown, output))
-    return Entry(status, round(time.monotonic() - start, 1), shown, output)
+# The longest that a stage runs before the next gets a turn. Neither a quick check that hangs nor
+# torch.compile's autotuning may use up the time of all the others.
+_TURN_SECONDS = {"quick-check": 150, "opponents": 270}
+_USUAL_TURN_SECONDS = 450
+_STARTING_SECONDS = 20  # an estimate, for a process and its imports
+_SUMMARY_SECONDS = 10
 
 
-def _check(name: str, rehearse: bool) -> Entry:
-    python, variables = [sys.executable, "-m"], {}
-    if name == "check":
-        command = [*python, "fusedmlp", "check", *["--quick"] * rehearse]
-    elif name.endswith("-tests"):
-        if not importlib.util.find_spec("pytest"):
-            return Entry("skipped", output="pytest is not installed")
-        folders = (
-            ["tests/kernels"]
-            if name == "kernel-tests"
-            else [f"tests/{each}" for each in ("execution", "trust", "dispatch", "nn", "latency")]
-        )
-        # Compiling takes most of their time, so they gain from cores although they share the GPU.
-        spread = importlib.util.find_spec("xdist") and (os.cpu_count() or 1) >= 8
-        how = ["--collect-only", "-qq"] if rehearse else ["-q", *["-n", "4"] * bool(spread)]
-        command = [*python, "pytest", *how, *folders]
-    elif rehearse:
-        if name == "racecheck":
-            return Entry("skipped", output="the rehearsal of memcheck runs the same cases")
-        command, variables = [*python, "bench.small_cases"], {"TRITON_INTERPRET": "1"}
-    elif sanitizer := _find_sanitizer():
-        command = [sanitizer, "--tool", name, "--error-exitcode", "1"]
-        for text in _NOT_OURS:
-            command += ["--kernel-name-exclude", f"kns={text}"]
-        command += [*python, "bench.small_cases"]
-        # Inside one of the caching allocator's large blocks, an overrun would go unseen.
-        variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
-    else:
-        return Entry("skipped", output="compute-sanitizer is not installed")
-    entry = run_command(command, variables, _PROCESS_SECONDS)
-    refused = name in ("memcheck", "racecheck") and "Device not supported" in entry.output
-    return replace(entry, status="skipped") if refused else entry
-
-
-def _find_sanitizer() -> str | None:
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-
-
-def _measure(name: str, folder: Path, options: argparse.Namespace) -> Entry:
+def _measure(name: str, folder: Path, seconds: float, options: argparse.Namespace) -> Entry:
     """One process's worth of a stage. It is "unfinished" if another process would get further."""
-    records = folder / f"{name}.json"
+    stage = STAGES[name]
+    records = folder / stage.file
     before = records.read_bytes() if records.exists() else None
     command = [sys.executable, "-m", "bench.stages", name, str(records)]
-    command += ["--seconds", str(_LAST_START_SECONDS), *["--rehearse"] * options.rehearse]
+    command += ["--seconds", f"{seconds:.0f}", *["--rehearse"] * options.rehearse]
     command += ["--commit", options.commit] if options.commit else []
-    entry = run_command(command, {}, _PROCESS_SECONDS)
-    if not records.exists():
-        return replace(entry, status="failed")
-    run = read_run(records)
-    if not run.complete:
-        return replace(entry, status="unfinished" if records.read_bytes() != before else "failed")
-    # An opponent's failure counts too: the targets that name it stay unmeasured.
-    harmless = (OUT_OF_MEMORY, NOT_APPLICABLE)
-    failed = any(r.error and not r.error.startswith(harmless) for r in run.results)
-    return replace(entry, status="failed" if failed else "passed")
+    ended = run_command(command, {}, seconds, folder / LOG)
+    if ended.status == 0:
+        # An opponent's failure counts too: the targets that name it stay unmeasured.
+        status = "failed" if stage.failures(read_run(records), options.rehearse) else "passed"
+    elif ended.status in (MORE_TO_DO, None):
+        status = "unfinished"
+    else:
+        got_further = records.exists() and records.read_bytes() != before
+        status = "unfinished" if got_further else "failed"
+    return Entry(status, ended.seconds, ended.command, ended.output)
+
+
+def _take_turn(name: str, folder: Path, left: float, options: argparse.Namespace) -> Entry:
+    turn = _TURN_SECONDS.get(name, _USUAL_TURN_SECONDS)
+    seconds = min(turn, left)
+    before = [path.read_bytes() for path in folder.glob("*.json")]
+    if name in CHECKS:
+        entry = run_check(name, seconds, folder / LOG, rehearse=options.rehearse)
+    else:
+        entry = _measure(name, folder, seconds, options)
+    # What gets nowhere in a whole turn would get nowhere in the next.
+    stuck = seconds == turn and before == [path.read_bytes() for path in folder.glob("*.json")]
+    return replace(entry, status="failed") if stuck and entry.status == "unfinished" else entry
 
 
 def _open_report(options: argparse.Namespace) -> tuple[Path, Journal]:
@@ -164,59 +109,97 @@ def _open_report(options: argparse.Namespace) -> tuple[Path, Journal]:
     elif folder is None:
         card = re.sub("[^a-z0-9]+", "-", found.hardware.lower()).strip("-")
         folder = ROOT / "bench" / "results" / f"{card}-{fresh.source}"
-    prepare_folder(folder)
-    journal = read_journal(folder) if has_journal(folder) else fresh
+    earlier = folder if has_journal(folder) else options.resume
+    journal = read_journal(earlier) if earlier else fresh
     if replace(journal, stages={}) != fresh:
         raise InputError(
-            f"{folder} holds a report of other code or another machine; give another --out"
+            f"{earlier} holds a report of other code or another machine "
+            f"({journal.machine}, source {journal.source}); start a new one with another --out"
         )
+    prepare_folder(folder)
+    for name in FILES:  # also in place, since a copied folder's files may be read-only
+        if earlier and (earlier / name).exists():
+            write_atomically(folder / name, (earlier / name).read_bytes())
     write_journal(folder, journal)
     return folder.resolve(), journal
 
 
-def _report(options: argparse.Namespace) -> int:
+def _forget_failures(journal: Journal, names: Sequence[str], folder: Path) -> Journal:
+    failed = {n for n, entry in journal.stages.items() if n in names and entry.status == "failed"}
+    for stage in (STAGES[name] for name in failed if name in STAGES):
+        if (records := folder / stage.file).exists():
+            write_run(records, stage.without_failures(read_run(records), journal.rehearsal))
+    return replace(journal, stages={n: e for n, e in journal.stages.items() if n not in failed})
+
+
+def _waiting(journal: Journal, names: Sequence[str]) -> list[str]:
+    return [n for n in names if journal.stages.get(n, Entry("unfinished")).status == "unfinished"]
+
+
+def _report(options: argparse.Namespace, deadline: float) -> int:
     folder, journal = _open_report(options)
     names = [name for name in ORDER if name in (options.stage or ORDER)]
-    for name in names:
-        while name not in journal.stages or journal.stages[name].status != "passed":
-            print(f"\n== {name}", flush=True)
-            earlier = journal.stages.get(name)
-            if name in _CHECKS:
-                entry = _check(name, options.rehearse)
-            else:
-                entry = _measure(name, folder, options)
-                if earlier:  # a crash's traceback is in the output of the process before
-                    output = (earlier.output + entry.output)[-_KEPT_CHARACTERS:]
-                    seconds = round(earlier.seconds + entry.seconds, 1)
-                    entry = replace(entry, seconds=seconds, output=output)
-            journal = replace(journal, stages={**journal.stages, name: entry})
-            write_journal(folder, journal)
-            summary = write_summary(folder)
-            if entry.status != "unfinished" or name in _CHECKS or options.stage:
-                break
-        else:
-            summary = write_summary(folder)
-    print(f"\n{summary}\nSaved in {folder}")
-    statuses = {journal.stages[name].status for name in names}
-    return 1 if "failed" in statuses else 3 if "unfinished" in statuses else 0
+    if options.retry:
+        journal = _forget_failures(journal, names, folder)
+        write_journal(folder, journal)
+    queue = _waiting(journal, names)
+    while queue:
+        name, left = queue.pop(0), deadline - time.monotonic()
+        needed = CHECKS[name] if name in CHECKS else STAGES[name].heat_seconds
+        if left < _STARTING_SECONDS + (0 if options.stage or options.rehearse else needed):
+            continue
+        print(f"\n== {name}", flush=True)
+        entry = _take_turn(name, folder, left, options)
+        if earlier := journal.stages.get(name):  # which may hold the traceback of a crash
+            output = (earlier.output + entry.output)[-KEPT_CHARACTERS:]
+            entry = replace(entry, seconds=round(earlier.seconds + entry.seconds, 1), output=output)
+        journal = replace(journal, stages={**journal.stages, name: entry})
+        write_journal(folder, journal)
+        if not options.rehearse:  # whatever ends this process, the summary is up to date
+            write_summary(folder)
+        if entry.status == "unfinished" and not options.stage:
+            queue.insert(len(queue) if name in _TURN_SECONDS else 0, name)
+    if (folder / RECORDS).exists() and not _waiting(journal, list(STAGES)):
+        write_run(folder / RECORDS, replace(read_run(folder / RECORDS), complete=True))
+
+    # The headline comes last, for whoever sees only the end of the output.
+    print(f"\n{write_summary(folder, brief=True)}\nSaved in {folder}")
+    failed = [n for n in names if n in journal.stages and journal.stages[n].status == "failed"]
+    if waiting := _waiting(journal, names):
+        print(f"Left for another run: {', '.join(waiting)}")
+    if failed:
+        print(f"Failed: {', '.join(failed)}. {LOG} says why, and --retry runs them again")
+    return 1 if failed else MORE_TO_DO if waiting else 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, started: float | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_report", description=__doc__)
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="end within this time; default: no limit"
+    )
+    parser.add_argument("--out", type=user_path, help="default: bench/results/CARD-SOURCE")
+    parser.add_argument(
+        "--resume",
+        type=user_path,
+        metavar="FOLDER",
+        help="go on from this report, which is only read, unless --out holds one already",
+    )
+    parser.add_argument("--retry", action="store_true", help="run failed stages again")
     parser.add_argument(
         "--stage",
         action="append",
         choices=ORDER,
         help="run one process of this stage, and exit with 3 if it needs another; may be repeated",
     )
-    parser.add_argument("--out", type=Path, help="default: bench/results/CARD-SOURCE")
     parser.add_argument("--commit", help="the commit to record, for a copy without its .git")
     parser.add_argument(
         "--rehearse", action="store_true", help="run small cases on the CPU, into results/"
     )
     options = parser.parse_args(arguments)
+    if not options.seconds >= 60:
+        parser.error("--seconds must be at least 60")
     try:
-        return _report(options)
+        return _report(options, (started or time.monotonic()) + options.seconds - _SUMMARY_SECONDS)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -228,4 +211,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     # A stage has a process group of its own, so it outlives this process unless that unwinds.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(main())
+    sys.exit(main(started=STARTED_AT))

@@ -5,11 +5,12 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.journal import read_journal
+from bench.journal import HOST_RECORDS, PLOT, RECORDS, SUMMARY, read_journal
 from bench.stages import STAGES
 from bench.targets import GPU_TARGETS, HOST_TARGETS, judge, markdown_table, targets_table
 from fusedmlp.cli.bench_plot import LINE_INCHES, finish, speed_up_panel
@@ -22,33 +23,47 @@ from fusedmlp.latency.records import OURS, Result, Run, read_run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
 
 _START, _END = "<!-- headline -->", "<!-- /headline -->"
-_PLOT = "headline.png"
+_VERSION_1_RECORDS = ("targets.json", "family.json", "real.json", "sweep.json")
 _CASE_COLUMNS = ("Network", "Rows", "Dtype", "Mode")
 # The real networks in the headline: the worst and the best few against eager.
 _EXTREMES = 2
 
 
-def _runs(folder: Path) -> dict[str, Run]:
-    files = {name: folder / f"{name}.json" for name in STAGES}
-    return {name: read_run(file) for name, file in files.items() if file.exists()}
+def _read(path: Path) -> Run | None:
+    return read_run(path) if path.exists() else None
 
 
-def _results(runs: dict[str, Run], *names: str) -> list[Result]:
-    return [result for name in names if name in runs for result in runs[name].results]
+def _device_run(folder: Path) -> Run | None:
+    """All that was measured on the device, as one run."""
+    runs = [run for name in (RECORDS, *_VERSION_1_RECORDS) if (run := _read(folder / name))]
+    results = tuple(result for run in runs for result in run.results)
+    return replace(runs[0], results=results) if runs else None
 
 
-def headline_results(runs: dict[str, Run]) -> list[Result]:
+def _in_sweeps(results: Sequence[Result], *names: str) -> list[Result]:
+    return [result for result in results if result.sweep in names]
+
+
+def headline_results(results: Sequence[Result]) -> list[Result]:
     """The targets' cases, then the real networks where fusing did worst and best."""
-    real = _results(runs, "real")
+    real = _in_sweeps(results, "real")
     ratios = {r: ratio for r, ratio in speed_ups(real).items() if r.implementation == "fused"}
     ordered = [case_of(result) for result in sorted(ratios, key=ratios.__getitem__)]
     extremes = dict.fromkeys(ordered[:_EXTREMES] + ordered[-_EXTREMES:])
     by_case = grouped(real, case_of)
-    return _results(runs, "targets") + [result for case in extremes for result in by_case[case]]
+    # A stage that times a case again moves it to the end of the records.
+    places = {heat[0]: place for place, heat in enumerate(STAGES["targets"].heats)}
+    main = sorted(_in_sweeps(results, "targets"), key=lambda r: places.get(case_of(r), 0))
+    return main + [result for case in extremes for result in by_case[case]]
 
 
 def _case_cells(result: Result) -> list[str]:
-    return [network_label(result), f"{result.rows:,}", result.dtype, result.mode]
+    return [
+        network_label(result),
+        f"{result.rows:,}",
+        "autocast " * result.autocast + result.dtype,
+        result.mode,
+    ]
 
 
 def headline_table(results: Sequence[Result]) -> str:
@@ -62,7 +77,10 @@ def headline_table(results: Sequence[Result]) -> str:
         if not own.error and "eager" in rivals:
             best = min(rivals.values(), key=median)
             cells[2] = _ratio(rivals["eager"], own)
-            cells[3] = f"{_ratio(best, own)} ({best.implementation})" if len(rivals) > 1 else ""
+            # Until the compilers have raced, "the best" of the others would flatter.
+            raced = any(r.implementation == "compile-autotune" for r in same_case)
+            if raced or (case_of(own).order and len(rivals) > 1):
+                cells[3] = f"{_ratio(best, own)} ({best.implementation})"
         rows.append([*_case_cells(own), *cells])
     heading = [*_CASE_COLUMNS, "Fused", "Path", "Against eager", "Against the best opponent"]
     return markdown_table(heading, rows)
@@ -95,36 +113,42 @@ def _sweep_table(results: Sequence[Result]) -> str:
     return markdown_table([*_CASE_COLUMNS, "Ran", "Fastest configuration", "Chosen by auto"], rows)
 
 
-def write_summary(folder: Path) -> str:
-    """Write summary.md and the plot from what the folder holds so far, and return the text."""
-    journal, runs = read_journal(folder), _runs(folder)
+def write_summary(folder: Path, *, brief: bool = False) -> str:
+    """Write summary.md and the plot from what the folder holds so far, and return the text.
+
+    The `brief` text leaves out all but the stages, the targets and the headline.
+    """
+    journal, run, host = read_journal(folder), _device_run(folder), _read(folder / HOST_RECORDS)
+    results = run.results if run else ()
+    everything = (*results, *(host.results if host else ()))
     title = "Rehearsal on the CPU: no GPU figures" if journal.rehearsal else "GPU report"
     stages = [[name, e.status, f"{e.seconds:.0f} s"] for name, e in journal.stages.items()]
-    judged = [] if journal.rehearsal else _results(runs, "targets", "real", "host")
+    judged = () if journal.rehearsal else everything
     outcomes = [(target, judge(target, judged)) for target in (*GPU_TARGETS, *HOST_TARGETS)]
     parts = [f"# {title}", f"{journal.machine}, source {journal.source}."]
     parts += [markdown_table(["Stage", "Status", "Time"], stages)]
     parts += ["## Targets", targets_table(outcomes)]
-    if "host" in runs:
-        parts += [f"Host time: {runs['host'].environment.describe_hardware()}."]
-    if "targets" in runs:
-        parts += ["## Headline", _headline(folder, runs, _PLOT)]
-    if lines := list(verdict(_results(runs, "family"))):
+    if host:
+        parts += [f"Host time: {host.environment.describe_hardware()}."]
+    if run and _in_sweeps(results, "targets"):
+        parts += ["## Headline", _headline(folder, run, PLOT)]
+    main = "\n\n".join(parts) + "\n"
+    if lines := list(verdict(_in_sweeps(results, "parameters", "rounded", "depth", "width"))):
         parts += ["## Wide against deep", "\n".join(["```", *lines, "```"])]
-    if "sweep" in runs:
-        parts += ["## Configurations", _sweep_table(runs["sweep"].results)]
-    if failed := [result for result in _results(runs, *runs) if result.error]:
+    if swept := _in_sweeps(results, "configurations"):
+        parts += ["## Configurations", _sweep_table(swept)]
+    if failed := [result for result in everything if result.error]:
         rows = [
             [*_case_cells(r), r.configuration or r.implementation, str(r.error)] for r in failed
         ]
         parts += ["## Not timed", markdown_table([*_CASE_COLUMNS, "Implementation", "Why"], rows)]
     text = "\n\n".join(parts) + "\n"
-    write_atomically(folder / "summary.md", text.encode())
-    return text
+    write_atomically(folder / SUMMARY, text.encode())
+    return main if brief else text
 
 
-def _headline(folder: Path, runs: dict[str, Run], link: str) -> str:
-    results, environment = headline_results(runs), runs["targets"].environment
+def _headline(folder: Path, run: Run, link: str) -> str:
+    results, environment = headline_results(run.results), run.environment
     conditions = (
         f"{environment.describe_hardware()}; {environment.describe_software()}. "
         "Median wall time per call, and how many times faster that is. Losses are bold."
@@ -134,21 +158,21 @@ def _headline(folder: Path, runs: dict[str, Run], link: str) -> str:
         height = 2 + 1.5 * LINE_INCHES * len(grouped(results, case_of))
         figure = Figure(figsize=(10, height), layout="constrained")
         speed_up_panel(figure.subplots(), results)
-        write_atomically(folder / _PLOT, finish(figure, environment))
+        write_atomically(folder / PLOT, finish(figure, environment))
         parts.append(f"![Speed of each implementation against eager]({link})")
     return "\n\n".join(parts)
 
 
 def update_readme(folder: Path, readme: Path) -> None:
-    runs = _runs(folder)
-    if "targets" not in runs or runs["targets"].environment.device != "cuda":
+    run = _device_run(folder)
+    if not (run and run.environment.device == "cuda" and _in_sweeps(run.results, "targets")):
         raise InputError(f"{folder} holds no targets measured on a GPU")
     text = readme.read_text(encoding="utf-8")
     marked = re.search(f"{_START}.*?{_END}", text, re.DOTALL)
     if not marked:
         raise InputError(f"{readme} needs the lines {_START} and {_END} where the table goes")
-    link = Path(os.path.relpath(folder / _PLOT, readme.parent)).as_posix()
-    section = f"{_START}\n{_headline(folder, runs, link)}\n{_END}"
+    link = Path(os.path.relpath(folder / PLOT, readme.parent)).as_posix()
+    section = f"{_START}\n{_headline(folder, run, link)}\n{_END}"
     write_atomically(readme, (text[: marked.start()] + section + text[marked.end() :]).encode())
 
 

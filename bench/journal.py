@@ -11,7 +11,15 @@ from fusedmlp.files import write_atomically
 ROOT = Path(__file__).resolve().parents[1]
 _FILE = "report.json"
 _FORMAT = "fusedmlp-gpu-report"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # in version 1, each stage had a file of records under its own name
+RECORDS, HOST_RECORDS = "records.json", "host.json"
+SUMMARY, PLOT, LOG = "summary.md", "headline.png", "log.txt"
+FILES = (RECORDS, HOST_RECORDS, SUMMARY, PLOT, LOG, _FILE)
+KEPT_CHARACTERS = 20_000  # of a stage's output
+
+# Saved before a case starts. If the process dies, the next one tries again, and then moves on.
+STARTED = "unfinished: the process ended during this case"
+GIVEN_UP = "unfinished: the process ended during this case twice"
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,13 @@ class Journal:
     stages: dict[str, Entry] = field(default_factory=dict)
 
 
-def source_digest() -> str:
+def source_digest(root: Path = ROOT) -> str:
+    """Of every module, by name and content. fusedmlp/kernels is a link, and counts once."""
+    packages = (root / name for name in ("kernels", "fusedmlp", "bench"))
+    paths = {path.relative_to(root).as_posix() for each in packages for path in each.rglob("*.py")}
     digest = hashlib.sha256()
-    for pattern in ("kernels/*.py", "fusedmlp/*.py", "fusedmlp/nn/*.py", "fusedmlp/latency/*.py"):
-        for path in sorted(ROOT.glob(pattern)):
-            digest.update(path.read_bytes())
+    for name in sorted(name for name in paths if not name.startswith("fusedmlp/kernels/")):
+        digest.update(name.encode() + hashlib.sha256((root / name).read_bytes()).digest())
     return digest.hexdigest()[:8]
 
 

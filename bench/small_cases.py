@@ -1,6 +1,6 @@
 """A few kernel launches for compute-sanitizer to watch: `python -m bench.small_cases`.
 
-Without a GPU it needs TRITON_INTERPRET=1.
+Without a GPU it needs TRITON_INTERPRET=1, and `--few` then saves time.
 """
 
 import sys
@@ -28,7 +28,7 @@ _CHAINS = (
 
 def main() -> int:
     device, wrong, launched = resolve_device(), 0, 0
-    for text, rows, dtype in _CHAINS:
+    for text, rows, dtype in _CHAINS[2:3] if "--few" in sys.argv else _CHAINS:
         for mode in FIRST_ORDER_MODES:
             workload = build_workload(Case(parse_shape(text), rows, dtype, mode), device)
             model = fusedmlp.fuse(workload.copy_of_model())

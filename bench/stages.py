@@ -1,6 +1,8 @@
 """The stages of the GPU report that measure. The report runs each in a process of its own."""
 
 import argparse
+import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -11,24 +13,29 @@ from pathlib import Path
 import torch
 
 import fusedmlp
-from bench import host_time, targets
-from fusedmlp.cli.bench_table import rows_label
+from bench import STARTED_AT, host_time, targets
+from bench.journal import GIVEN_UP, HOST_RECORDS, RECORDS, STARTED
+from bench.warming import compile_ahead
+from fusedmlp.cli.bench_table import conditions, rows_label
+from fusedmlp.kernels import devices
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.ceilings import measure_ceiling, with_shares
 from fusedmlp.latency.environment import describe_environment, resolve_device
 from fusedmlp.latency.measure import heats, measure_cases
 from fusedmlp.latency.opponents import builders_for
-from fusedmlp.latency.records import Result, Run, read_run, write_run
+from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result, Run, read_run, write_run
 from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases
 from fusedmlp.latency.variants import Builder, Variant, eager, fused, in_graph
 from fusedmlp.latency.workload import Step, Workload, build_workload
 from fusedmlp.nn import tuning
 
-# Saved before a heat starts. If the process dies, the next one tries again, and then moves on.
-STARTED = "unfinished: the process ended during this case"
-GIVEN_UP = "unfinished: the process ended during this case twice"
+MORE_TO_DO = 3  # as an exit status
 _REHEARSED_ROWS = 16
-_REHEARSED_SECONDS = 0.005
+_REHEARSED_SECONDS = 0.002
+_GRAPHS = ("fused-graph", "eager-graph", "frozen")
+_COMPILERS = ("compile", "compile-autotune", "tiny-cuda-nn")
+
+Heat = Sequence[Case]
 
 
 @dataclass(frozen=True)
@@ -40,28 +47,51 @@ class Setting:
 
 @dataclass(frozen=True)
 class Stage:
-    heats: Sequence[Sequence[Case]]
-    measure: Callable[[Sequence[Case], Setting], list[Result]]
-    seconds: float
+    heats: Sequence[Heat]
+    measure: Callable[[Heat, Setting], list[Result]]
+    seconds: float  # for each result
+    # Stages may share cases. These implementations are the ones that this stage adds to them.
+    adds: tuple[str, ...] = ()
+    heat_seconds: float = 20  # an estimate; no heat but the first starts with less time left
+    rehearsed: slice | None = None  # of the heats
     on_cpu: bool = False
 
+    @property
+    def file(self) -> str:
+        return HOST_RECORDS if self.on_cpu else RECORDS
 
-def _shrunk(case: Case) -> Case:
-    """The case as a rehearsal runs it."""
-    return replace(case, rows=min(case.rows, _REHEARSED_ROWS))
+    def planned(self, rehearse: bool) -> list[Heat]:
+        if not rehearse:
+            return list(self.heats)
+        chosen = self.heats[self.rehearsed or slice(None)]
+        small = (tuple(replace(c, rows=min(c.rows, _REHEARSED_ROWS)) for c in h) for h in chosen)
+        return list(dict.fromkeys(small))
+
+    def own(self, run: Run, heat: Heat) -> list[Result]:
+        added = (r for r in run.results if not self.adds or r.implementation in self.adds)
+        return [result for result in added if case_of(result) in heat]
+
+    def failures(self, run: Run, rehearse: bool) -> list[Heat]:
+        harmless = (OUT_OF_MEMORY, NOT_APPLICABLE)
+        return [
+            heat
+            for heat in self.planned(rehearse)
+            if any(r.error and not r.error.startswith(harmless) for r in self.own(run, heat))
+        ]
+
+    def without_failures(self, run: Run, rehearse: bool) -> Run:
+        dropped = self.own(run, [case for heat in self.failures(run, rehearse) for case in heat])
+        return replace(run, results=tuple(r for r in run.results if r not in dropped))
 
 
-def _against_eager(heat: Sequence[Case], setting: Setting) -> list[Result]:
-    builders = builders_for(heat[0], setting.device, baselines=False)
-    return measure_cases(heat, setting.device, builders, setting.seconds)
-
-
-def _against_everyone(heat: Sequence[Case], setting: Setting) -> list[Result]:
+def _against(others: tuple[str, ...], heat: Heat, setting: Setting) -> list[Result]:
+    """Fused and eager are timed again each time, so that every ratio comes from one run."""
+    names = {"fused", "eager", *others}
+    if setting.rehearse:
+        names -= {"compile", "compile-autotune"}  # which take a CPU half a minute
     builders = builders_for(heat[0], setting.device, baselines=True)
-    if setting.rehearse and heat[0] != _shrunk(targets.PAPER_INFERENCE):
-        # One case shows that the compilers run. Each further one would take them a minute.
-        builders = {name: build for name, build in builders.items() if "compile" not in name}
-    return measure_cases(heat, setting.device, builders, setting.seconds)
+    chosen = {name: build for name, build in builders.items() if name in names}
+    return measure_cases(heat, setting.device, chosen, setting.seconds)
 
 
 def _pinned(configuration: tuning.Configuration, workload: Workload) -> Variant:
@@ -74,7 +104,7 @@ def _pinned(configuration: tuning.Configuration, workload: Workload) -> Variant:
     return replace(variant, steps=tuple(partial(run, step) for step in variant.steps))
 
 
-def _every_configuration(heat: Sequence[Case], setting: Setting) -> list[Result]:
+def _every_configuration(heat: Heat, setting: Setting) -> list[Result]:
     """In graphs, so that kernels are compared without the host's share or the cost of pinning."""
     (case,), on_gpu = heat, setting.device.type == "cuda"
     workload = build_workload(case, setting.device)
@@ -98,40 +128,49 @@ def _alone(cases: Sequence[Case]) -> list[list[Case]]:
     return [[case] for case in cases]
 
 
-_TARGET_CASES = (*targets.LARGE_BATCHES, *targets.SMALL_BATCHES)
+_TARGETS = _alone((*targets.LARGE_BATCHES, *targets.DERIVATIVES, *targets.SMALL_BATCHES))
 _FAMILY = [
     case for dtype in ("float16", "float32") for case in default_cases(dtype, DEFAULT_ROWS["cuda"])
 ]
 _SWEPT = (
     *targets.LARGE_BATCHES,
     replace(targets.WIDE_INFERENCE, mode="training"),
-    replace(targets.DEEP_FLOAT32, mode="training"),
     replace(targets.DEEP_INFERENCE, rows=4_096),
     replace(targets.DEEP_INFERENCE, rows=256),
-    *(case for case in targets.REAL if case.source == "nerfacto head" and case.rows == 2**20),
 )
+_FEW = slice(2, None, 9)
 STAGES = {
-    "targets": Stage(_alone(_TARGET_CASES), _against_everyone, 0.5),
+    "targets": Stage(_TARGETS, partial(_against, ()), 0.5, ("fused", "eager")),
+    "graphs": Stage(_TARGETS, partial(_against, _GRAPHS), 0.5, _GRAPHS, rehearsed=_FEW),
+    "opponents": Stage(
+        _alone((*targets.LARGE_BATCHES, targets.SMALL_BATCHES[-1])),
+        partial(_against, _GRAPHS + _COMPILERS),
+        0.5,
+        _COMPILERS,
+        heat_seconds=120,
+        rehearsed=_FEW,
+    ),
+    "real": Stage(_alone(targets.REAL), partial(_against, ()), 0.2, rehearsed=slice(0, None, 9)),
+    "family": Stage(list(heats(_FAMILY)), partial(_against, ()), 0.1, rehearsed=slice(1)),
+    "sweep": Stage(
+        _alone([replace(case, sweep="configurations") for case in _SWEPT]),
+        _every_configuration,
+        0.1,
+        rehearsed=_FEW,
+    ),
     "host": Stage(
         _alone(host_time.CASES),
         lambda heat, setting: host_time.measure_host_time(heat, setting.seconds),
         1.0,
         on_cpu=True,
     ),
-    "family": Stage(list(heats(_FAMILY)), _against_eager, 0.1),
-    "real": Stage(_alone(targets.REAL), _against_eager, 0.2),
-    "sweep": Stage(
-        _alone([replace(case, sweep="configurations") for case in _SWEPT]),
-        _every_configuration,
-        0.1,
-    ),
 }
 
 
 def run_stage(
     stage: Stage, records: Path, *, deadline: float, rehearse: bool, commit: str | None = None
-) -> None:
-    """Measure what `records` does not hold yet, and start nothing after the deadline."""
+) -> bool:
+    """Measure what `records` does not hold yet. False if time ran out first."""
     device = resolve_device("cpu" if rehearse or stage.on_cpu else "cuda")
     setting = Setting(device, _REHEARSED_SECONDS if rehearse else stage.seconds, rehearse)
     if records.exists():
@@ -140,45 +179,65 @@ def run_stage(
         environment = describe_environment(device)
         environment = replace(environment, commit=commit or environment.commit)
         run = Run(environment=environment, results=(), complete=False)
-    for planned in stage.heats:
-        heat = [_shrunk(case) for case in planned] if rehearse else planned
-        earlier = [result for result in run.results if case_of(result) in heat]
-        if earlier and earlier[0].error != STARTED:
-            continue
-        if time.monotonic() > deadline:
-            return
-        kept = tuple(result for result in run.results if result not in earlier)
-        marks = (case.result("fused", error=GIVEN_UP if earlier else STARTED) for case in heat)
-        write_run(records, replace(run, results=(*kept, *marks)))
-        first = heat[0]
-        others = f" and {len(heat) - 1} more" * (len(heat) > 1)
-        print(f"{first.shape}{others}, {rows_label(first.rows)}, {first.dtype}, {first.mode}")
-        if not stage.on_cpu and first.dtype not in {ceiling.dtype for ceiling in run.ceilings}:
-            ceiling = measure_ceiling(first.dtype, device, setting.seconds)
-            run = replace(run, ceilings=(*run.ceilings, ceiling))
-        found = [with_shares(result, run.ceilings) for result in stage.measure(heat, setting)]
-        run = replace(run, results=(*kept, *found))
-        write_run(records, run)
-    write_run(records, replace(run, complete=True))
+    todo = [
+        heat
+        for heat in stage.planned(rehearse)
+        if all(result.error == STARTED for result in stage.own(run, heat))
+    ]
+    if device.type == "cuda":
+        cases, seconds = [case for heat in todo for case in heat], deadline - time.monotonic()
+        compile_ahead(cases, devices.gpu(device.index).architecture, seconds / 2)
+    for heat in todo:
+        if heat is not todo[0] and time.monotonic() + stage.heat_seconds > deadline:
+            return False
+        run = _run_heat(stage, heat, setting, run, records)
+    write_run(records, replace(run, complete=stage.on_cpu))
+    return True
 
 
-def main() -> None:
+def _run_heat(stage: Stage, heat: Heat, setting: Setting, run: Run, records: Path) -> Run:
+    earlier, first = stage.own(run, heat), heat[0]
+    kept = [result for result in run.results if result not in earlier]
+    name = stage.adds[0] if stage.adds else "fused"
+    marks = (case.result(name, error=GIVEN_UP if earlier else STARTED) for case in heat)
+    write_run(records, replace(run, results=(*kept, *marks)))
+    others = f" and {len(heat) - 1} more" * (len(heat) > 1)
+    print(f"{first.shape}{others}, {rows_label(first.rows)}, {conditions(first.result(name))}")
+    measured = {ceiling.dtype for ceiling in run.ceilings}
+    # A CPU takes long over a product in half precision, and one dtype rehearses it.
+    wanted = first.dtype == "float32" or not setting.rehearse
+    if wanted and not stage.on_cpu and first.dtype not in measured:
+        ceiling = measure_ceiling(first.dtype, setting.device, setting.seconds)
+        run = replace(run, ceilings=(*run.ceilings, ceiling))
+    found = [with_shares(result, run.ceilings) for result in stage.measure(heat, setting)]
+    again = {(case_of(result), result.implementation) for result in found}
+    kept = [result for result in kept if (case_of(result), result.implementation) not in again]
+    run = replace(run, results=(*kept, *found))
+    write_run(records, run)
+    return run
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.stages", description=__doc__)
     parser.add_argument("stage", choices=STAGES)
     parser.add_argument("records", type=Path)
-    parser.add_argument("--seconds", type=float, required=True, help="start no case after this")
+    parser.add_argument("--seconds", type=float, required=True, help="try to end within this")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--commit")
     given = parser.parse_args()
     torch.set_float32_matmul_precision("highest")  # the targets mean full float32
-    run_stage(
+    tracebacks = logging.getLogger("fusedmlp.latency")
+    tracebacks.addHandler(logging.StreamHandler())
+    tracebacks.setLevel(logging.DEBUG)
+    done = run_stage(
         STAGES[given.stage],
         given.records,
-        deadline=time.monotonic() + given.seconds,
+        deadline=STARTED_AT + given.seconds,
         rehearse=given.rehearse,
         commit=given.commit,
     )
+    return 0 if done else MORE_TO_DO
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from bench.journal import STARTED
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.records import FIRST_ORDER_MODES, Result
 from fusedmlp.latency.sweeps import real_cases, uniform
@@ -14,14 +15,32 @@ DEEP_FLOAT32 = replace(DEEP_INFERENCE, dtype="float32")
 WIDE_INFERENCE = replace(DEEP_INFERENCE, shape=_WIDE)
 PAPER_INFERENCE = replace(DEEP_INFERENCE, shape=_PAPER, rows=2**17)
 PAPER_TRAINING = replace(PAPER_INFERENCE, mode="training")
+DEEP_FLOAT32_TRAINING = replace(DEEP_FLOAT32, mode="training")
+NERF_INFERENCE = Case(uniform(63, 256, 8, 4), 65_536, sweep="targets")
+NERF_TRAINING = replace(NERF_INFERENCE, mode="training")
+NERFACTO = replace(
+    DEEP_TRAINING,
+    shape=uniform(63, 64, 2, 3),
+    rows=196_608,
+    output_activation="sigmoid",
+    autocast=True,
+)
+BURGERS = Case(uniform(2, 20, 8, 1), 2_780, mode="pinn", activation="tanh", sweep="targets")
+NEUS = Case(uniform(39, 256, 8, 257), 65_536, "float32", "eikonal", "softplus", sweep="targets")
+# Those whose targets name another opponent than eager come first, as compilers are slow to race.
 LARGE_BATCHES = (
     DEEP_INFERENCE,
-    WIDE_INFERENCE,
     DEEP_TRAINING,
+    NERFACTO,
+    DEEP_FLOAT32,
+    DEEP_FLOAT32_TRAINING,
+    NERF_INFERENCE,
+    NERF_TRAINING,
+    WIDE_INFERENCE,
     PAPER_INFERENCE,
     PAPER_TRAINING,
-    DEEP_FLOAT32,
 )
+DERIVATIVES = (BURGERS, NEUS)
 SMALL_BATCHES = tuple(replace(DEEP_INFERENCE, rows=rows) for rows in (1, 16, 256))
 REAL = tuple(
     case
@@ -34,6 +53,7 @@ HOST_SHALLOW = Case(uniform(4, 64, 2, 2), 1, sweep="host")
 HOST_ONLY = "fused-host"
 
 _COMPILED = ("compile", "compile-autotune")
+_NERFACTO = f"nerfacto's {NERFACTO.shape}, 196,608 rows, training under autocast"
 
 
 @dataclass(frozen=True)
@@ -91,8 +111,8 @@ GPU_TARGETS = (
     ),
     _speed_up(f"{_DEEP}, 2^20 rows, training", [DEEP_TRAINING], 4),
     _speed_up(f"{_DEEP}, 2^20 rows, training", [DEEP_TRAINING], 2, _COMPILED),
-    _replay(PAPER_INFERENCE, 50),
-    _replay(PAPER_TRAINING, 250),
+    _replay(PAPER_INFERENCE, 30),
+    _replay(PAPER_TRAINING, 150),
     _speed_up(f"{_DEEP}, 1 to 256 rows, wall time", SMALL_BATCHES, 5),
     Target(
         f"{_DEEP}, 1 to 256 rows, wall time, frozen",
@@ -102,7 +122,14 @@ GPU_TARGETS = (
         "frozen",
         ("eager-graph",),
     ),
-    _speed_up(f"{_DEEP}, 2^20 rows, inference, full float32", [DEEP_FLOAT32], 2),
+    _speed_up(f"{_DEEP}, 2^20 rows, inference, full float32", [DEEP_FLOAT32], 6),
+    _speed_up(f"{_DEEP}, 2^20 rows, training, full float32", [DEEP_FLOAT32_TRAINING], 3),
+    _speed_up(f"{NERF_INFERENCE.shape}, 65,536 rows, inference, full float32", [NERF_INFERENCE], 3),
+    _speed_up(f"{NERF_TRAINING.shape}, 65,536 rows, training, full float32", [NERF_TRAINING], 2),
+    _speed_up(_NERFACTO, [NERFACTO], 3),
+    Target(_NERFACTO, "level with tiny-cuda-nn's JIT", (NERFACTO,), 1, opponents=("tiny-cuda-nn",)),
+    _speed_up(f"{BURGERS.shape}, 2,780 points, Burgers' equation, full float32", [BURGERS], 5),
+    _speed_up(f"NeuS's {NEUS.shape}, 65,536 points, eikonal loss, full float32", [NEUS], 2),
     _speed_up("Every real network, float32 and float16, both modes", REAL, 0.95),
 )
 
@@ -116,6 +143,7 @@ class Outcome:
 def judge(target: Target, results: Iterable[Result]) -> Outcome:
     """By the worst figure among the target's cases."""
     found = {(case_of(result), result.implementation): result for result in results}
+    found = {key: result for key, result in found.items() if result.error != STARTED}
     cases = target.cases
     figures = []
     for case in cases:

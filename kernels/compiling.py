@@ -16,16 +16,23 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 
 if TYPE_CHECKING:
+    from fusedmlp.kernels.launch import Launch
     from fusedmlp.kernels.machine_code import MachineCode
 
-_MOST_WORKERS = 8  # each imports torch
+_WORKER_BYTES = 2**31  # each imports torch
+
+
+def usable_cores() -> int:
+    """All of them, unless memory is too small for a process on each."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // _WORKER_BYTES))
 
 
 @contextmanager
 def compilers(workers: int | None = None) -> Iterator[Executor]:
-    """Submit `machine_code_of` to it."""
+    """Submit `machine_code_of` or `compile_program` to it. A worker starts when it is needed."""
     pool = ProcessPoolExecutor(
-        workers or min(_MOST_WORKERS, len(os.sched_getaffinity(0))),
+        workers or usable_cores(),
         multiprocessing.get_context("spawn"),
         initializer=_stop_interpreting,
     )
@@ -44,11 +51,28 @@ def machine_code_of(
 ) -> list["MachineCode"]:
     """Of each launch, the forward kernel's first."""
     from fusedmlp.kernels.machine_code import build
+
+    with _launches(call, configuration, architecture) as launches:
+        return [build(launch, architecture) for launch in launches]
+
+
+def compile_program(call: Call, configuration: Configuration, architecture: int) -> None:
+    """Only for the cache's sake, without the time that reading the code takes."""
+    from fusedmlp.kernels.machine_code import compile_for
+
+    with _launches(call, configuration, architecture) as launches:
+        for launch in launches:
+            compile_for(launch, architecture)
+
+
+@contextmanager
+def _launches(
+    call: Call, configuration: Configuration, architecture: int
+) -> Iterator[list["Launch"]]:
     from fusedmlp.kernels.program import Program
 
     try:
-        program = Program(call, configuration, devices.absent(architecture))
-        return [build(launch, architecture) for launch in program.launches]
+        yield Program(call, configuration, devices.absent(architecture)).launches
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -71,12 +71,16 @@ class MachineCode:
         return None
 
 
-def build(launch: Launch, architecture: int) -> MachineCode:
+def compile_for(launch: Launch, architecture: int) -> Any:
     """Needs a process that imported the kernels without TRITON_INTERPRET."""
     compat.use_writable_cache()
-    began = time.perf_counter()
     with compat.compiling_for(architecture):
-        compiled = launch.compile()
+        return launch.compile()
+
+
+def build(launch: Launch, architecture: int) -> MachineCode:
+    began = time.perf_counter()
+    compiled = compile_for(launch, architecture)
     work = getattr(launch, "work", None)
     return read(compiled, architecture, work, time.perf_counter() - began)
 

@@ -150,6 +150,8 @@ def _checked(name: str, build: Builder, workload: Workload, reference: Reference
             problem = Reference(workload, variant.twin).disagreement(step, gradients=False)
     except InputError:
         raise
+    except NotApplicable as error:
+        problem = f"{NOT_APPLICABLE}: {error}"
     except Exception as error:  # a compiler or another library can raise anything
         _log.debug("%s failed", name, exc_info=True)
         problem = _describe(error)
@@ -164,8 +166,6 @@ def rotating(variant: Variant) -> Call:
 
 def _describe(error: Exception) -> str:
     first_line = next(iter(str(error).strip().splitlines()), "")[:200]
-    if isinstance(error, NotApplicable):
-        return f"{NOT_APPLICABLE}: {error}"
     if isinstance(error, MemoryError) and first_line:
         return f"{OUT_OF_MEMORY}: {first_line}"
     if is_out_of_memory(error):

@@ -1,121 +1,127 @@
 """The report's own logic. `python -m bench.gpu_report --rehearse` runs the whole of it."""
 
 import json
-import math
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench import gpu_report, headline, host_time, stages, targets
-from bench.journal import Entry, Journal, read_journal, write_journal
-from bench.stages import GIVEN_UP, STAGES, STARTED, Stage, run_stage
-from fusedmlp.latency.cases import Case
+from bench import checks, gpu_report, headline, targets
+from bench.journal import FILES, RECORDS, Journal, read_journal, source_digest, write_journal
+from bench.processes import Ended, run_command
+from bench.stages import STAGES
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, read_run, write_run
-from fusedmlp.shapes.shape import Shape
-
-CASES = [Case(Shape([2, width, 1]), 1) for width in (16, 17, 18)]
-TIMES = ("median_us", "p25_us", "p75_us", "p99_us")
+from tests.bench.test_stages import timed
 
 
-def timed(case, implementation, microseconds):
-    return case.result(implementation, path="triton", **dict.fromkeys(TIMES, microseconds))
+@pytest.mark.parametrize(("code", "status"), [("", 0), ("raise SystemExit(1)", 1)])
+def test_a_command_keeps_its_output(code, status, tmp_path):
+    command = [sys.executable, "-S", "-c", f"print(6 * 7); {code}"]
+    ended = run_command(command, {}, 60, tmp_path / "log")
+    assert (ended.status, ended.output) == (status, "42\n")
+    assert (tmp_path / "log").read_text().endswith("\n42\n")
 
 
-def test_a_stage_resumes_and_gets_past_a_case_that_kills_it(tmp_path):
-    started = []
-
-    def measure(heat, setting):
-        started.extend(heat)
-        if heat[0] == CASES[1]:
-            raise RuntimeError("an illegal memory access")
-        return [timed(heat[0], "fused", 5)]
-
-    def run(deadline=math.inf):
-        stage = Stage([[case] for case in CASES], measure, 0.1, on_cpu=True)
-        run_stage(stage, records, deadline=deadline, rehearse=False, commit="abc")
-
-    records = tmp_path / "stage.json"
-    for mark in (STARTED, GIVEN_UP):
-        with pytest.raises(RuntimeError):
-            run()
-        assert [result.error for result in read_run(records).results] == [None, mark]
-    run(deadline=-math.inf)
-    assert not read_run(records).complete
-    run()
-    done = read_run(records)
-    assert started == [CASES[0], CASES[1], CASES[1], CASES[2]]
-    assert [result.error for result in done.results] == [None, GIVEN_UP, None]
-    assert (done.complete, done.environment.commit) == (True, "abc")
+def test_a_command_that_runs_out_of_time_says_where_it_was(tmp_path):
+    code = "import time\ndef hangs(): time.sleep(60)\nhangs()"
+    ended = run_command([sys.executable, "-S", "-c", code], {}, 2, tmp_path / "log")
+    assert ended.status is None
+    assert "line 2 in hangs" in ended.output
 
 
-def test_the_sweep_times_each_configuration_that_is_offered():
-    case = Case(Shape([8, 32, 32, 4]), 16, "float16")
-    results = STAGES["sweep"].measure([case], stages.Setting(torch.device("cpu"), 1e-4, True))
-    names = [result.configuration for result in results]
-    assert names[:2] == [None, None]
-    assert len(set(names[2:])) == len(names) - 2 > 1
-    assert [result.error for result in results] == [None] * len(results)
-
-
-def test_host_time_is_measured_on_the_gpus_path(capsys):
-    host_time.main(["--seconds", "1e-3"])
-    out = capsys.readouterr().out
-    assert out.count("no launch") == 2
-    assert "not measured" not in out
-
-
-@pytest.mark.parametrize(
-    ("code", "seconds", "status"),
-    [
-        ("", 60, "passed"),
-        ("raise SystemExit(1)", 60, "failed"),
-        ("__import__('time').sleep(60)", 2, "unfinished"),
-    ],
-)
-def test_a_command_keeps_its_output_however_it_ends(code, seconds, status):
-    entry = gpu_report.run_command(
-        [sys.executable, "-S", "-c", f"print(6 * 7); {code}"], {}, seconds
+def test_only_tests_of_the_gpu_run_and_a_failure_is_shown_before_the_end(tmp_path):
+    (tmp_path / "test_some.py").write_text(
+        "import os, pytest\n"
+        "@pytest.fixture\ndef device(): pass\n"
+        "def test_arithmetic(): raise KeyError('needs no GPU')\n"
+        "def test_kernel(device): raise KeyError('a wrong tile')\n"
+        "def test_never_ends(device): os._exit(9)\n"
     )
-    assert (entry.status, entry.output) == (status, "42\n")
+    command = [sys.executable, "-m", "pytest", "-p", "bench.gpu_tests", str(tmp_path)]
+    ended = run_command(command, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}, 60, tmp_path / "log")
+    assert ended.status == 9
+    assert "KeyError: 'a wrong tile'" in ended.output and "needs no GPU" not in ended.output
 
 
-def test_a_second_run_repeats_only_what_did_not_pass(tmp_path, monkeypatch):
-    statuses, commands = ["failed", "passed", "passed"], []
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Runs the report on a clock that only its stages advance: `seconds` each, 60 unless listed."""
+    own = SimpleNamespace(now=1, seconds={}, statuses={}, errors={}, ran=[], out=tmp_path / "out")
 
-    def run_command(command, variables, seconds):
-        commands.append(command[2])
-        return Entry(statuses.pop(0))
+    def run(command, variables, seconds, log):
+        name = command[3] if command[2] == "bench.stages" else " ".join(command[2:5])
+        name = {"fusedmlp check --quick": "quick-check", "bench.small_cases --few": "memcheck"}.get(
+            name, name.split()[0]
+        )
+        own.ran.append(name)
+        log.touch()
+        needed = own.seconds.pop(name, 60)
+        own.now += min(seconds, needed)
+        if name in STAGES:
+            records, stage = Path(command[4]), STAGES[name]
+            earlier = read_run(records).results if records.exists() else ()
+            result = timed(stage.planned(True)[0][0], (*stage.adds, "fused")[0], own.now)
+            results = (*earlier, replace(result, error=own.errors.pop(name, None)))
+            write_run(records, Run(environment=environment, results=results))
+        return Ended(None if needed > seconds else own.statuses.pop(name, 0), seconds, name, "")
 
-    monkeypatch.setattr(gpu_report, "run_command", run_command)
-    arguments = ["--rehearse", "--out", str(tmp_path), "--stage", "memcheck", "--stage", "check"]
-    assert [gpu_report.main(arguments) for _ in range(3)] == [1, 0, 0]
-    assert commands == ["fusedmlp", "bench.small_cases", "fusedmlp"]
-    assert "| check | passed |" in (tmp_path / "summary.md").read_text()
+    def report(*arguments):
+        own.ran.clear()
+        return gpu_report.main(["--rehearse", "--out", str(own.out), *map(str, arguments)])
+
+    environment = describe_environment("cpu")
+    for module in (gpu_report, checks):
+        monkeypatch.setattr(module, "run_command", run)
+    monkeypatch.setattr(gpu_report, "time", SimpleNamespace(monotonic=lambda: own.now))
+    monkeypatch.setattr(headline, "finish", lambda figure, environment: b"a picture")
+    own.report = report
+    return own
 
 
-@pytest.mark.parametrize(
-    ("error", "complete", "status"),
-    [
-        ("not applicable: it computes in float16 only", True, 0),
-        ("failed: RuntimeError: no compiler", True, 1),
-        (None, False, 3),
-    ],
-)
-def test_the_records_decide_how_a_measuring_stage_ended(
-    tmp_path, monkeypatch, error, complete, status
-):
-    def run_command(command, variables, seconds):
-        result = replace(timed(CASES[0], "compile", 5), error=error)
-        run = Run(environment=describe_environment("cpu"), results=(result,), complete=complete)
-        write_run(tmp_path / "real.json", run)
-        return Entry("passed")
+def test_the_headline_comes_first_and_the_report_ends_in_time(machine, capsys):
+    assert machine.report("--seconds", 230) == 3
+    assert machine.ran == ["quick-check", "targets", "graphs", "opponents"]
+    assert machine.now <= 230
+    out = capsys.readouterr().out
+    assert "## Headline" in out and "Left for another run: opponents, check, real" in out
 
-    monkeypatch.setattr(gpu_report, "run_command", run_command)
-    assert gpu_report.main(["--rehearse", "--out", str(tmp_path), "--stage", "real"]) == status
+
+def test_it_resumes_from_a_copy_that_it_only_reads_and_writes_six_files_at_most(machine, tmp_path):
+    machine.report("--seconds", 140)
+    earlier, machine.out = machine.out, tmp_path / "next"
+    before = {path.name: path.read_bytes() for path in earlier.iterdir()}
+    assert machine.report("--resume", earlier) == 0
+    assert machine.ran[0] == "graphs" and "targets" not in machine.ran
+    assert before == {path.name: path.read_bytes() for path in earlier.iterdir()}
+    assert read_run(earlier / RECORDS).results[0] in read_run(machine.out / RECORDS).results
+    assert {path.name for path in machine.out.iterdir()} <= set(FILES) and len(FILES) <= 6
+
+
+def test_a_failed_stage_holds_nothing_up_and_runs_again_only_on_request(machine):
+    machine.statuses["quick-check"] = 1
+    machine.errors |= {"graphs": "failed: a broken capture", "opponents": "not applicable: fp32"}
+    assert machine.report() == 1
+    assert machine.ran[:2] == ["quick-check", "targets"] and machine.ran[-1] == "pytest"
+    assert (machine.report(), machine.ran) == (1, [])
+    assert (machine.report("--retry"), machine.ran) == (0, ["quick-check", "graphs"])
+    assert "broken capture" not in (machine.out / RECORDS).read_text()
+
+
+def test_neither_a_check_that_hangs_nor_the_compilers_take_everyones_time(machine):
+    machine.seconds |= {"quick-check": 10**6, "opponents": 10**6}
+    assert machine.report() == 1
+    assert machine.ran[:5] == ["quick-check", "targets", "graphs", "opponents", "real"]
+    assert machine.ran[-1] == "opponents" and machine.ran.count("quick-check") == 1
+
+
+def test_one_stage_gets_one_process(machine):
+    machine.statuses["real"] = 3
+    assert [machine.report("--stage", "real") for _ in range(3)] == [3, 0, 0]
+    assert "| real | passed |" in (machine.out / "summary.md").read_text()
 
 
 def test_the_sanitizer_watches_uncached_memory_and_fails_the_stage(tmp_path, monkeypatch):
@@ -123,10 +129,20 @@ def test_the_sanitizer_watches_uncached_memory_and_fails_the_stage(tmp_path, mon
     sanitizer.write_text('#!/bin/sh\necho "$PYTORCH_NO_CUDA_MEMORY_CACHING $*"; exit 1\n')
     sanitizer.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    entry = gpu_report._check("memcheck", rehearse=False)
+    entry = checks.run_check("memcheck", 60, tmp_path / "log", rehearse=False)
     assert entry.status == "failed"
     assert entry.output.startswith("1 --tool memcheck --error-exitcode 1 ")
     assert entry.output.endswith("-m bench.small_cases\n")
+
+
+@pytest.mark.parametrize("name", ["kernels/a.py", "fusedmlp/new/deeper/a.py", "bench/a.py"])
+def test_the_digest_covers_every_module(tmp_path, name):
+    digests = {source_digest(tmp_path)}
+    (tmp_path / name).parent.mkdir(parents=True)
+    for content in ("", "pass"):
+        (tmp_path / name).write_text(content)
+        digests.add(source_digest(tmp_path))
+    assert len(digests) == 3
 
 
 def test_results_of_other_code_are_never_mixed_in(tmp_path, capsys):
@@ -149,7 +165,7 @@ def test_the_stored_journal_of_version_1_opens():
     assert read_journal(folder).source == stored["source"]
 
 
-def made_up_report(folder, device):
+def made_up_report(folder, device, version=2):
     folder.mkdir()
     environment = replace(describe_environment("cpu"), device=device, hardware="Made-up card")
     rivals = {"fused": 100, "eager": 900, "compile": 400, "compile-autotune": 80}
@@ -162,6 +178,11 @@ def made_up_report(folder, device):
         ],
     }
     write_journal(folder, Journal("Made-up card", "0" * 8, device == "cpu"))
+    if version == 2:
+        results = {"records": [result for found in results.values() for result in found]}
+    else:
+        journal = json.loads((Path(__file__).parent / "samples/v1/report.json").read_text())
+        (folder / "report.json").write_text(json.dumps({**journal, "rehearsal": False}))
     for name, found in results.items():
         write_run(folder / f"{name}.json", Run(environment=environment, results=tuple(found)))
     readme = folder.parent / "README.md"
@@ -169,8 +190,9 @@ def made_up_report(folder, device):
     return readme
 
 
-def test_the_readme_gets_the_wins_and_the_losses(tmp_path, capsys):
-    readme = made_up_report(tmp_path / "report", "cuda")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_readme_gets_the_wins_and_the_losses(tmp_path, capsys, version):
+    readme = made_up_report(tmp_path / "report", "cuda", version)
     assert headline.main([str(tmp_path / "report"), "--readme", str(readme)]) == 0
     text = readme.read_text(encoding="utf-8")
     assert text.startswith("Before\n<!-- headline -->\n| Network")

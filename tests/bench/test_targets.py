@@ -24,7 +24,7 @@ def test_a_target_is_not_measured_without_records_and_some_stage_measures_it(wan
 
 
 def test_the_best_compile_is_the_faster_one_and_needs_both():
-    against_compile = target("inference", "torch.compile")
+    against_compile = target("16-4, 2^20 rows, inference", "torch.compile")
     results = timed(targets.DEEP_INFERENCE, fused=100, compile=400, compile_autotune=250)
     assert judge(against_compile, results) == Outcome("2.50×", False)
     assert judge(against_compile, results[:2]) == Outcome("not measured", None)
@@ -43,7 +43,7 @@ def test_the_worst_case_decides_and_a_part_cannot_meet_a_target():
     assert judge(small, results) == Outcome("32-64×16-4: wrong output", False)
 
 
-@pytest.mark.parametrize(("device_us", "met"), [(49.0, True), (51.0, False)])
+@pytest.mark.parametrize(("device_us", "met"), [(29.0, True), (31.0, False)])
 def test_a_time_target_reads_device_time_in_graph_replay(device_us, met):
     result = targets.PAPER_INFERENCE.result("fused-graph", median_us=60, device_us=device_us)
     assert judge(target("2^17 rows, inference", "µs"), [result]) == Outcome(f"{device_us} µs", met)

@@ -51,6 +51,13 @@ def test_every_case_is_compiled_however_many_came_before(monkeypatch):
     assert len(graphs) == 10
 
 
+@pytest.mark.exhaustive
+def test_the_real_compilers_run_and_agree(device):
+    builders = {name: BUILDERS[name] for name in ("compile", "compile-autotune")}
+    results = measure_cases([Case(Shape([2, 3]), 4)], device, builders, 1e-4)
+    assert [(result.path, result.error) for result in results] == [("inductor", None)] * 2
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="CUDA graphs need a GPU")
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("mode", MODES)

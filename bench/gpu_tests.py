@@ -1,0 +1,28 @@
+"""A pytest plugin for the GPU report: only tests that use the GPU, and each failure at once."""
+
+import os
+
+import pytest
+
+
+def _uses_gpu(item: pytest.Item) -> bool:
+    fixtures = set(getattr(item, "fixturenames", ()))
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"compiles", "emulated"} or "emulate" in fixtures or "[emulated" in item.name:
+        return False
+    return (
+        bool(fixtures & {"launches", "device"})
+        or hasattr(getattr(item, "module", None), "DEVICE")
+        or any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+    )
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    config.hook.pytest_deselected(items=[item for item in items if not _uses_gpu(item)])
+    items[:] = filter(_uses_gpu, items)
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """pytest itself prints tracebacks at its end, which a run that is cut short never reaches."""
+    if report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\nFAILED {report.nodeid}\n{report.longreprtext}", flush=True)
