@@ -31,6 +31,7 @@ _COMPARISONS |= {"nan": Mode.UNORDERED, "lo": Mode.LT, "ls": Mode.LE, "hi": Mode
 _FLOAT_FLAGS = {
     "ftz": Flag.FTZ,
     "sat": Flag.SAT,
+    "satfinite": Flag.FINITE,
     "relu": Flag.RELU,
     "NaN": Flag.KEEP_NAN,
     "approx": Flag.APPROX,
@@ -209,7 +210,7 @@ class _Decoder:
         self.fields["rounding"] = Rounding[word.removesuffix("i").upper()]
         self.fields["flags"] |= Flag.INTEGRAL * word.endswith("i")
         if max(target, source) >= Type.F16:
-            self._flags("ftz", "sat", "relu")
+            self._flags("ftz", "sat", "satfinite", "relu")
         self._simple(Op.CVT, 1 + (target >= Type.F16X2))
 
     def _access(self, *spaces: str) -> None:

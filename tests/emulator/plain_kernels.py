@@ -124,6 +124,14 @@ def overlapping_kernel(y_ptr: tl.tensor) -> None:
 
 
 @triton.jit
+def clearing_kernel(y_ptr: tl.tensor) -> None:
+    if tl.program_id(0) == 0:
+        tl.store(y_ptr + tl.arange(0, 128), 0.0)
+    else:
+        tl.atomic_add(y_ptr + tl.arange(0, 128), 1.0, sem="relaxed")
+
+
+@triton.jit
 def promised_aligned_kernel(x_ptr: tl.tensor, y_ptr: tl.tensor, start: tl.tensor) -> None:
     at = tl.arange(0, 512)
     tl.store(y_ptr + at, tl.load(x_ptr + tl.multiple_of(start * 3, 16) + at))

@@ -106,6 +106,17 @@ def test_packing_conversion_puts_its_first_source_high(name, dtype):
     assert (clamped[both.isnan()].view(torch.int16) == 0x7FFF).all()
 
 
+@halves
+def test_satfinite_stops_at_the_largest_value_and_keeps_nan(name, dtype):
+    most = torch.finfo(dtype).max
+    x = torch.tensor([math.inf, -math.inf, 1.003 * most, -1.003 * most, most, 1.5, math.nan, -0.0])
+    expected = x.clamp(-most, most).to(dtype)
+    pairs = run(f"cvt.rn.satfinite.{name}x2.f32 d, a, b", x[1::2], x[::2], result=dtype)
+    assert_same(pairs, expected)
+    single = f"{{ .reg .b16 h; cvt.rn.satfinite.{name}.f32 h, a; mov.b32 d, {{h, h}}; }}"
+    assert_same(run(single, x, result=dtype)[::2], expected)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [("f32", torch.float32), ("f16x2", torch.float16), ("bf16x2", torch.bfloat16)],

@@ -224,6 +224,10 @@ def test_race_between_blocks() -> None:
     caught(Kind.GLOBAL_RACE, lambda: kernels.overlapping_kernel[(2,)](torch.zeros(128)))
 
 
+def test_atomic_addition_races_with_another_blocks_store() -> None:
+    caught(Kind.GLOBAL_RACE, lambda: kernels.clearing_kernel[(2,)](torch.ones(128)))
+
+
 @pytest.mark.parametrize(
     ("kind", "architecture", "work", "pattern", "replacement"),
     [

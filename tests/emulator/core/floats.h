@@ -38,6 +38,8 @@ inline u64 float_result(const Machine& m, int type, double x) {
   if (in.flags & Flag::RELU && x <= 0) x = 0;
   u64 bits = from_double(type, x, in.rounding);
   double rounded = to_double(type, bits);
+  if (in.flags & Flag::FINITE && std::isinf(rounded))
+    return from_double(type, std::copysign(0x1p200, x), Rounding::RZ);
   if (in.flags & Flag::APPROX && type == Type::F32 && rounded != x && std::isnormal(float(x))) {
     bits += std::llround(noise(x) * m.settings.approximation_ulps);
   }

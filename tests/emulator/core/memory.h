@@ -53,7 +53,8 @@ inline void atomic(Machine& m) {
   Sectors sectors;
   m.lanes([&](int l) {
     const u64 address = m.reg(in.outputs)[l] + in.offset;
-    allocation_of(m, address, bytes, bytes);
+    m.holds_lock |= in.mode == Mode::CAS || in.mode == Mode::EXCH;
+    touch_global(m, address, bytes, bytes);  // like reads, atomics race only with plain writes
     for (int i = 0; i < in.n; i++) {
       u64 old = 0, given = m.reg(in.outputs + 1 + i)[l], next;
       memcpy(&old, (u8*)address + i * size, size);
@@ -64,7 +65,7 @@ inline void atomic(Machine& m) {
       memcpy((u8*)address + i * size, &next, size);
       m.reg(i)[l] = old;
     }
-    sectors.add(address), m.used_atomics = true, m.counters.global_bytes_written += bytes;
+    sectors.add(address), m.counters.global_bytes_written += bytes;
   });
   m.counters.global_sectors_written += sectors.count;
 }

@@ -101,7 +101,7 @@ const Instruction* run_warp(Machine& m, Warp& warp) {
 
 void start_block(Machine& m) {
   const Settings& s = m.settings;
-  m.block_epoch = ++m.epoch, m.used_atomics = false;
+  m.block_epoch = ++m.epoch, m.holds_lock = false;
   m.shared.assign(s.shared_bytes, 0xff);  // NaN in every format
   m.cells.assign(s.shared_bytes, SharedCell{});
   for (Warp& warp : m.warps) {
