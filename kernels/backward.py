@@ -29,7 +29,7 @@ from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.layout import Segment, training_layout
 from fusedmlp.kernels.norms import store_norm_sums, zero_norm_sums
 from fusedmlp.kernels.plans import Arguments, Loop, row_stride
-from fusedmlp.kernels.products import dot
+from fusedmlp.kernels.products import dot, settled
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
     Parameters,
@@ -170,7 +170,7 @@ def segment_in_chunks(
             dh = tl.full((META.block_m, K), 0.0, tl.float32)
             for n in range(0, LINEAR.outputs, N):
                 part = load_rows(ptrs.dy, rows, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
-                dh = dot(part, load_weight(w_ptr, n, k, N, K, LINEAR, META), dh, META)
+                dh = settled(dot(part, load_weight(w_ptr, n, k, N, K, LINEAR, META), dh, META))
             inputs = restore(ptrs.x, rows, k, site, HEAD, META).inputs
             dz, norm_sums = between_backward(
                 clip(dh, k, LINEAR.inputs), inputs, norm_sums, ptrs.scratch, rows, site, HEAD, META

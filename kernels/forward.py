@@ -17,7 +17,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.launchers import ForwardLauncher, profiler_name
 from fusedmlp.kernels.plans import Arguments, Boundary, Linear, Loop
-from fusedmlp.kernels.products import dot
+from fusedmlp.kernels.products import dot, settled
 from fusedmlp.kernels.tiles import (
     Parameters,
     Rows,
@@ -75,7 +75,7 @@ def linear_from_memory(
         for j in tl.static_range(len(acc)):
             n = first_n + LINEAR.n_tiles[j].start
             weight = load_weight(w_ptr, n, k, acc[j].shape[1], K, LINEAR, META, True)
-            summed += (dot(x, weight, acc[j], META),)
+            summed += (settled(dot(x, weight, acc[j], META)),)
         acc = summed
     return acc
 

@@ -14,7 +14,7 @@ from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.forward import Context, store_output
 from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, ForwardLauncher, profiler_name
 from fusedmlp.kernels.plans import Arguments, Boundary, Linear, Tile
-from fusedmlp.kernels.products import dot
+from fusedmlp.kernels.products import dot, settled
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
     Parameters,
@@ -86,7 +86,8 @@ def streamed_forward_kernel(
     y = start_from_bias(weight_and_bias(parameters, 0, DOWN, META)[1], 0, DOWN.block_n, DOWN, META)
     for n in range(0, UP.outputs, UP.block_n):
         pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
-        y = dot(between((pre,), (), site, HIDDEN, META).result[0], tl.trans(down), y, META)
+        h = between((pre,), (), site, HIDDEN, META).result[0]
+        y = settled(dot(h, tl.trans(down), y, META))
     context = Context(parameters, saved_ptr, tile)
     store_output(y_ptr, (y,), (), context, 0, static(PLAN.output), META)
 
@@ -118,7 +119,7 @@ def streamed_input_gradient_kernel(
     for n in range(0, UP.outputs, UP.block_n):
         pre, up, down = hidden_chunk(x, parameters, n, PLAN, META)
         dh = clip(dot(dy, down, None, META), n, UP.outputs)
-        dx = dot(hidden_gradient(dh, pre, tile, site, HIDDEN, META), up, dx, META)
+        dx = settled(dot(hidden_gradient(dh, pre, tile, site, HIDDEN, META), up, dx, META))
     store_rows(dx_ptr, dx.to(META.dtype), tile, 0, UP.inputs, UP.inputs)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.products import dot
+from fusedmlp.kernels.products import dot, settled
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def add_to_sums(
             db = tl.dot(tl.trans(dz), ones, db)
         else:
             db += dz.to(tl.float32)
-    return dw, db
+    return settled(dw), settled(db)
 
 
 @triton.jit
