@@ -21,7 +21,8 @@ from fusedmlp.trust.programs import offered, programs_on
 def programs_of(cases: Iterable[Case], architecture: int) -> list[tuple[Call, Configuration]]:
     """All that a fused step of these cases may try. It is found by a step that launches nothing."""
     device = replace(devices.absent(architecture), name="a device that only plans")
-    tried, found = programs_on(device).tried, {}
+    tried = programs_on(device).tried
+    found: dict[tuple[Call, Configuration], None] = {}
     for case in cases:
         tried.clear()
         workload = build_workload(replace(case, rows=2), torch.device("cpu"))

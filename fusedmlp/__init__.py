@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     import fusedmlp.functional as functional
     from fusedmlp.counting.modules import count
     from fusedmlp.dispatch.backend import backend
+    from fusedmlp.execution.activations import Sine
     from fusedmlp.nn.explanation import explain
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
@@ -18,6 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "FusedMLP",
     "Shape",
+    "Sine",
     "backend",
     "count",
     "explain",
@@ -32,6 +34,7 @@ __all__ = [
 _HOMES = {
     "FusedMLP": "nn.module",
     "Shape": "shapes.shape",
+    "Sine": "execution.activations",
     "backend": "dispatch.backend",
     "count": "counting.modules",
     "explain": "nn.explanation",

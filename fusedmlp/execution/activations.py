@@ -1,6 +1,8 @@
 """PyTorch's side of each activation: the module that names it and the function that computes it."""
 
+import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -9,6 +11,25 @@ from torch.nn import functional as F
 
 from fusedmlp.errors import InputError
 from fusedmlp.kernels.chain import Activation
+
+
+class Sine(nn.Module):
+    """sin(frequency · x), the activation of SIREN networks."""
+
+    __module__ = "fusedmlp"  # pickles hold the public name
+
+    def __init__(self, frequency: float = 1.0) -> None:
+        super().__init__()
+        if not isinstance(frequency, Real) or not math.isfinite(frequency):
+            raise InputError(f"Sine's frequency must be a finite number, not {frequency!r:.40}")
+        self.frequency = float(frequency)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.sin(self.frequency * x)
+
+    def extra_repr(self) -> str:
+        return f"frequency={self.frequency}"
+
 
 MODULES: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -19,8 +40,10 @@ MODULES: dict[str, type[nn.Module]] = {
     "softplus": nn.Softplus,
     "silu": nn.SiLU,
     "gelu": nn.GELU,
+    "mish": nn.Mish,
+    "sine": Sine,
 }
-WITH_CONSTANTS = (nn.LeakyReLU, nn.ELU, nn.Softplus, nn.GELU)
+WITH_CONSTANTS = (nn.LeakyReLU, nn.ELU, nn.Softplus, nn.GELU, Sine)
 _NAMES = {module: name for name, module in MODULES.items()}
 
 _FUNCTIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
@@ -34,6 +57,8 @@ _FUNCTIONS: dict[str, Callable[[Tensor, Activation], Tensor]] = {
     "silu": lambda z, _: F.silu(z),
     "gelu": lambda z, _: F.gelu(z),
     "gelu_tanh": lambda z, _: F.gelu(z, approximate="tanh"),
+    "mish": lambda z, _: F.mish(z),
+    "sine": lambda z, given: torch.sin(given.a * z),
 }
 
 
@@ -56,6 +81,8 @@ def describe(module: Any) -> Activation | None:
         constants = (module.alpha,)
     elif name == "softplus":
         constants = (module.beta, module.threshold)
+    elif name == "sine":
+        constants = (module.frequency,)
     if not all(isinstance(constant, (int, float)) for constant in constants):
         return None
     return Activation(name, *[float(constant) for constant in constants])

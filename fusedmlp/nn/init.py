@@ -1,4 +1,4 @@
-"""Starting weights for a chain of Linear layers with ReLU between them."""
+"""Starting weights for a chain of Linear layers with ReLU or sine between them."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from fusedmlp.errors import InputError
+from fusedmlp.execution.activations import Sine
 
-SCHEMES = ("default", "he", "looks_linear")
+SCHEMES = ("default", "he", "looks_linear", "siren")
 
 
-def initialise(linears: Sequence[nn.Linear], scheme: str) -> None:
+def initialise(
+    linears: Sequence[nn.Linear], scheme: str, activation: nn.Module | None = None
+) -> None:
     """Set the weights and biases of a chain's layers, given in order, in place.
 
     "default" keeps what nn.Linear drew. The other schemes draw in float32 from the CPU's
@@ -21,13 +24,20 @@ def initialise(linears: Sequence[nn.Linear], scheme: str) -> None:
         raise InputError(f"unknown init {scheme!r}: use one of {', '.join(SCHEMES)}")
     if scheme == "default":
         return
+    if scheme == "siren" and not (isinstance(activation, Sine) and activation.frequency):
+        raise InputError(
+            'init="siren" needs a sine with a frequency, such as activation=fusedmlp.Sine(30)'
+        )
     for index, linear in enumerate(linears):
         if linear.weight.is_meta or linear.weight.numel() == 0:
             continue
         outputs, inputs = linear.weight.shape
         last = index == len(linears) - 1
         bias = _zeros(outputs)
-        if scheme == "he" or len(linears) == 1:
+        if scheme == "siren":
+            assert isinstance(activation, Sine)
+            weight, bias = _siren_layer(outputs, inputs, activation.frequency, first=index == 0)
+        elif scheme == "he" or len(linears) == 1:
             # No ReLU follows the last layer, so there is no lost half to make up for.
             weight = _normal(outputs, inputs, variance=(1 if last else 2) / inputs)
         elif index == 0:
@@ -40,6 +50,15 @@ def initialise(linears: Sequence[nn.Linear], scheme: str) -> None:
             linear.weight.copy_(weight)
             if linear.bias is not None:
                 linear.bias.copy_(bias)
+
+
+def _siren_layer(
+    outputs: int, inputs: int, frequency: float, *, first: bool
+) -> tuple[Tensor, Tensor]:
+    """Sitzmann et al., 2020. The first layer alone feels the frequency; the others cancel it."""
+    bound = 1 / inputs if first else math.sqrt(6 / inputs) / abs(frequency)
+    weight = _zeros(outputs, inputs).uniform_(-bound, bound)
+    return weight, _zeros(outputs).uniform_(-(inputs**-0.5), inputs**-0.5)
 
 
 # Looks-linear: a layer holds each signal z twice, as z and −z, and the next layer reads

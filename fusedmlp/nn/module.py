@@ -18,7 +18,7 @@ class FusedMLP(nn.Sequential):
     """An nn.Sequential of real nn.Linear layers that runs as one kernel.
 
     `sizes` is `[inputs, hidden..., outputs]`. An activation is a name or a module, and each layer
-    gets its own copy of a module. `init` is "default", "he" or "looks_linear".
+    gets its own copy of a module. `init` is "default", "he", "looks_linear" or "siren".
     """
 
     __module__ = "fusedmlp"  # pickles hold the public name
@@ -54,7 +54,7 @@ class FusedMLP(nn.Sequential):
             if after is not None:
                 modules.append(copy.deepcopy(after).to(device=device, dtype=dtype))
         super().__init__(*modules)
-        initialise(linears, init)
+        initialise(linears, init, hidden)
 
 
 def _template(activation: str | nn.Module | None) -> nn.Module | None:

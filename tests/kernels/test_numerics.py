@@ -118,6 +118,8 @@ ACTIVATIONS = {
     "silu": nn.SiLU,
     "gelu": nn.GELU,
     "gelu_tanh": lambda: nn.GELU("tanh"),
+    "mish": nn.Mish,
+    "sine": lambda: fusedmlp.Sine(0.5),
 }
 
 

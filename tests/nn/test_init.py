@@ -74,7 +74,29 @@ def test_one_seed_gives_one_network_in_every_dtype(scheme, sizes):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_meta_device_needs_no_values(scheme):
-    assert fusedmlp.FusedMLP([2, 8, 8, 1], init=scheme, device="meta")[0].weight.is_meta
+    model = fusedmlp.FusedMLP([2, 8, 8, 1], activation="sine", init=scheme, device="meta")
+    assert model[0].weight.is_meta
+
+
+def test_siren_draws_the_papers_ranges_and_keeps_the_signal():
+    model = fusedmlp.FusedMLP([3, *[256] * 6, 64], activation=fusedmlp.Sine(30), init="siren")
+    bounds = [1 / 3, *[math.sqrt(6 / 256) / 30] * 6]
+    assert [layer.weight.abs().max().item() for layer in model[::2]] == pytest.approx(bounds, 0.01)
+    with torch.no_grad():
+        angles = 30 * model[:-2](torch.rand(512, 3) * 2 - 1)
+    assert 0.1 < angles.var(0).mean() < 2
+
+
+@pytest.mark.parametrize("activation", ["relu", None, fusedmlp.Sine(0)])
+def test_siren_needs_a_sine(activation):
+    with pytest.raises(InputError, match=r"fusedmlp\.Sine\(30\)"):
+        fusedmlp.FusedMLP([2, 8, 1], activation=activation, init="siren")
+
+
+@pytest.mark.parametrize("frequency", ["30", None, math.nan, torch.tensor(30.0)])
+def test_a_frequency_is_a_finite_number(frequency):
+    with pytest.raises(InputError, match="must be a finite number"):
+        fusedmlp.Sine(frequency)
 
 
 def test_an_unknown_scheme_lists_the_known_ones():

@@ -1,0 +1,113 @@
+"""The elementary functions behind the activations, on fp32 tiles.
+
+Each is as cheap as the result's `DTYPE` allows. The GPU's approximate instructions are used within
+the PTX manual's error bounds. The interpreter lacks them, and gets exact stand-ins. Polynomials
+are minimax fits, lowest power first; tests/kernels/test_activations.py holds them to their errors.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedmlp.kernels import compat
+
+COMPILED = tl.constexpr(not compat.interpreting())
+LOG2_E = tl.constexpr(1.4426950408889634)
+# An fp32 reciprocal or power of two is flushed to zero below 2^-126, where bf16 still has
+# numbers. Working this many binary places higher keeps them.
+_LIFT, _LOWER = tl.constexpr(16.0), tl.constexpr(2.0**-16)
+
+
+@triton.jit
+def polynomial(x: tl.tensor, COEFFICIENTS: tl.constexpr) -> tl.tensor:
+    DEGREE: tl.constexpr = len(COEFFICIENTS) - 1
+    total = x * COEFFICIENTS[DEGREE] + COEFFICIENTS[DEGREE - 1]
+    for power in tl.static_range(DEGREE - 2, -1, -1):
+        total = total * x + COEFFICIENTS[power]
+    return total
+
+
+@triton.jit
+def _instruction(PTX: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(PTX, "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Within 1 ulp, for |x| from 2^-126 to 2^126. A division takes five instructions more."""
+    if COMPILED:
+        return _instruction("rcp.approx.ftz.f32 $0, $1;", x)
+    else:
+        return 1.0 / x
+
+
+@triton.jit
+def exp(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """tl.exp spends three instructions on results below 2^-126, which fp16 cannot hold."""
+    if DTYPE.is_fp16():
+        return tl.exp2(t * LOG2_E)
+    else:
+        return tl.exp(t)
+
+
+@triton.jit
+def expm1(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """exp(t) − 1 for t ≤ 0. Near zero the subtraction cancels, so a series takes over."""
+    far = tl.exp2(t * LOG2_E) - 1.0
+    if DTYPE.is_fp32():
+        tail = polynomial(t, (1 / 2, 1 / 6, 1 / 24, 1 / 120, 1 / 720, 1 / 5040, 1 / 40320))
+        return tl.where(t > -0.5, t + t * t * tail, far)
+    else:
+        return tl.where(t > -0.01, t * (1.0 + 0.5 * t), far)
+
+
+@triton.jit
+def log1p(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """log(1 + x) for x from 0 to 1."""
+    if DTYPE.is_fp32():
+        high = polynomial(x, (-0.15355366, 0.10680502, -0.057663877, 0.020204263, -0.0033183964))
+        tail = -0.4999993 + x * (0.33330512 + x * (-0.24958585 + x * (0.19695391 + x * high)))
+        return x + x * (x * tail)
+    else:
+        return x * polynomial(x, (1.0, -0.49777427, 0.30922318, -0.16135992, 0.04310442))
+
+
+@triton.jit
+def tanh(z: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if COMPILED and not DTYPE.is_fp32():
+        return _instruction("tanh.approx.f32 $0, $1;", z)  # relative error at most 2^-11
+    else:
+        square = z * z
+        tail = polynomial(square, (-0.3333328, 0.13331442, -0.0537397, 0.020639041, -0.0057049333))
+        far = 1.0 - 2.0 * reciprocal(1.0 + tl.exp2(tl.abs(z) * (2 * LOG2_E)))
+        return tl.where(square < 0.39, z + z * (square * tail), tl.where(z < 0, -far, far))
+
+
+@triton.jit
+def sigmoid_and_slope(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    if DTYPE.is_fp32():
+        small = tl.exp(-tl.abs(t))  # neither overflows nor cancels
+        large = reciprocal(1.0 + small)
+        return tl.where(t < 0, small * large, large), small * large * large
+    else:
+        if DTYPE.is_fp16():
+            value = reciprocal(1.0 + tl.exp2(t * -LOG2_E))
+        else:
+            value = reciprocal(tl.exp2(t * -LOG2_E - _LIFT) + _LOWER) * _LOWER
+        return value, value - value * value
+
+
+@triton.jit
+def normal_cdf(z: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """In half precision from a fit of log2 Φ(−|z|), which falls to −∞ beyond the range fitted."""
+    size, step = tl.abs(z), tl.where(z > 0, 1.0, 0.0)
+    if DTYPE.is_fp32():
+        return 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
+    elif DTYPE.is_fp16():
+        power = polynomial(
+            size, (-1.0001204, -1.1491776, -0.4641187, -0.048238385, 0.005827539, -0.00032053134)
+        )
+        return tl.abs(step - tl.exp2(power))
+    else:
+        high = polynomial(size, (0.0054810788, -0.00042160513, 1.8009638e-05, -3.240755e-07))
+        rest = -1.1430694 + size * (-0.4727512 + size * (-0.04450914 + size * high))
+        return tl.abs(step - tl.exp2(size * rest + (_LIFT - 1.000766)) * _LOWER)

@@ -1,0 +1,29 @@
+"""A kernel that only applies an activation."""
+
+import torch
+import triton
+import triton.language as tl
+
+from fusedmlp.kernels.activations import value_and_slope
+from fusedmlp.kernels.plans import Meta
+
+
+@triton.jit
+def activation_kernel(
+    z_ptr, out_ptr, constants_ptr, NAME: tl.constexpr, BLOCK: tl.constexpr, META: tl.constexpr
+):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    constants = tl.load(constants_ptr), tl.load(constants_ptr + 1)
+    value, slope = value_and_slope(tl.load(z_ptr + at), NAME, constants, META)
+    tl.store(out_ptr + 2 * at, value)
+    tl.store(out_ptr + 2 * at + 1, slope)
+
+
+def value_and_slope_of(activation, z):
+    dtype = getattr(tl, str(z.dtype).removeprefix("torch."))
+    out = torch.empty(len(z), 2, device=z.device)
+    constants = out.new_tensor([activation.a, activation.b])
+    block = len(z) if triton.knobs.runtime.interpret else 512
+    meta = Meta(block, 16, dtype, dtype, "ieee")
+    activation_kernel[len(z) // block,](z, out, constants, activation.name, block, meta)
+    return out.unbind(1)
