@@ -117,7 +117,7 @@ def table(kernels: Iterable[Kernel]) -> Iterator[str]:
             notes = filter(None, ("serialised" * kernel["serialised"], kernel["fault"]))
             cells = (
                 " ".join(kernel[key] for key in Case._fields),
-                kernel["name"].removesuffix("_kernel"),
+                kernel["name"].removeprefix("fusedmlp_"),
                 kernel["configuration"],
                 *(_cell(kernel[key]) for key in _COLUMNS.values()),
                 str(kernel["shared_bytes"] // 1024),

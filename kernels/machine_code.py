@@ -18,7 +18,7 @@ from triton.runtime.cache import get_cache_manager
 
 from fusedmlp.kernels import compat, sass
 from fusedmlp.kernels.devices import Device, absent
-from fusedmlp.kernels.launch import Launch
+from fusedmlp.kernels.launch import Launch, Work
 
 # The call for which weight traffic is stated: a large batch on an H100.
 _ROWS, _MULTIPROCESSORS = 2**20, 132
@@ -81,12 +81,13 @@ def compile_for(launch: Launch, architecture: int) -> Any:
 def build(launch: Launch, architecture: int) -> MachineCode:
     began = time.perf_counter()
     compiled = compile_for(launch, architecture)
-    work = getattr(launch, "work", None)
-    return read(compiled, architecture, work, time.perf_counter() - began)
+    return read(compiled, architecture, launch.work, time.perf_counter() - began)
 
 
-def read(compiled: Any, architecture: int, work: Any = None, seconds: float = 0.0) -> MachineCode:
-    """Of any kernel that Triton has compiled. `work` is a launch's `Work`."""
+def read(
+    compiled: Any, architecture: int, work: Work | None = None, seconds: float = 0.0
+) -> MachineCode:
+    """Of any kernel that Triton has compiled."""
     dump = listing(compiled)
     code = sass.parse(dump)
     loop = sass.hot_loop(code)
