@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fusedmlp.nn.fusing import fuse, unfuse
     from fusedmlp.nn.module import FusedMLP
     from fusedmlp.selection.api import select
+    from fusedmlp.selection.saved import load
     from fusedmlp.shapes.shape import Shape
 
 __version__ = "0.1.0"
@@ -26,6 +27,7 @@ __all__ = [
     "freeze",
     "functional",
     "fuse",
+    "load",
     "select",
     "unfuse",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "explain": "nn.explanation",
     "freeze": "nn.freezing",
     "fuse": "nn.fusing",
+    "load": "selection.saved",
     "select": "selection.api",
     "unfuse": "nn.fusing",
 }

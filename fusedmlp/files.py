@@ -1,9 +1,11 @@
 """Paths as users type them, and writing so that a reader sees the old content or the new."""
 
+import errno
 import os
 import tempfile
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fusedmlp.errors import InputError
@@ -15,18 +17,63 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    scratch = path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex}.tmp")
+    scratch = _hidden(path, "tmp")
     try:
-        with scratch.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    except OSError as error:  # which names the scratch file, or for a full disk none
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        with _naming(path):
+            _write(scratch, content)
+            scratch.replace(path)
     finally:
         with suppress(OSError):
             scratch.unlink()
+
+
+def write_together(folder: Path, files: Mapping[str, bytes | None]) -> None:
+    """Replace all of these files, or none. One without content is removed.
+
+    The last is the first to go and the last to arrive, so that it marks the set as whole. Nothing
+    is touched until all are written, and the earlier ones are put back if a rename fails.
+    """
+    paths = [folder / name for name in files]
+    new, old = ({path: _hidden(path, ending) for path in paths} for ending in ("tmp", "old"))
+    with ExitStack() as scratch, ExitStack() as undo:
+        for path, content in zip(paths, files.values(), strict=True):
+            with _naming(path):
+                if path.is_dir():
+                    raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+                if content is not None:
+                    scratch.callback(new[path].unlink, missing_ok=True)
+                    _write(new[path], content)
+        for path in filter(os.path.lexists, reversed(paths)):
+            with _naming(path):
+                path.replace(old[path])
+            undo.callback(old[path].replace, path)
+        for path in (path for path in paths if new[path].exists()):
+            with _naming(path):
+                new[path].replace(path)
+            undo.callback(path.unlink)
+        undo.pop_all()
+    for path in old.values():
+        path.unlink(missing_ok=True)
+
+
+def _hidden(path: Path, ending: str) -> Path:
+    return path.parent / f".{path.name[:50]}.{uuid.uuid4().hex}.{ending}"
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    """The system's error names a scratch file, or for a full disk none."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def prepare_folder(folder: Path) -> None:
@@ -38,3 +85,13 @@ def prepare_folder(folder: Path) -> None:
         raise InputError(f"cannot write to the folder {folder}: it is a file") from None
     except OSError as error:
         raise InputError(f"cannot write to the folder {folder}: {error.strerror}") from None
+
+
+def prepare_file(path: Path, *, overwrite: bool) -> None:
+    if path.is_dir():
+        raise InputError(f"cannot write the file {path}: it is a folder")
+    if path.exists() and not path.is_file():  # a rename would put a file in a device's place
+        raise InputError(f"cannot write to {path}: it is not a regular file")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists already; pass --overwrite to replace it")
+    prepare_folder(path.parent)

@@ -17,7 +17,18 @@ from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 
 # The command NAME is the function NAME in fusedmlp/cli/NAME.py.
-COMMANDS = ("bench", "check", "count", "cut", "shapes", "transformer", "probe", "select")
+COMMANDS = (
+    "bench",
+    "check",
+    "count",
+    "cut",
+    "shapes",
+    "transformer",
+    "probe",
+    "select",
+    "predict",
+    "export",
+)
 
 
 def _print_version(asked: bool) -> None:

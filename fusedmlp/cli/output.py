@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -29,6 +30,10 @@ class _Console(Console):
 def console(*, stderr: bool = False) -> Console:
     """A console that prints a string as text, never as markup or terminal codes."""
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def warn(line: str) -> None:
+    print(visible(line), file=sys.stderr)
 
 
 def print_json(document: dict[str, Any]) -> None:

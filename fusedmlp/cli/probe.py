@@ -17,18 +17,21 @@ def probe(
     data: options.DataFile = None,
     target: options.Target = None,
     ignore: options.Ignore = None,
+    categories: options.Categories = None,
     task: options.Task = None,
     drop_bad_rows: options.DropBadRows = False,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
     function: options.Function = None,
     json: JsonFlag = False,
 ) -> None:
     """Test how smooth a target is, by how fast polynomial fits converge to it."""
+    given = {name: value for name, value in locals().items() if name != "json"}
     from fusedmlp.selection.origin import open_dataset
     from fusedmlp.selection.smoothness import probe_smoothness
 
-    dataset = open_dataset(
-        data, function, target=target, ignore=ignore, task=task, drop_bad_rows=drop_bad_rows
-    )
+    dataset = open_dataset(**given)
     assert dataset is not None
     result = probe_smoothness(dataset)
     if json:

@@ -12,7 +12,6 @@ from fusedmlp.cli.counting_display import say
 from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.cli.select_progress import progress_bars
 from fusedmlp.errors import InputError
-from fusedmlp.files import write_atomically
 from fusedmlp.selection import settings
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.units import parse_seconds
@@ -21,6 +20,7 @@ _DEPTHS = "1,2,4,8,16,32,64"
 _NOT_IN_A_STUDY = (
     *("data", "target", "ignore", "task", "drop_bad_rows", "inputs", "outputs", "rows", "profile"),
     *("max_latency", "max_p99", "max_memory", "max_error", "min_accuracy"),
+    *("categories", "test", "group", "time", "encoding", "decimal", "dates"),
 )
 
 
@@ -36,8 +36,15 @@ def select(
     data: options.DataFile = None,
     target: options.Target = None,
     ignore: options.Ignore = None,
+    categories: options.Categories = None,
     task: options.Task = None,
     drop_bad_rows: options.DropBadRows = False,
+    test: options.Test = None,
+    group: options.Group = None,
+    time: options.Time = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
     function: options.Function = None,
     inputs: Annotated[
         str | None, _option("Data", "N", "With --outputs and no data: take the largest that fits.")
@@ -46,6 +53,9 @@ def select(
     params: Annotated[str | None, _option("Limits", "N", "The most parameters.", "20k")] = None,
     depths: Annotated[str, _option("Limits", "LIST", "Numbers of hidden layers.")] = _DEPTHS,
     min_width: Annotated[str, _option("Limits", "N", "The narrowest hidden layer.")] = "16",
+    shapes: Annotated[
+        list[str] | None, _option("Limits", "SHAPE", "Your own to try as well, such as 8-64-32-1.")
+    ] = None,
     max_latency: Annotated[
         str | None, _option("Limits", "TIME", "The median time of a call, such as 200us.")
     ] = None,
@@ -61,6 +71,9 @@ def select(
     min_accuracy: Annotated[
         str | None, _option("Limits", "SHARE", "The validation accuracy, such as 95%.")
     ] = None,
+    pick: Annotated[
+        str, _option("Limits", "RULE", "best, or fastest: the fastest within the quality limit.")
+    ] = "best",
     rows: Annotated[str | None, _option("Deployment", "N", "Rows in a call.", "256")] = None,
     dtype: Annotated[
         str | None, _option("Deployment", "NAME", "float32, float16 or bfloat16.", "float32")
@@ -68,6 +81,10 @@ def select(
     device: Annotated[
         str | None, _option("Deployment", "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one")
     ] = None,
+    runtime: Annotated[
+        str,
+        _option("Deployment", "NAME", "What to time: torch, or onnx for ONNX Runtime on the CPU."),
+    ] = "torch",
     profile: Annotated[
         Path | None,
         _option("Deployment", "FILE", "Take latencies from the records of `fusedmlp bench`."),
@@ -81,7 +98,9 @@ def select(
     equal_flop: Annotated[
         bool, _flag("Training", "--equal-flop", "Give cheaper shapes more steps.")
     ] = False,
-    mup: Annotated[bool, _flag("Training", "--mup", "Scale learning rates by muP.")] = False,
+    mup: Annotated[
+        bool, _flag("Training", "--mup", "Tune learning rates on narrow twins, by muP.")
+    ] = False,
     ray: Annotated[
         str | None, _option("Training", "ADDRESS", "Train on Ray: local, auto or HOST:PORT.")
     ] = None,
@@ -98,7 +117,12 @@ def select(
     ] = False,
     out: Annotated[
         Path | None,
-        _option("Output", "FOLDER", "Save the model, report and plot here, and resume from here."),
+        _option(
+            "Output",
+            "FOLDER",
+            "Save the model, report and plot here, and resume from here.",
+            "a new folder in results/",
+        ),
     ] = None,
     overwrite: Annotated[
         bool, _flag("Output", "--overwrite", "Replace an earlier result in that folder.")
@@ -122,44 +146,30 @@ def select(
 
 
 def _select(given: dict[str, Any], ends: float, json: bool) -> None:
-    from fusedmlp.cli import select_report
+    from fusedmlp.cli.select_output import run_and_show
     from fusedmlp.selection import api
-    from fusedmlp.selection.result import PLOT_FILE, RESULT_FILES, NothingFits
+    from fusedmlp.selection.result import NewFolder
 
-    show = print_json if json else select_report.print_report
-    out = given["out"]
-    if out is not None:
-        from fusedmlp.cli.select_plot import draw
+    given["out"] = given["out"] or NewFolder("select")
     if math.isfinite(ends):
         given["time_budget"] = max(ends - monotonic(), 1e-3)
-    try:
-        with progress_bars() as progress:
-            report = api.select(**given, progress=progress).report
-    except NothingFits as error:
-        show(error.report)
-        raise
-    if out is not None:
-        write_atomically(out / PLOT_FILE, draw(report))
-    show(report)
-    if json:
-        return
-    if out is not None:
-        say(f"Saved in {out}: {', '.join(n for n in RESULT_FILES if (out / n).exists())}")
-    elif report["model"]:
-        say("Nothing was saved: pass --out FOLDER to keep the model, the report and the plot.")
+    run_and_show(lambda progress: api.select(**given, progress=progress), json)
 
 
 def _study(given: dict[str, Any], ends: float, json: bool) -> None:
-    for name in _NOT_IN_A_STUDY:
-        if given[name]:
+    usual = {"pick": "best", "runtime": "torch"}
+    for name in (*_NOT_IN_A_STUDY, *usual):
+        if given[name] and given[name] != usual.get(name):
             option = "data file" if name == "data" else f"--{name.replace('_', '-')}"
             raise InputError(f"--study compares depths on built-in targets, and takes no {option}")
 
-    from fusedmlp.cli.select_study import print_study
+    from fusedmlp.cli.select_output import save_plot
+    from fusedmlp.cli.select_study import STUDY_PLOT, draw_study, print_study
     from fusedmlp.selection.cluster import check_address
     from fusedmlp.selection.costs import read_deployment
     from fusedmlp.selection.deadline import Deadline
     from fusedmlp.selection.functions import BUILT_IN
+    from fusedmlp.selection.result import NewFolder
     from fusedmlp.selection.study import STUDY_FILE, run_study
 
     def chosen(*names: str) -> list[Any]:
@@ -169,20 +179,21 @@ def _study(given: dict[str, Any], ends: float, json: bool) -> None:
         check_address(given["ray"])
     functions = given["function"].split(",") if given["function"] else BUILT_IN
     with progress_bars() as progress:
-        document = run_study(
+        document, folder = run_study(
             list(functions),
-            settings.read_space(*chosen("params", "depths", "min_width")),
+            settings.read_space(*chosen("params", "depths", "min_width", "shapes")),
             settings.read_recipe(
                 *chosen("steps", "batch_size", "seeds", "seed", "equal_flop", "mup")
             ),
             read_deployment(*chosen("rows", "dtype", "device", "profile")),
             Deadline(ends),
             progress,
-            **{name: given[name] for name in ("ray", "out", "overwrite")},
+            ray=given["ray"],
+            out=given["out"] or NewFolder("study"),
+            overwrite=given["overwrite"],
         )
-    if json:
-        print_json(document)
-        return
-    print_study(document)
-    if given["out"] is not None:
-        say(f"Saved {given['out'] / STUDY_FILE}")
+    assert folder is not None
+    (print_json if json else print_study)(document)
+    plots = save_plot(folder / STUDY_PLOT, lambda: draw_study(document))
+    if not json:
+        say(f"Saved in {folder}: {', '.join([STUDY_FILE, *plots])}")

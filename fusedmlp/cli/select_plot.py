@@ -1,15 +1,17 @@
 """The plot of `fusedmlp select`, drawn from its report alone."""
 
 import io
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
+from fusedmlp.cli.output import visible
 from fusedmlp.cli.select_report import Record, conditions
 from fusedmlp.selection.quality import ERROR_RATE, show_error
 from fusedmlp.selection.units import show_latency
@@ -17,7 +19,7 @@ from fusedmlp.shapes.shape import Shape
 
 _BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#777777"
 _MARKER_PIXELS = 3
-_LABEL_OFFSETS = ((7, 3), (7, -10), (-7, 3), (-7, -10))
+_LABEL_OFFSETS = ((7, 3), (7, -10), (-7, 3), (-7, -10), (7, -3), (-7, -3))
 
 
 def draw(report: Record) -> bytes:
@@ -53,8 +55,8 @@ def draw(report: Record) -> bytes:
     if metric != ERROR_RATE and min(min(one["errors"] or [1]) for one in points) > 0:
         axes.set_yscale("log")
     axes.margins(0.1)
-    _label_ticks(axes.xaxis, show_latency)
-    _label_ticks(axes.yaxis, (lambda v: show_error(v, metric)) if metric else "{:,.0f}".format)
+    label_ticks(axes.xaxis, show_latency)
+    label_ticks(axes.yaxis, (lambda v: show_error(v, metric)) if metric else "{:,.0f}".format)
     axes.set_xlabel("median latency of a call")
     axes.set_ylabel(f"validation {metric}" if metric else "parameters (quality was not measured)")
     axes.grid(alpha=0.25)
@@ -75,17 +77,23 @@ def _title(report: Record) -> str:
     if not data["rows"]:
         return f"{data['inputs']} inputs, {data['outputs']} outputs"
     title = f"{data['source']}  →  {', '.join(data['target_names'])}"
-    title = "".join(letter if letter.isprintable() else " " for letter in title)
+    title = visible(title)
     return title if len(title) <= 80 else f"{title[:40]} ... {title[-35:]}"
 
 
-def _label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
-    if axis.get_scale() == "log":
-        low, high = axis.get_view_interval()
-        steps = (1,) if high > 500 * low else (1, 2, 5) if high > 8 * low else range(1, 10)
-        axis.set_major_locator(LogLocator(subs=tuple(steps)))
-        axis.set_minor_formatter(NullFormatter())
-    axis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
+def label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+    """Only ticks that their labels give exactly, so that no two read the same."""
+    low, high = axis.get_view_interval()
+    if axis.get_scale() == "log" and high > 4 * low:
+        ticks = LogLocator(subs=(1,) if high > 500 * low else (1, 2, 5)).tick_values(low, high)
+    else:
+        ticks = MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(low, high)
+    # Nothing here is negative, though a margin may reach below zero.
+    ticks = [tick for tick in ticks if max(low, 0) <= tick <= high]
+    alike = {label: list(run) for label, run in itertools.groupby(ticks, show)}
+    ticks = [min(run, key=lambda tick: len(f"{tick:.9g}")) for run in alike.values()]
+    axis.set_ticks(ticks, list(alike))
+    axis.set_minor_locator(NullLocator())
 
 
 def _name_points(axes: Axes, points: Sequence[Record], height: str) -> None:
@@ -93,20 +101,31 @@ def _name_points(axes: Axes, points: Sequence[Record], height: str) -> None:
     centres = axes.transData.transform([(one["median_us"], one[height]) for one in points])
     taken = [Bbox([centre - _MARKER_PIXELS, centre + _MARKER_PIXELS]) for centre in centres]
     for one in points:
-        for across, up in _LABEL_OFFSETS:
-            text = axes.annotate(
-                str(Shape(one["sizes"])),
-                (one["median_us"], one[height]),
-                (across, up),
-                textcoords="offset points",
-                ha="left" if across > 0 else "right",
-                fontsize=7.5,
-                weight="bold" if one["status"] == "chosen" else "normal",
-                in_layout=False,
-            )
-            box = text.get_window_extent()
-            inside = axes.bbox.x0 < box.x0 and box.x1 < axes.bbox.x1
-            if inside and (one["status"] == "chosen" or not box.count_overlaps(taken)):
-                taken.append(box)
-                break
-            text.remove()
+        if one["spread"] is not None and one["comparable"]:
+            ends = [(one["median_us"], end(one["errors"])) for end in (min, max)]
+            taken.append(Bbox(axes.transData.transform(ends)).padded(1))
+    if not _place_name(axes, points[0], height, taken):
+        _place_name(axes, points[0], height, [])  # the pick is named in any case
+    for one in points[1:]:
+        _place_name(axes, one, height, taken)
+
+
+def _place_name(axes: Axes, one: Record, height: str, taken: list[Bbox]) -> bool:
+    for across, up in _LABEL_OFFSETS:
+        text = axes.annotate(
+            str(Shape(one["sizes"])),
+            (one["median_us"], one[height]),
+            (across, up),
+            textcoords="offset points",
+            ha="left" if across > 0 else "right",
+            fontsize=7.5,
+            weight="bold" if one["status"] == "chosen" else "normal",
+            in_layout=False,
+        )
+        box = text.get_window_extent()
+        inside = axes.bbox.x0 < box.x0 and box.x1 < axes.bbox.x1
+        if inside and not box.count_overlaps(taken):
+            taken.append(box)
+            return True
+        text.remove()
+    return False

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fusedmlp.cli.counting_display import plural, say, show_table
+from fusedmlp.data.splitting import RANDOM
+from fusedmlp.data.table import listing
 from fusedmlp.latency.records import Environment
 from fusedmlp.selection.quality import show_error, show_spread
-from fusedmlp.selection.table import listing
+from fusedmlp.selection.smoothness import UNKNOWN
 from fusedmlp.selection.units import show_bytes, show_latency
 from fusedmlp.shapes.shape import Shape
 
@@ -17,8 +19,9 @@ _PLOT_COLUMNS, _PLOT_LINES = 56, 10
 
 
 def print_report(report: Record) -> None:
-    say(_data_line(report), conditions(report))
-    if probe := report["probe"]:
+    """With a model, the first line says so if it is useless, and the last ones give its score."""
+    say(*filter(None, [report.get("useless")]), _data_line(report), conditions(report))
+    if (probe := report["probe"]) and probe["verdict"] != UNKNOWN:
         say(f"Smoothness: {probe['verdict']} ({probe['reason']}).")
     say("")
     _print_table(report)
@@ -26,7 +29,8 @@ def print_report(report: Record) -> None:
     if choice := report["choice"]:
         say("", f"Pick: {report['reason']}")
         if choice["test"] and choice["test"]["error"] is not None:
-            say(_test_line(report))
+            say(_test_line(report), "")
+            _print_baselines(report)
 
 
 def conditions(report: Record) -> str:
@@ -49,6 +53,9 @@ def _data_line(report: Record) -> str:
         return f"No data: {inputs}, {plural(data['outputs'], 'output')}"
     kind = f"{data['outputs']:,} classes" if report["classes"] else "regression"
     split = ", ".join(f"{rows:,} {name}" for name, rows in data["split"].items())
+    split += f"; {data['split_method']}" * (data["split_method"] != RANDOM)
+    if len(data["columns"]) != data["inputs"]:
+        inputs += f" from {plural(len(data['columns']), 'column')}"
     return (
         f"{data['source']}: {plural(data['rows'], 'row')} ({split}), {inputs}, "
         f"target {listing(data['target_names'])} ({kind})"
@@ -104,20 +111,39 @@ def _outcome(one: Record) -> str:
 def _test_line(report: Record) -> str:
     test, data = report["choice"]["test"], report["data"]
     if test["accuracy"] is not None:
-        scores = f"accuracy {test['accuracy']:.1%}"
+        balanced = f"{test['balanced_accuracy']:.1%} averaged over the classes"
+        scores = f"accuracy {test['accuracy']:.1%} ({balanced})"
     else:
         named = len(data["target_names"]) > 1
         scores = "; ".join(
-            f"{name!r} " * named + f"RMSE {rmse:.3g}, maximum error {worst:.3g}"
+            f"{name!r} " * named
+            + f"RMSE {show_error(rmse, '')}, maximum error {show_error(worst, '')}"
             for name, rmse, worst in zip(
                 data["target_names"], test["rmse"], test["max_error"], strict=True
             )
         )
-    inputs = "raw inputs" if report["model"]["raw_inputs"] else "inputs scaled by scaling.json"
-    return (
-        f"Test: {scores}, on {data['split']['test']:,} rows that the choice never saw "
-        f"({report['model']['dtype']}, {inputs})."
-    )
+    rows = plural(data["split"]["test"], "row")
+    return f"Test: {scores}, in {report['model']['dtype']}, on {rows} that the choice never saw."
+
+
+def _print_baselines(report: Record) -> None:
+    """In accuracy where there are classes, as the line above it is."""
+    scores = {
+        str(Shape(report["choice"]["sizes"])): report["choice"]["test"],
+        **report["baselines"],
+    }
+    metric = report["metric"]
+    value, ends = ("accuracy", "accuracy_interval") if report["classes"] else ("error", "interval")
+    rows = [
+        [
+            name.replace("_", " "),
+            show_error(one[value], metric),
+            " to ".join(show_error(end, metric) for end in one[ends]),
+        ]
+        for name, one in scores.items()
+        if one["error"] is not None
+    ]
+    show_table(["model", f">test {value if report['classes'] else metric}", "95% interval"], rows)
 
 
 def _scatter(report: Record) -> list[str]:

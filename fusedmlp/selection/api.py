@@ -3,23 +3,23 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from fusedmlp.data.loading import Names
 from fusedmlp.errors import InputError
-from fusedmlp.files import prepare_folder
 from fusedmlp.selection import settings, units
 from fusedmlp.selection.cluster import check_address
 from fusedmlp.selection.costs import read_deployment
 from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
 from fusedmlp.selection.evaluation import Evaluate
-from fusedmlp.selection.loading import Names
+from fusedmlp.selection.keeping import open_out
 from fusedmlp.selection.origin import open_dataset
-from fusedmlp.selection.pipeline import refuse_to_overwrite, run_selection
+from fusedmlp.selection.pipeline import run_selection
+from fusedmlp.selection.quality import Problem
 from fusedmlp.selection.request import Request, check_sizes
-from fusedmlp.selection.result import Selection
+from fusedmlp.selection.result import NewFolder, Selection
 from fusedmlp.selection.settings import Recipe, count, optional
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 
@@ -29,8 +29,15 @@ def select(
     *,
     target: Names = None,
     ignore: Names = None,
+    categories: Names = None,
     task: str | None = None,
     drop_bad_rows: bool = False,
+    test: Any = None,
+    group: str | None = None,
+    time: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
     function: str | Callable[[Any], Any] | None = None,
     domain: Any = None,
     evaluate: Evaluate | None = None,
@@ -39,15 +46,18 @@ def select(
     params: int | str | None = None,
     depths: Iterable[int] | int | str = DEFAULT_DEPTHS,
     min_width: int | str = 16,
+    shapes: Any = None,
     max_latency: str | float | None = None,
     max_p99: str | float | None = None,
     max_memory: str | int | None = None,
     max_error: str | float | None = None,
     min_accuracy: str | float | None = None,
     min_score: float | None = None,
+    pick: str = "best",
     rows: int | str | None = None,
     dtype: str | torch.dtype | None = None,
     device: str | torch.device | None = None,
+    runtime: str = "torch",
     profile: str | os.PathLike[str] | None = None,
     steps: int | str = Recipe.steps,
     batch_size: int | str = Recipe.batch_size,
@@ -57,7 +67,7 @@ def select(
     mup: bool = False,
     time_budget: str | float | None = None,
     ray: str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str] | NewFolder | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Selection:
@@ -73,18 +83,16 @@ def select(
     """
     seconds = optional(units.parse_seconds, time_budget, "--time-budget")
     deadline = Deadline(now() + (seconds or math.inf))
-    space = settings.read_space(params, depths, min_width)
+    space = settings.read_space(params, depths, min_width, shapes)
     limits = settings.read_limits(max_latency, max_p99, max_memory)
     recipe = settings.read_recipe(steps, batch_size, seeds, seed, equal_flop, mup)
-    deployment = read_deployment(rows, dtype, device, profile)
+    deployment = read_deployment(rows, dtype, device, profile, runtime)
     sizes = optional(count, inputs, "--inputs"), optional(count, outputs, "--outputs")
     if evaluate is not None and not callable(evaluate):
         raise InputError(f"evaluate must be a function of a Shape, not {evaluate!r:.40}")
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
-    folder = None if out is None else Path(os.path.expanduser(out))
-    if folder is not None and not overwrite:
-        refuse_to_overwrite(folder)
+    folder = open_out(out, overwrite)
 
     unsourced = data is None and function is None
     if unsourced and None in sizes and (sizes != (None, None) or evaluate is not None):
@@ -94,8 +102,15 @@ def select(
         function,
         target=target,
         ignore=ignore,
+        categories=categories,
         task=task,
-        drop_bad_rows=drop_bad_rows,
+        drop_bad_rows=bool(drop_bad_rows),
+        test=test,
+        group=group,
+        time=time,
+        encoding=encoding,
+        decimal=decimal,
+        dates=dates,
         inputs=sizes[0],
         domain=domain,
         seed=recipe.seed,
@@ -109,14 +124,16 @@ def select(
         if measured in ("evaluate", None):
             raise InputError("--ray spreads the selector's own training, and this run has none")
         check_address(ray)
+    error_limit = settings.read_quality_limit(measured, max_error, min_accuracy, min_score)
     request = Request(
-        data=dataset,
+        problem=None if dataset is None else Problem.of(dataset),
         evaluate=evaluate,
         inputs=sizes[0],
         outputs=sizes[1],
         space=space,
         limits=limits,
-        error_limit=settings.read_quality_limit(measured, max_error, min_accuracy, min_score),
+        error_limit=error_limit,
+        pick=settings.read_pick(pick, error_limit),
         recipe=recipe,
         deployment=deployment,
         deadline=deadline,
@@ -124,6 +141,4 @@ def select(
         out=folder,
         overwrite=overwrite,
     )
-    if folder is not None:
-        prepare_folder(folder)
     return run_selection(request, progress or no_progress)

@@ -59,6 +59,24 @@ def belongs(shape: Shape, space: Space, budget: int, inputs: int, outputs: int) 
     )
 
 
+def check_own_shapes(space: Space, inputs: int, outputs: int) -> None:
+    for shape in space.shapes:
+        if not shape.depth or (shape.sizes[0], shape.sizes[-1]) != (inputs, outputs):
+            meant = Shape([inputs, *(shape.sizes[1:-1] or shape.sizes), outputs])
+            raise InputError(
+                f"--shapes {shape} must run from the {inputs:,} inputs through hidden layers to "
+                f"the {outputs:,} outputs, as {typed([meant])} does"
+            )
+        if shape.parameters > (most := space.params or MAX_PARAMS):
+            raise InputError(
+                f"--shapes {shape} has {shape.parameters:,} parameters, past the limit of {most:,}"
+            )
+
+
+def typed(shapes: Iterable[Shape]) -> str:
+    return " ".join(str(shape).replace("×", "x") for shape in shapes)
+
+
 def in_trial_order(shapes: Iterable[Shape], *, deep_first: bool, hurried: bool) -> list[Shape]:
     """The order matters only when time runs short; it never enters the choice."""
     sign = -1 if deep_first else 1

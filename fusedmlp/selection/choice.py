@@ -27,6 +27,7 @@ class Candidate:
     memory_bytes: int | None = None
     path: str | None = None
     errors: tuple[float, ...] = ()  # on the validation rows, one for each seed
+    noise: float = 0  # the standard error of one of those, from the sample of rows
     learning_rate: float | None = None
     steps: int | None = None
     training_seconds: float = 0
@@ -68,8 +69,9 @@ def choose_best(
     standings: Mapping[Shape, Standing],
     metric: str,
     error_limit: float | None,
+    rule: str = "best",
 ) -> Decision:
-    """Among candidates within the seed spread of the best, the fastest."""
+    """The fastest of those that tie with the best; by the rule "fastest", of all in the limit."""
     table = {shape: _priced(shape, cost, limits) for shape, cost in costs.items()}
     # Short runs compete only when the time budget allowed nothing longer.
     any_full = any(s.outcomes and s.full_length and not s.dropped for s in standings.values())
@@ -89,21 +91,26 @@ def choose_best(
 
     best = min(contenders, key=lambda one: (_error(one), _latency(one)))
     limit = math.inf if error_limit is None else error_limit
-    close = [one for one in contenders if _error(one) <= min(limit, _error(best) + _spread(best))]
+    fastest = rule == "fastest"
+    allowed = limit if fastest else min(limit, _error(best) + _margin(best)[0])
+    close = [one for one in contenders if _error(one) <= allowed]
     pick = min(close, key=lambda one: (_latency(one), _error(one), one.parameters), default=None)
     for one in contenders:
         shown = f"{metric} {show_error(_error(one), metric)}"
         if one is pick:
-            status, reason = CHOSEN, _why(pick, best, metric)
+            status, reason = CHOSEN, _why(pick, best, metric, limit if fastest else None)
         elif _error(one) > limit:
             status, reason = (
                 "over limit",
                 f"{shown} misses the limit of {show_error(limit, metric)}",
             )
         elif one in close:
-            status, reason = "slower", "within the seed spread of the best, but slower"
+            status, reason = (
+                "slower",
+                f"{'good enough' if fastest else 'ties with the best'}, but slower",
+            )
         else:
-            status, reason = "worse", "outside the seed spread of the best"
+            status, reason = "worse", "worse than the best"
         table[one.shape] = replace(one, status=status, reason=reason)
     if pick is None:
         return _nearest(table, table[best.shape])
@@ -155,6 +162,7 @@ def _trained(one: Candidate, standing: Standing, any_full: bool) -> Candidate:
         status=status,
         reason=reason,
         errors=standing.errors,
+        noise=statistics.median([outcome.noise for outcome in standing.outcomes] or [0]),
         learning_rate=standing.learning_rate,
         steps=standing.steps,
         training_seconds=standing.seconds,
@@ -166,8 +174,10 @@ def _error(one: Candidate) -> float:
     return math.inf if one.error is None else one.error
 
 
-def _spread(one: Candidate) -> float:
-    return (one.spread or 0) * (1 + 1e-9)  # error rates that tie must not part by rounding
+def _margin(best: Candidate) -> tuple[float, str]:
+    """How much worse still ties, and why. Error rates that tie must not part by rounding."""
+    spread = (best.spread or 0) * (1 + 1e-9)
+    return (best.noise, "sampling noise") if best.noise > spread else (spread, "seed spread")
 
 
 def _latency(one: Candidate) -> float:
@@ -179,16 +189,18 @@ def _dominates(first: Candidate, second: Candidate) -> bool:
     return a != b and a[0] <= b[0] and a[1] <= b[1]
 
 
-def _why(pick: Candidate, best: Candidate, metric: str) -> str:
+def _why(pick: Candidate, best: Candidate, metric: str, limit: float | None) -> str:
     measure = metric if metric == SCORE else f"validation {metric}"
     own, time = show_error(_error(pick), metric), show_latency(_latency(pick))
+    fastest = f"{pick.shape} is the fastest ({time}) of those whose {measure} ({own})"
+    if limit is not None:
+        return f"{fastest} meets the limit of {show_error(limit, metric)}"
     if pick is best:
-        rival = "within its seed spread" if best.spread is not None else "as good"
-        return f"{pick.shape} ({time}) has the best {measure}, {own}; nothing faster is {rival}"
+        return f"{pick.shape} ({time}) has the best {measure}, {own}; nothing faster ties with it"
+    margin, cause = _margin(best)
     return (
-        f"{pick.shape} is the fastest ({time}) of those whose {measure} ({own}) is within the seed "
-        f"spread ({show_spread(_spread(best), metric)}) of the best, {best.shape} "
-        f"({show_error(_error(best), metric)} at {show_latency(_latency(best))})"
+        f"{fastest} is within the {cause} ({show_spread(margin, metric)}) of the best, "
+        f"{best.shape} ({show_error(_error(best), metric)} at {show_latency(_latency(best))})"
     )
 
 

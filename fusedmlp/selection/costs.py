@@ -1,13 +1,16 @@
 """What each shape costs where it will be deployed, measured here or read from a profile."""
 
+import itertools
+import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from fusedmlp.errors import InputError
+from fusedmlp.files import user_path
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case, case_of, element_bytes
 from fusedmlp.latency.environment import (
     describe_environment,
@@ -15,8 +18,10 @@ from fusedmlp.latency.environment import (
     resolve_device,
     resolve_dtype,
 )
-from fusedmlp.latency.measure import measure_shapes
+from fusedmlp.latency.measure import measure_cases, measure_shapes
+from fusedmlp.latency.opponents import BUILDERS
 from fusedmlp.latency.records import Environment, Result, read_run
+from fusedmlp.selection.activations import IDENTITY, Activations
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.settings import DEFAULT_ROWS, Limits, count, optional
 from fusedmlp.selection.units import show_bytes, show_latency
@@ -26,6 +31,9 @@ _P99_SECONDS = 1.0  # a tail needs more samples than a median
 _LEAST_SECONDS = 0.01
 _GROUP = 16
 _HURRIED_GROUP = 3
+_GROUP_BYTES = 2**26  # of weights and activations; the check of each shape holds copies besides
+_HOPELESS = 2  # times the latency limit, for a narrower shape of the same depth
+RUNTIMES = ("torch", "onnx")
 _SECONDS_FOR_A_GROUP = 120  # on a GPU each shape may have to compile first
 
 
@@ -58,17 +66,36 @@ class Deployment:
     environment: Environment
     profile: str | None = None
     recorded: Mapping[Shape, Cost] | None = None
+    runtime: str = "torch"
+
+    def timing(self) -> str:
+        """All that a latency depends on, beyond the shape and the options that a run must keep."""
+        return f"{self.runtime} {replace(self.environment, commit=None)!r}"
 
 
-def read_deployment(rows: Any, dtype: Any, device: Any, profile: Any) -> Deployment:
+def read_deployment(
+    rows: Any, dtype: Any, device: Any, profile: Any, runtime: Any = "torch"
+) -> Deployment:
     rows = optional(count, rows, "--rows")
     dtype = None if dtype is None else dtype_name(resolve_dtype(dtype))
     device = resolve_device(device)
+    if runtime not in RUNTIMES:
+        raise InputError(f"--runtime must be {' or '.join(RUNTIMES)}, not {runtime!r:.40}")
+    if runtime == "onnx":
+        from fusedmlp.selection.exporting import require_onnx
+
+        if profile is not None or dtype == "bfloat16":
+            refused = "--dtype bfloat16" if profile is None else "--profile"
+            raise InputError(
+                f"--runtime onnx is timed on this machine's CPU, and takes no {refused}"
+            )
+        require_onnx()
     if profile is None:
+        environment = describe_environment("cpu" if runtime == "onnx" else device)
         return Deployment(
-            rows or DEFAULT_ROWS, dtype or "float32", device, describe_environment(device)
+            rows or DEFAULT_ROWS, dtype or "float32", device, environment, runtime=runtime
         )
-    run = read_run(profile)
+    run = read_run(user_path(profile))
     # The network that is shipped: fused inference, ReLU, no autocast, the kernels' own choice.
     results = [
         result
@@ -99,39 +126,89 @@ def _recorded(values: Sequence[Any], asked: Any, default: Any, flag: str, profil
 
 
 def measure_costs(
-    shapes: Sequence[Shape], deployment: Deployment, limits: Limits, deadline: Deadline
+    shapes: Sequence[Shape],
+    deployment: Deployment,
+    limits: Limits,
+    deadline: Deadline,
+    activations: Activations,
+    known: Mapping[Shape, Cost],
 ) -> Iterator[tuple[Shape, Cost]]:
-    """In the order given, until the deadline. The first group is measured whatever the time."""
+    """In the order given, until the deadline. The first group is measured whatever the time.
+
+    A shape that cannot fit, by its size or by what is `known` of narrower ones, is never built.
+    """
     if deployment.recorded is not None:
         absent = Cost(failure="the profile has no latency for it")
         yield from ((shape, deployment.recorded.get(shape, absent)) for shape in shapes)
         return
-    start = 0
-    while start < len(shapes) and not (start and deadline.passed):
+    left = []
+    for shape in shapes:
+        if cost := _ruled_out(shape, deployment, limits, known):
+            yield shape, cost
+        else:
+            left.append(shape)
+    first = True
+    while left and (first or not deadline.passed):
         # A group is timed in turns, so that drift is fair, but it cannot be stopped half way.
-        size = _GROUP if deadline.left > _SECONDS_FOR_A_GROUP else _HURRIED_GROUP if start else 1
+        size = _GROUP if deadline.left > _SECONDS_FOR_A_GROUP else 1 if first else _HURRIED_GROUP
+        held = itertools.accumulate(_memory(s, deployment.rows, deployment.dtype) for s in left)
+        size = max(min(size, sum(total <= _GROUP_BYTES for total in held)), 1)
         usual = DEFAULT_SECONDS if limits.p99_us is None else _P99_SECONDS
-        seconds = max(min(usual, deadline.left / (3 * (len(shapes) - start))), _LEAST_SECONDS)
-        for result in measure_shapes(
-            shapes[start : start + size],
-            deployment.rows,
-            dtype=deployment.dtype,
-            device=deployment.device,
-            seconds=seconds,
-        ):
+        seconds = max(min(usual, deadline.left / (3 * len(left))), _LEAST_SECONDS)
+        for result in _measure(left[:size], deployment, activations, seconds):
             yield result.shape, _cost(result)
-        start += size
+        left, first = left[size:], False
+
+
+def _measure(
+    shapes: Sequence[Shape], deployment: Deployment, activations: Activations, seconds: float
+) -> Iterable[Result]:
+    rows, dtype, device = deployment.rows, deployment.dtype, deployment.device
+    if deployment.runtime == "onnx":
+        from fusedmlp.selection.onnx_timing import measure_onnx
+
+        return measure_onnx(shapes, rows, dtype, activations, seconds)
+    if activations == Activations():
+        return measure_shapes(shapes, rows, dtype=dtype, device=device, seconds=seconds)
+    # A constant, such as a slope, does not change the time.
+    hidden, output = (text.partition(":")[0] for text in (activations.hidden, activations.output))
+    last = None if output == IDENTITY else output
+    cases = [
+        Case(shape, rows, dtype, activation=hidden, output_activation=last) for shape in shapes
+    ]
+    return measure_cases(cases, device, {"fused": BUILDERS["fused"]}, seconds)
+
+
+def _ruled_out(
+    shape: Shape, deployment: Deployment, limits: Limits, known: Mapping[Shape, Cost]
+) -> Cost | None:
+    on_gpu = deployment.environment.device == "cuda"  # where a kernel may need no activations
+    least = _memory(shape, deployment.rows, deployment.dtype, 0 if on_gpu else None)
+    if limits.memory_bytes is not None and least > limits.memory_bytes:
+        return Cost(memory_bytes=least)
+    if least > _GROUP_BYTES:
+        for other, cost in known.items():
+            timed = worst_miss(replace(cost, memory_bytes=None), limits)
+            narrower = other.depth == shape.depth and all(
+                map(operator.le, other.sizes, shape.sizes)
+            )
+            if narrower and timed and timed.factor > _HOPELESS:
+                return Cost(failure=f"not timed, since {other} is already too slow")
+    return None
+
+
+def _memory(shape: Shape, rows: int, dtype: str, working: int | None = None) -> int:
+    size = element_bytes(dtype)
+    if working is None:
+        # Not measured on a CPU. At most two activations are alive at once, on any path.
+        working = 2 * rows * max(shape.sizes[1:]) * size
+    return (shape.parameters + rows * shape.sizes[0]) * size + working
 
 
 def _cost(result: Result) -> Cost:
     if result.error is not None:
         return Cost(path=result.path, failure=result.error)
-    size, sizes = element_bytes(result.dtype), result.sizes
-    working = result.peak_bytes
-    if working is None:
-        # Not measured on a CPU. At most two activations are alive at once, on any path.
-        working = 2 * result.rows * max(sizes[1:]) * size
-    memory = (result.parameters + result.rows * sizes[0]) * size + working
+    memory = _memory(result.shape, result.rows, result.dtype, result.peak_bytes)
     return Cost(result.median_us, result.p99_us, memory, result.path)
 
 

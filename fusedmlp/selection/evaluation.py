@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fusedmlp.data.objects import as_array
 from fusedmlp.errors import InputError
 from fusedmlp.selection.deadline import Deadline, Progress, now
 from fusedmlp.selection.journal import Journal
 from fusedmlp.selection.search import Standing
-from fusedmlp.selection.sources import as_array
 from fusedmlp.selection.training import DIVERGED, Outcome, Trial
 from fusedmlp.shapes.shape import Shape
 

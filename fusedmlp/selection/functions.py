@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from fusedmlp.data.columns import LARGEST_VALUE, NUMBER, Column
+from fusedmlp.data.dataset import Dataset
+from fusedmlp.data.encoding import learn_encoder
+from fusedmlp.data.objects import as_array
+from fusedmlp.data.splitting import Split
+from fusedmlp.data.table import check_size, name_key
 from fusedmlp.errors import InputError
-from fusedmlp.selection.dataset import LARGEST_VALUE, Dataset, Split
-from fusedmlp.selection.sources import as_array
-from fusedmlp.selection.table import check_size, name_key
 from fusedmlp.shapes.shape import whole_number
 
 _TRAINING_ROWS = 16_384
@@ -70,15 +73,11 @@ def sample_function(
     unit = np.concatenate([generator.random((drawn, inputs)), _test_points(inputs, generator)])
     x = low + unit * (high - low)
     y = _values(compute, x, source)
-    rows = np.arange(len(x))
-    return Dataset(
-        source,
-        x,
-        y,
-        tuple(f"x{place + 1}" for place in range(inputs)),
-        ("y",) if y.shape[1] == 1 else tuple(f"y{place + 1}" for place in range(y.shape[1])),
-        given_split=Split(*np.split(rows, [_TRAINING_ROWS, drawn])),
-    )
+    train, validation, test = np.split(np.arange(len(x)), [_TRAINING_ROWS, drawn])
+    split = Split(train, validation, test)
+    columns = [Column(f"x{place + 1}", NUMBER, x[:, place]) for place in range(inputs)]
+    targets = ("y",) if y.shape[1] == 1 else tuple(f"y{place + 1}" for place in range(y.shape[1]))
+    return Dataset(source, x, y, learn_encoder(columns, split.train)[0], targets, split)
 
 
 def _built_in(name: str, inputs: int | None) -> tuple[str, int, Callable[[Any], Any]]:

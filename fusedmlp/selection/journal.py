@@ -7,9 +7,9 @@ each trial. A later format version may add fields. It never changes or drops one
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,30 +20,41 @@ import safetensors.torch
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, write_atomically
 from fusedmlp.selection.costs import Cost
-from fusedmlp.selection.training import Outcome, Trial
+from fusedmlp.selection.scaling import Weights
+from fusedmlp.selection.training import OUT_OF_MEMORY, Outcome, Trial
 from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-trials"
 FORMAT_VERSION = 1
 _RUN = "run.json"
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _AFRESH = "pass --overwrite to start afresh, or choose another --out"
 
 
 class Journal:
-    """With no folder it keeps nothing beyond this process."""
+    """With no folder it keeps nothing beyond this process.
 
-    def __init__(self, folder: Path | None = None, identity: Mapping[str, Any] | None = None):
+    A run resumes only under the same `identity`. Latencies are kept only under the same `timing`.
+    """
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        identity: Mapping[str, Any] | None = None,
+        timing: str = "",
+    ):
         self.folder = folder
         self.costs: dict[Shape, Cost] = {}
         self.resumed = 0
         self._identity = json.loads(json.dumps(identity or {}))  # as it will read back
+        self._timing = timing
 
     def save_cost(self, shape: Shape, cost: Cost) -> None:
         self.costs[shape] = cost
         self._write_run()
 
     def save_trial(self, trial: Trial, outcome: Outcome) -> None:
-        if self.folder is None:
+        if self.folder is None or outcome.failure == OUT_OF_MEMORY:  # which may pass
             return
         finished = outcome.failure is None
         record = {
@@ -51,27 +62,40 @@ class Journal:
             "loss": outcome.loss if finished else None,
             "seconds": outcome.seconds,
             "failure": outcome.failure,
+            "noise": outcome.noise,
         }
-        metadata = {"trial": _key(trial), "outcome": json.dumps(record)}
-        write_atomically(
-            self.folder / _file_name(trial), safetensors.torch.save(outcome.weights or {}, metadata)
+        weights, metadata = (
+            outcome.weights or {},
+            {"trial": _key(trial), "outcome": json.dumps(record)},
         )
+        metadata["sha256"] = _checksum(trial, metadata["outcome"], weights)
+        write_atomically(self.folder / _file_name(trial), safetensors.torch.save(weights, metadata))
 
-    def load_trial(self, trial: Trial) -> Outcome | None:
-        """None also for a damaged file, since the trial can simply run again."""
+    def load_trial(
+        self, trial: Trial, score: Callable[[Shape, Weights], Outcome] | None = None
+    ) -> Outcome | None:
+        """None also for a damaged file, since the trial can simply run again.
+
+        Weights without a checksum, as release 0.1.0 saved them, must `score` what is on record.
+        """
         if self.folder is None:
             return None
         path = self.folder / _file_name(trial)
         try:
             with safetensors.safe_open(path, "pt") as file:
-                record = json.loads(file.metadata()["outcome"])
-            seconds, failure = float(record["seconds"]), record["failure"]
-            if failure is None:
-                weights = safetensors.torch.load(path.read_bytes()) or None
-                outcome = Outcome(float(record["error"]), float(record["loss"]), seconds, weights)
-            else:
-                outcome = Outcome(math.inf, math.inf, seconds, failure=str(failure))
-        except (OSError, safetensors.SafetensorError, ValueError, TypeError, KeyError):
+                metadata = file.metadata()
+            weights = safetensors.torch.load(path.read_bytes())
+            outcome = _outcome(json.loads(metadata["outcome"]), weights)
+            whole = metadata.get("sha256") == _checksum(trial, metadata["outcome"], weights)
+            if "sha256" not in metadata:
+                whole = not weights
+                if weights and score is not None:
+                    again = score(trial.shape, weights)
+                    whole = math.isclose(again.loss, outcome.loss, rel_tol=1e-6)
+                    outcome = replace(outcome, noise=again.noise)
+        except (OSError, safetensors.SafetensorError, *_MALFORMED, RuntimeError):
+            return None
+        if not whole or outcome.failure == OUT_OF_MEMORY:
             return None
         self.resumed += 1
         return outcome
@@ -105,7 +129,7 @@ class Journal:
         if self.folder is not None:
             costs = [{"sizes": shape.sizes, **asdict(cost)} for shape, cost in self.costs.items()]
             head = {"format": FORMAT, "format_version": FORMAT_VERSION}
-            document = {**head, "identity": self._identity, "costs": costs}
+            document = {**head, "identity": self._identity, "timing": self._timing, "costs": costs}
             write_atomically(self.folder / _RUN, json.dumps(document, indent=1).encode())
 
     def _read_run(self) -> dict[Shape, Cost]:
@@ -119,7 +143,7 @@ class Journal:
             # A setting that an earlier release did not have is not a change.
             changed = [k for k, v in document["identity"].items() if self._identity.get(k) != v]
             costs = {Shape(row["sizes"]): _cost(row) for row in document["costs"]}
-        except (OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
+        except (OSError, *_MALFORMED):
             raise InputError(f"cannot resume: {path} is missing or damaged; {_AFRESH}") from None
         if newer:
             raise InputError(f"{path} is from a newer release; upgrade fusedmlp, or {_AFRESH}")
@@ -128,12 +152,14 @@ class Journal:
                 f"{self.folder} holds an unfinished run, but its {', '.join(changed)} changed; "
                 f"repeat the first command to resume, {_AFRESH}"
             )
-        return costs
+        if document.get("timing", "") != self._timing:
+            return {}
+        return {shape: cost for shape, cost in costs.items() if cost.failure is None}
 
 
 @contextmanager
 def open_journal(
-    folder: Path, identity: Mapping[str, Any], *, overwrite: bool
+    folder: Path, identity: Mapping[str, Any], *, overwrite: bool, timing: str = ""
 ) -> Iterator[Journal]:
     prepare_folder(folder)
     lock = filelock.FileLock(folder / "lock")  # the system frees it when a process is killed
@@ -142,7 +168,7 @@ def open_journal(
     except filelock.Timeout:
         raise InputError(f"another run is using {folder}; choose another --out") from None
     try:
-        journal = Journal(folder, identity)
+        journal = Journal(folder, identity, timing)
         journal.resume(overwrite=overwrite)
         try:
             yield journal
@@ -150,20 +176,36 @@ def open_journal(
             journal.clear_unless_trained()
             raise
     finally:
+        with suppress(OSError):  # while it is held, so that it cannot be another run's
+            (folder / "lock").unlink()
         lock.release()
-        if not (folder / _RUN).exists():
-            with suppress(OSError):
-                (folder / "lock").unlink(missing_ok=True)
-                folder.rmdir()
+        with suppress(OSError):  # unless it holds an unfinished run
+            folder.rmdir()
 
 
 def _cost(row: Mapping[str, Any]) -> Cost:
-    if row["failure"] is not None:
-        return Cost(path=row["path"], failure=str(row["failure"]))
+    if row["failure"] is not None or row["median_us"] is None:
+        return Cost(failure="to be measured again")
     times = float(row["median_us"]), float(row["p99_us"])
     if not all(0 < time < math.inf for time in times):
         raise ValueError("not a latency")
     return Cost(*times, int(row["memory_bytes"]), row["path"])
+
+
+def _outcome(record: Mapping[str, Any], weights: Weights) -> Outcome:
+    seconds, noise = float(record["seconds"]), float(record.get("noise", 0))
+    if record["failure"] is not None:
+        return Outcome(math.inf, math.inf, seconds, failure=str(record["failure"]))
+    return Outcome(
+        float(record["error"]), float(record["loss"]), seconds, weights or None, None, noise
+    )
+
+
+def _checksum(trial: Trial, outcome: str, weights: Weights) -> str:
+    digest = hashlib.sha256(f"{_key(trial)}{outcome}".encode())
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
+    return digest.hexdigest()
 
 
 def _key(trial: Trial) -> str:

@@ -1,7 +1,7 @@
 """The optimizer that every candidate gets: Adam, its schedule, and muP's rates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,12 @@ class FlatAdam:
         self._buffers = {own_rate: _Buffer(group) for own_rate, group in groups.items()}
         self._parameters = [parameter for group in groups.values() for parameter in group]
 
-    def step(self, loss: Tensor, rate_share: float = 1) -> None:
-        gradients = torch.autograd.grad(loss, self._parameters)
+    def step(self, losses: Iterable[Tensor], rate_share: float = 1) -> None:
+        """On the sum of the losses, of which only one is in memory at a time."""
+        gradients: Sequence[Tensor] = ()
+        for loss in losses:
+            own = torch.autograd.grad(loss, self._parameters)
+            gradients = [a + b for a, b in zip(gradients, own, strict=True)] if gradients else own
         for rate, buffer in self._buffers.items():
             buffer.update(gradients[: buffer.count], rate * rate_share)
             gradients = gradients[buffer.count :]

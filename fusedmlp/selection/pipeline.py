@@ -1,101 +1,55 @@
 """One selection from start to finish: candidates, latency, training, choice, files."""
 
-import hashlib
 import json
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.selection import candidates, report
+from fusedmlp.selection.baselines import baseline_answers
 from fusedmlp.selection.choice import Decision, choose_best, choose_largest
 from fusedmlp.selection.costs import Cost, fits, measure_costs
 from fusedmlp.selection.deadline import Deadline, Progress
 from fusedmlp.selection.evaluation import evaluate_shapes
-from fusedmlp.selection.journal import Journal, open_journal
+from fusedmlp.selection.journal import Journal
+from fusedmlp.selection.keeping import run_and_keep
 from fusedmlp.selection.quality import SCORE, Problem, show_error
 from fusedmlp.selection.request import Request
-from fusedmlp.selection.result import (
-    RESULT_FILES,
-    NothingFits,
-    Selection,
-    json_bytes,
-    refuse_earlier,
-)
+from fusedmlp.selection.result import NothingFits, Selection, json_bytes
 from fusedmlp.selection.runners import open_runner
+from fusedmlp.selection.saved import open_files
 from fusedmlp.selection.search import Search, Standing
-from fusedmlp.selection.settings import MAX_PARAMS, Limits
-from fusedmlp.selection.shipping import Shipment, load_model, ship
+from fusedmlp.selection.settings import MAX_PARAMS, Limits, fit_batch
+from fusedmlp.selection.shipping import Shipment, ship
 from fusedmlp.selection.smoothness import probe_smoothness
-from fusedmlp.selection.training import Trainer
+from fusedmlp.selection.verdict import judge
 from fusedmlp.shapes.shape import Shape
-from fusedmlp.trust import verdicts
 
-TRIALS_FOLDER = "trials"
-_LATENCY_SHARE = 0.3  # of a time budget that also has to pay for training
+# Shares of what is left of a time budget that also has to pay for training.
+_LATENCY_SHARE = 0.3
+_BASELINE_SHARE = 0.15
 _LARGEST_GUESSED_BUDGET = MAX_PARAMS // 4
 
 
-def refuse_to_overwrite(out: Path) -> None:
-    # Beside unfinished trials, a model without a report is that run's own, cut off while saving.
-    unfinished = (out / TRIALS_FOLDER / "run.json").exists()
-    refuse_earlier(out, RESULT_FILES[:1] if unfinished else RESULT_FILES)
-
-
 def run_selection(request: Request, progress: Progress) -> Selection:
-    with _journal(request) as journal:
-        selection = _select(request, journal, progress)
-        if request.out is not None:
-            selection.save(request.out, overwrite=True)  # checked before the work began
-        if selection.report["complete"] or request.out is None:
-            journal.clear()
-        return selection
+    candidates.check_own_shapes(request.space, request.inputs, request.outputs)
+    notes: list[str] = []
+    if request.problem is not None:
+        recipe, on_batches = fit_batch(request.recipe, len(request.problem.split.train))
+        notes += [*request.problem.data.notes, *on_batches]
+        request = replace(request, recipe=recipe)
+    return run_and_keep(request, lambda journal: _select(request, journal, progress, notes))
 
 
-@contextmanager
-def _journal(request: Request) -> Iterator[Journal]:
-    if request.out is None:
-        with _journal_in_cache(request) as journal:
-            yield journal
-        return
-    folder = request.out / TRIALS_FOLDER
-    with open_journal(folder, request.identity(), overwrite=request.overwrite) as journal:
-        if not request.overwrite:  # again, as another run may have finished while the data loaded
-            refuse_earlier(request.out, RESULT_FILES[:1])
-        yield journal
-
-
-@contextmanager
-def _journal_in_cache(request: Request) -> Iterator[Journal]:
-    """Without an output folder, an interrupted run is found again by its data and settings."""
-    with ExitStack() as stack:
-        journal = Journal()
-        # Not for `evaluate`: it can change unseen, and here no one has asked to resume.
-        if request.data is not None and request.evaluate is None:
-            identity = {**request.identity(), "version": fusedmlp.__version__}
-            name = hashlib.sha256(json_bytes(identity)).hexdigest()[:20]
-            # A read-only or absent home, or the same run beside this one, must not stop it.
-            with suppress(InputError, OSError, RuntimeError):
-                folder = verdicts.folder() / "select" / name
-                journal = stack.enter_context(open_journal(folder, identity, overwrite=True))
-        try:
-            yield journal
-        except NothingFits:
-            journal.clear()
-            raise
-
-
-def _select(request: Request, journal: Journal, progress: Progress) -> Selection:
-    data, deployment = request.data, request.deployment
-    notes = [] if data is None else list(data.notes)
+def _select(request: Request, journal: Journal, progress: Progress, notes: list[str]) -> Selection:
+    problem = request.problem
     # Time to score and save the pick.
     deadline = Deadline(request.deadline.at - min(0.1 * request.deadline.left, 3))
-    problem = None if data is None else Problem.of(data, request.recipe.seed)
     probe = None if problem is None else probe_smoothness(problem.data, problem.split.train)
-    scored = data is not None or request.evaluate is not None
+    scored = problem is not None or request.evaluate is not None
 
     shapes = candidates.in_trial_order(
         _shapes(request, journal, deadline.share(0.5), progress, notes, scored=scored),
@@ -108,35 +62,49 @@ def _select(request: Request, journal: Journal, progress: Progress) -> Selection
         costs = _costs(shapes, request, journal, deadline, progress)
     fitting = [shape for shape in shapes if fits(costs[shape], request.limits)]
 
-    metric, standings, shipment = None, {}, None
+    metric, standings, rivals = None if problem is None else problem.metric, {}, {}
     if request.evaluate is not None:
         metric = SCORE
         standings = evaluate_shapes(request.evaluate, fitting, journal, deadline, progress)
-    elif problem is not None:
-        metric = problem.metric
+    elif problem is not None and fitting:
+        progress("Baselines", 0, 1)
+        rivals = baseline_answers(
+            problem, request.recipe.seed, deadline.share(_BASELINE_SHARE), notes
+        )
+        progress("Baselines", 1, 1)
         standings = _train(fitting, problem, request, journal, deadline, progress)
     if metric is None:
         decision = choose_largest(costs, request.limits)
     else:
-        decision = choose_best(costs, request.limits, standings, metric, request.error_limit)
-    if decision.choice is not None and problem is not None and request.evaluate is None:
-        shape = decision.choice.shape
-        shipment = _ship(shape, standings[shape], problem, request, notes)
+        limit, rule = request.error_limit, request.pick
+        decision = choose_best(costs, request.limits, standings, metric, limit, rule)
 
+    choice, shipment, verdict, files = decision.choice, None, None, {}
+    if choice is not None and problem is not None and request.evaluate is None:
+        shipment = _ship(choice.shape, standings[choice.shape], problem, request, notes)
+        verdict, files = judge(problem, shipment.test, rivals), _model_files(problem, shipment)
+        notes += verdict.notes
     notes += _run_notes(request, decision, journal)
-    content = json_bytes(
-        report.build_report(request, decision, metric, problem, probe, shipment, notes)
+    document = report.build_report(
+        request, decision, metric, probe, files, shipment, verdict, notes
     )
-    if decision.choice is None:
-        raise NothingFits(decision.reason, json.loads(content))
-    files, model = {report.REPORT_FILE: content}, None
-    if shipment is not None:
-        files[report.MODEL_FILE], model = shipment.content, load_model(shipment, deployment.device)
-        if shipment.scaling is not None:
-            files[report.SCALING_FILE] = json_bytes(report.scaling_record(shipment))
-    return Selection(
-        decision.choice, decision.reason, decision.candidates, model, json.loads(content), files
-    )
+    if request.amend is not None:
+        request.amend(document, shipment)
+    files[report.REPORT_FILE] = json_bytes(document)
+    document = json.loads(files[report.REPORT_FILE])
+    if choice is None:
+        raise NothingFits(decision.reason, document)
+    saved = shipment and open_files(files.__getitem__, request.deployment.device, "the selection")
+    model = saved.model if saved else None
+    return Selection(choice, decision.reason, decision.candidates, model, document, files)
+
+
+def _model_files(problem: Problem, shipment: Shipment) -> dict[str, bytes]:
+    encoding = json_bytes(problem.data.encoder.to_json())
+    files = {report.MODEL_FILE: shipment.content, report.ENCODING_FILE: encoding}
+    if shipment.scaling is not None:
+        files[report.SCALING_FILE] = json_bytes(report.scaling_record(shipment))
+    return files
 
 
 def _shapes(
@@ -149,6 +117,8 @@ def _shapes(
     scored: bool,
 ) -> list[Shape]:
     space, sizes, deployment = request.space, (request.inputs, request.outputs), request.deployment
+    if space.shapes and not space.depths:
+        return list(space.shapes)
     budget = candidates.budget_of(space, *sizes)
     open_ended = space.params is None and not scored
     if open_ended and request.limits != Limits() and deployment.recorded is None:
@@ -160,20 +130,21 @@ def _shapes(
                 break
             budget *= 4
     shapes = candidates.candidate_shapes(space, budget, *sizes, shrink=4 if scored else 2)
+    shapes = list(dict.fromkeys([*shapes, *space.shapes]))
     if deployment.recorded is not None:
         # A profile's own shapes count too: it may have been recorded for another budget.
         most = space.params or MAX_PARAMS
         usable = [s for s in deployment.recorded if candidates.belongs(s, space, most, *sizes)]
-        if not usable:
+        if not usable and not set(space.shapes) & deployment.recorded.keys():
             raise InputError(
                 f"the profile {deployment.profile} has no candidate with {request.inputs} inputs "
                 f"and {request.outputs} outputs; record one on the deployment machine with: "
-                f"fusedmlp bench {_typed(shapes)} {_conditions(request)}"
+                f"fusedmlp bench {candidates.typed(shapes)} {_conditions(request)}"
             )
         if absent := [shape for shape in shapes if shape not in deployment.recorded]:
             notes.append(
                 f"The profile lacks {len(absent)} candidates. To record all: "
-                f"fusedmlp bench {_typed(shapes)} {_conditions(request)}"
+                f"fusedmlp bench {candidates.typed(shapes)} {_conditions(request)}"
             )
         shapes = list(dict.fromkeys([*shapes, *usable]))
     if space.params is None and deployment.recorded is None:
@@ -181,10 +152,6 @@ def _shapes(
     for left_out in candidates.family_at(space, budget, *sizes).rejected:
         notes.append(f"No candidate of depth {left_out.depth}: {left_out.reason}.")
     return shapes
-
-
-def _typed(shapes: Sequence[Shape]) -> str:
-    return " ".join(str(shape).replace("×", "x") for shape in shapes)
 
 
 def _conditions(request: Request) -> str:
@@ -202,7 +169,9 @@ def _costs(
     missing = [shape for shape in shapes if shape not in journal.costs]
     if missing:
         progress("Latency", 0, len(missing))
-    measured = measure_costs(missing, request.deployment, request.limits, deadline)
+    measured = measure_costs(
+        missing, request.deployment, request.limits, deadline, request.activations, journal.costs
+    )
     for done, (shape, cost) in enumerate(measured, start=1):
         journal.save_cost(shape, cost)
         progress("Latency", done, len(missing))
@@ -217,12 +186,15 @@ def _train(
     deadline: Deadline,
     progress: Progress,
 ) -> dict[Shape, Standing]:
-    if not shapes:
-        return {}
-    trainer = Trainer(problem, request.recipe, request.deployment.device, request.deployment.dtype)
+    deployment = request.deployment
+    trainer = request.trainer(problem, request.recipe, deployment.device, deployment.dtype)
+    if request.pick == "fastest":  # a short run cannot tell whether a full one would be enough
+        search = Search(shapes, trainer, journal, spared=shapes, enough=request.error_limit or 0)
+    else:
+        search = Search(shapes, trainer, journal, spared=request.space.shapes)
     # Ray starts only now, so that it cannot disturb the latencies.
     with open_runner(trainer, request.ray) as runner:
-        return Search(shapes, problem, request.recipe, journal).run(runner, deadline, progress)
+        return search.run(runner, deadline, progress)
 
 
 def _ship(
@@ -236,9 +208,7 @@ def _ship(
         notes.append("Training saw each row under three times; more --steps may do better.")
     if shipment.warning:
         notes.append(shipment.warning)
-    if not math.isfinite(shipment.test.error):
-        notes.append("The model overflows on some test rows, far outside the training range.")
-    elif limit is not None and shipment.test.error > limit:
+    if limit is not None and limit < shipment.test.error < math.inf:
         shown = show_error(shipment.test.error, problem.metric)
         notes.append(f"The quality limit holds on validation rows, but not on test rows: {shown}.")
     return shipment
@@ -255,6 +225,6 @@ def _run_notes(request: Request, decision: Decision, journal: Journal) -> list[s
     if undone:
         lists = "; ".join(f"{', '.join(shapes)} ({what})" for what, shapes in undone.items())
         notes.append(f"The time budget ran short. Left untried or unfinished: {lists}.")
-        if request.out is not None and decision.choice is not None:
+        if isinstance(request.out, Path) and decision.choice is not None:
             notes.append("The same command with --overwrite continues from here.")
     return notes

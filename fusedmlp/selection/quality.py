@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fusedmlp.selection.dataset import Dataset, Split, blocks
+from fusedmlp.data.dataset import Dataset, blocks
+from fusedmlp.data.splitting import Split
+from fusedmlp.selection.activations import Activations
 from fusedmlp.selection.scaling import Scaling, Weights, fit_scaling
 from fusedmlp.shapes.shape import Shape
 
@@ -18,16 +20,19 @@ SCORE = "score"
 
 @dataclass(frozen=True)
 class Problem:
-    """Everything that a trial needs to know about the data."""
+    """Everything that a trial needs to know about the data and the kind of network."""
 
     data: Dataset
-    split: Split
     scaling: Scaling
+    activations: Activations = field(default_factory=Activations)
 
     @classmethod
-    def of(cls, data: Dataset, seed: int) -> "Problem":
-        split = data.split(seed)
-        return cls(data, split, fit_scaling(data, split.train))
+    def of(cls, data: Dataset) -> "Problem":
+        return cls(data, fit_scaling(data, data.split.train))
+
+    @property
+    def split(self) -> Split:
+        return self.data.split
 
     @property
     def metric(self) -> str:
@@ -36,16 +41,35 @@ class Problem:
         # Targets in different units weigh alike only when each is divided by its deviation.
         return "RMSE" if self.data.outputs == 1 else "relative RMSE"
 
+    def row_losses(self, rows: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        """Each row's share of wrong labels, or its mean square miss in standard deviations."""
+        if self.data.classes:
+            return np.asarray((answers != self.data.y[rows]).mean(axis=1))
+        with np.errstate(over="ignore"):
+            misses = (answers - self.data.y[rows]) / self.scaling.output_scale
+            return np.asarray((misses**2).mean(axis=1))
+
+    def error(self, mean_loss: float) -> float:
+        """In the metric."""
+        if self.data.classes:
+            return float(mean_loss)
+        unit = self.scaling.output_scale[0] if self.data.outputs == 1 else 1
+        return float(math.sqrt(mean_loss) * unit)
+
 
 @dataclass(frozen=True)
 class Quality:
-    """`error` is in the problem's metric, and infinite if any output was not finite."""
+    """`error` is in the problem's metric, and infinite if any output was not finite.
+
+    `answers` is then None; otherwise it is [rows, targets], of values or of places of classes.
+    """
 
     error: float
     loss: float  # breaks ties between equal error rates
     accuracy: float | None = None
     rmse: tuple[float, ...] | None = None  # for each target, in its own units
     max_error: tuple[float, ...] | None = None
+    answers: np.ndarray | None = field(default=None, compare=False, repr=False)
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -56,11 +80,15 @@ def show_error(error: float, metric: str) -> str:
     """Inside the selector lower is better, so a user's score is held negated."""
     if metric == ERROR_RATE:
         return f"{error:.1%}"
-    return f"{-error:.4g}" if metric == SCORE else f"{error:.3g}"
+    if metric == SCORE:
+        return f"{-error:.4g}"
+    return f"{error:,.0f}" if 999.5 <= error < 1e9 else f"{error:.3g}"
 
 
 def show_spread(spread: float, metric: str) -> str:
-    return f"{spread:.1%}" if metric == ERROR_RATE else f"{spread:.2g}"
+    if metric == ERROR_RATE:
+        return f"{spread:.1%}"
+    return f"{spread:,.0f}" if 99.5 <= spread < 1e9 else f"{spread:.2g}"
 
 
 def assess(
@@ -69,7 +97,7 @@ def assess(
     model: nn.Sequential,
     scaling: Scaling | None,
 ) -> Quality:
-    """Score `model` on raw rows, with `scaling` around it unless that is folded in."""
+    """Score `model` on encoded rows, with `scaling` around it unless that is folded in."""
     data, weight = problem.data, next(model.parameters())
     widest = max(max(parameter.shape) for parameter in model.parameters())
     predicted = np.empty((len(rows), data.outputs))
@@ -83,19 +111,19 @@ def assess(
     if scaling is not None:
         predicted = scaling.outputs(predicted)
     if data.classes:
-        return _classified(torch.from_numpy(predicted), torch.from_numpy(data.y[rows]), data.heads)
+        heads = np.split(predicted, np.cumsum(data.heads)[:-1], axis=1)
+        guesses = np.stack([head.argmax(axis=1) for head in heads], axis=1)
+        error = problem.error(problem.row_losses(rows, guesses).mean())
+        loss = loss_function(data.heads)(
+            torch.from_numpy(predicted), torch.from_numpy(data.y[rows])
+        )
+        return Quality(error, float(loss), 1 - error, answers=guesses)
     deviation = problem.scaling.output_scale
     misses = np.abs(predicted - data.y[rows])
-    relative = np.sqrt(np.mean((misses / deviation) ** 2, axis=0))
-    loss, rmse = float(np.mean(relative**2)), (relative * deviation).tolist()
-    error = rmse[0] if data.outputs == 1 else math.sqrt(loss)
-    return Quality(error, loss, None, tuple(rmse), tuple(misses.max(axis=0).tolist()))
-
-
-def _classified(logits: Tensor, labels: Tensor, heads: tuple[int, ...]) -> Quality:
-    guesses = torch.stack([head.argmax(dim=1) for head in logits.split(list(heads), dim=1)], dim=1)
-    error = int((guesses != labels).sum()) / labels.numel()
-    return Quality(error, float(loss_function(heads)(logits, labels)), 1 - error)
+    mean_loss = float(problem.row_losses(rows, predicted).mean())
+    rmse = np.sqrt(np.mean((misses / deviation) ** 2, axis=0)) * deviation
+    each = tuple(rmse.tolist()), tuple(misses.max(axis=0).tolist())
+    return Quality(problem.error(mean_loss), mean_loss, None, *each, predicted)
 
 
 def loss_function(heads: tuple[int, ...]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -109,13 +137,14 @@ def loss_function(heads: tuple[int, ...]) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def plain_network(
-    shape: Shape, weights: Weights, dtype: torch.dtype, device: torch.device
+    shape: Shape,
+    weights: Weights,
+    dtype: torch.dtype,
+    device: torch.device,
+    activations: Activations,
 ) -> nn.Sequential:
     """What a user without this package would build."""
-    layers: list[nn.Module] = []
-    for layer in shape.layers:
-        layers += [nn.Linear(layer.inputs, layer.outputs, device="meta"), nn.ReLU()]
-    model = nn.Sequential(*layers[:-1])
+    model = activations.network(shape, "meta")
     own = {name: tensor.to(device, dtype, copy=True) for name, tensor in weights.items()}
     model.load_state_dict(own, assign=True)
     return model.eval()

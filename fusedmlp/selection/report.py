@@ -2,36 +2,43 @@
 
 import hashlib
 import itertools
-import math
+import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.selection.choice import Candidate, Decision
-from fusedmlp.selection.quality import Problem, Quality
-from fusedmlp.selection.request import Request
+from fusedmlp.selection.quality import Problem
 from fusedmlp.selection.shipping import Shipment, shipped_classes
 from fusedmlp.selection.smoothness import Probe
+from fusedmlp.selection.verdict import Verdict
+
+if TYPE_CHECKING:
+    from fusedmlp.selection.request import Request
 
 FORMAT = "fusedmlp-select"
 FORMAT_VERSION = 1
 REPORT_FILE = "report.json"
 MODEL_FILE = "model.safetensors"
 SCALING_FILE = "scaling.json"
+ENCODING_FILE = "encoding.json"
 
 
 def build_report(
-    request: Request,
+    request: "Request",
     decision: Decision,
     metric: str | None,
-    problem: Problem | None,
     probe: Probe | None,
+    files: Mapping[str, bytes],
     shipment: Shipment | None,
+    verdict: Verdict | None,
     notes: list[str],
 ) -> dict[str, Any]:
-    deployment, choice = request.deployment, decision.choice
-    test = None if shipment is None else quality_record(shipment.test)
+    """`files` are those beside the report."""
+    deployment, choice, problem = request.deployment, decision.choice, request.problem
+    test = None if verdict is None else verdict.test
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
@@ -42,7 +49,10 @@ def build_report(
         "settings": {
             **request.settings(),
             "error_limit": request.error_limit,
+            "pick": request.pick,
+            "shapes": [list(shape.sizes) for shape in request.space.shapes],
             "profile": deployment.profile,
+            "runtime": deployment.runtime,
         },
         "data": _data_record(request, problem),
         "classes": shipped_classes(problem.data) if problem and problem.data.classes else None,
@@ -50,7 +60,10 @@ def build_report(
         "metric": metric,
         "choice": None if choice is None else {**_candidate_record(choice), "test": test},
         "reason": decision.reason,
-        "model": None if shipment is None else _model_record(shipment, deployment.dtype),
+        "baselines": None if verdict is None else verdict.baselines,
+        "beats_constant": None if verdict is None else verdict.useless is None,
+        "useless": None if verdict is None else verdict.useless,
+        "model": None if shipment is None else _model_record(request, shipment, files),
         "candidates": [_candidate_record(one) for one in decision.candidates],
         "notes": notes,
     }
@@ -65,10 +78,11 @@ def scaling_record(shipment: Shipment) -> dict[str, Any]:
     }
 
 
-def quality_record(quality: Quality) -> dict[str, Any]:
-    """JSON has no infinity, so the error of a model that overflowed is null."""
-    record = {name: value for name, value in asdict(quality).items() if name != "loss"}
-    return {**record, "error": quality.error if math.isfinite(quality.error) else None}
+def checksum(name: str, content: bytes) -> str:
+    """Of JSON, whatever its line ends, which git may change."""
+    if name.endswith(".json"):
+        content = json.dumps(json.loads(content)).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 def _candidate_record(one: Candidate) -> dict[str, Any]:
@@ -77,7 +91,7 @@ def _candidate_record(one: Candidate) -> dict[str, Any]:
     return {"sizes": list(one.sizes), "parameters": one.parameters, **fields, **summary}
 
 
-def _data_record(request: Request, problem: Problem | None) -> dict[str, Any]:
+def _data_record(request: "Request", problem: Problem | None) -> dict[str, Any]:
     sizes = {"inputs": request.inputs, "outputs": request.outputs}
     if problem is None:
         return {"rows": 0, **sizes}
@@ -91,15 +105,24 @@ def _data_record(request: Request, problem: Problem | None) -> dict[str, Any]:
         "input_names": data.input_names,
         "target_names": data.target_names,
         "target_outputs": list(itertools.pairwise(ends)),
-        "split": {name: len(rows) for name, rows in vars(problem.split).items()},
+        "split": problem.split.sizes(),
+        "split_method": problem.split.method,
+        "columns": [{"name": one.name, "kind": one.kind} for one in data.encoder.features],
     }
 
 
-def _model_record(shipment: Shipment, dtype: str) -> dict[str, Any]:
+def _model_record(
+    request: "Request", shipment: Shipment, files: Mapping[str, bytes]
+) -> dict[str, Any]:
+    checksums = {name: checksum(name, content) for name, content in files.items()}
     return {
         "file": MODEL_FILE,
-        "sha256": hashlib.sha256(shipment.content).hexdigest(),
-        "dtype": dtype,
+        "sha256": checksums.pop(MODEL_FILE),
+        "checksums": checksums,
+        "dtype": request.deployment.dtype,
+        "activation": request.activations.hidden,
+        "output_activation": request.activations.output,
+        "encoding": ENCODING_FILE,
         "raw_inputs": shipment.scaling is None,
         "scaling": None if shipment.scaling is None else SCALING_FILE,
         "columns_harmed_by_folding": shipment.harmed_columns,

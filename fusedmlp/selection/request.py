@@ -2,36 +2,56 @@
 
 import hashlib
 import inspect
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from fusedmlp.data.dataset import Dataset
 from fusedmlp.errors import InputError
+from fusedmlp.selection.activations import Activations
 from fusedmlp.selection.costs import Deployment
-from fusedmlp.selection.dataset import Dataset
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.evaluation import Evaluate
+from fusedmlp.selection.quality import Problem
+from fusedmlp.selection.result import NewFolder
 from fusedmlp.selection.settings import Limits, Recipe, Space
+from fusedmlp.selection.shipping import Shipment
+from fusedmlp.selection.training import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """With neither `data` nor `evaluate`, quality is not measured."""
+    """With neither a `problem` nor `evaluate`, quality is not measured.
 
-    data: Dataset | None
-    evaluate: Evaluate | None
+    The last three fields are for a search that trains in another way: what makes its Trainer, what
+    else must not change when it resumes, and what it adds to the report before that is saved.
+    """
+
+    problem: Problem | None
+    evaluate: Evaluate | None = None
     inputs: int
     outputs: int
     space: Space
     limits: Limits
     error_limit: float | None
+    pick: str = "best"
     recipe: Recipe
     deployment: Deployment
     deadline: Deadline
     ray: str | None
-    out: Path | None
+    out: Path | NewFolder | None
     overwrite: bool
+    trainer: Callable[[Problem, Recipe, torch.device, str], Trainer] = Trainer
+    extra_identity: Mapping[str, Any] = field(default_factory=dict)
+    amend: Callable[[dict[str, Any], Shipment | None], None] | None = None
+
+    @property
+    def activations(self) -> Activations:
+        return Activations() if self.problem is None else self.problem.activations
 
     def settings(self) -> dict[str, Any]:
         """All that decides which trials run and what they score, by the options' names."""
@@ -39,7 +59,9 @@ class Request:
         return {
             "inputs": self.inputs,
             "outputs": self.outputs,
-            **asdict(self.space),
+            "params": self.space.params,
+            "depths": self.space.depths,
+            "min_width": self.space.min_width,
             "max_latency_us": limits.median_us,
             "max_p99_us": limits.p99_us,
             "max_memory_bytes": limits.memory_bytes,
@@ -53,11 +75,12 @@ class Request:
         """What must not change between a run and its resumption."""
         recorded = self.deployment.recorded
         return {
-            "data": None if self.data is None else self.data.digest(),
+            "data": None if self.problem is None else self.problem.data.digest(),
             "evaluate": None if self.evaluate is None else _digest(_describe(self.evaluate)),
             "profile": None if recorded is None else _digest(ascii(recorded)),
             "hardware": self.deployment.environment.hardware,
             **self.settings(),
+            **self.extra_identity,
         }
 
 

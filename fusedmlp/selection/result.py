@@ -1,26 +1,32 @@
 """What `select` returns, and the folder that it saves."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from fusedmlp.errors import InputError
-from fusedmlp.files import prepare_folder, write_atomically
+from fusedmlp.files import prepare_folder, user_path, write_together
 from fusedmlp.selection.choice import Candidate
-from fusedmlp.selection.report import MODEL_FILE, REPORT_FILE, SCALING_FILE
+from fusedmlp.selection.report import ENCODING_FILE, MODEL_FILE, REPORT_FILE, SCALING_FILE
+from fusedmlp.selection.saved import Saved, open_files
 
 PLOT_FILE = "error-against-latency.png"
-RESULT_FILES = (REPORT_FILE, MODEL_FILE, SCALING_FILE, PLOT_FILE)
+RESULT_FILES = (REPORT_FILE, MODEL_FILE, ENCODING_FILE, SCALING_FILE)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`model` takes raw inputs; it is None where nothing was trained."""
+    """`model` is None where nothing was trained, and `folder` where nothing was saved."""
 
     choice: Candidate
     reason: str
@@ -28,24 +34,50 @@ class Selection:
     model: nn.Module | None = field(repr=False)
     report: dict[str, Any] = field(repr=False)
     _files: Mapping[str, bytes] = field(repr=False)
+    folder: Path | None = None
 
     def __str__(self) -> str:
-        return self.reason
+        return "\n".join(filter(None, [self.report.get("useless"), self.reason]))
+
+    def predict(self, rows: Any, **form: str | None) -> np.ndarray:
+        """As `fusedmlp.load(folder).predict` does."""
+        return self._saved.predict(rows, **form)
+
+    @cached_property
+    def _saved(self) -> Saved:
+        if self.model is None:
+            raise InputError("this selection has no model to predict with, since it trained none")
+        device = next(self.model.parameters()).device
+        return open_files(self._files.__getitem__, device, "the selection")
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write report.json, model.safetensors and, if the model needs it, scaling.json."""
-        folder = Path(os.path.expanduser(folder))
+        """Write all of the result's files, or else leave the folder as it was."""
+        folder = user_path(folder)
         prepare_folder(folder)
         if not overwrite:
             refuse_earlier(folder, RESULT_FILES)
-        # A folder that has a report is whole, and holds nothing of an earlier result.
-        (folder / REPORT_FILE).unlink(missing_ok=True)
-        for name in RESULT_FILES[1:]:
-            if name in self._files:
-                write_atomically(folder / name, self._files[name])
-            else:
-                (folder / name).unlink(missing_ok=True)
-        write_atomically(folder / REPORT_FILE, self._files[REPORT_FILE])
+        # The report comes last: a folder that has one is whole.
+        write_together(folder, {name: self._files.get(name) for name in reversed(RESULT_FILES)})
+        if overwrite:
+            with suppress(OSError):
+                (folder / PLOT_FILE).unlink()  # it shows the earlier result
+
+
+@dataclass(frozen=True)
+class NewFolder:
+    """Where a command saves unless it is told: results/select-2026-01-31T120000."""
+
+    command: str
+    parent: Path = Path("results")
+
+    def make(self) -> Path:
+        stem = f"{self.command}-{datetime.now(UTC):%Y-%m-%dT%H%M%S}"
+        for number in itertools.count(1):
+            folder = self.parent / (stem if number == 1 else f"{stem}-{number}")
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
+        return folder
 
 
 class NothingFits(InputError):

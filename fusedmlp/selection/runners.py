@@ -1,7 +1,7 @@
 """Where trials run: in this process, or on Ray's workers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from fusedmlp.selection.training import Outcome, Trainer, Trial
 Runner = Callable[[Sequence[Trial], Deadline, Deadline], Iterator[tuple[Trial, Outcome]]]
 
 _POLL_SECONDS = 1.0  # Ctrl-C is noticed between waits
+_RETRIES = 3  # after a node is lost
 
 
 @contextmanager
@@ -25,14 +26,8 @@ def open_runner(trainer: Trainer, address: str | None) -> Iterator[Runner]:
     if address is None:
         yield partial(_in_process, trainer)
         return
-    with connect(address) as ray:
-        on_gpu = trainer.device.type == "cuda"
-        if on_gpu and not ray.cluster_resources().get("GPU"):
-            raise InputError("the Ray cluster has no GPU; pass --device cpu, or use one that has")
-        # Ray would otherwise start a new process for each GPU task, and compile again.
-        task = ray.remote(num_cpus=1, num_gpus=int(on_gpu), max_calls=0)(_on_worker)
-        submit = partial(task.remote, ray.put(trainer), uses_tf32(trainer.device))
-        yield partial(_on_ray, ray, submit, on_gpu)
+    with connect(address) as ray, closing(_Pool(ray, trainer)) as pool:
+        yield pool.run
 
 
 def _in_process(
@@ -45,41 +40,69 @@ def _in_process(
         yield trial, outcome
 
 
-def _on_worker(trainer: Trainer, tf32: bool, trial: Trial) -> Outcome | None:
-    if trainer.device.type == "cuda":
-        torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"  # as in the driver
-    # Ray shows a task only the GPU that it was given, whatever index the driver uses.
-    return replace(trainer, device=torch.device(trainer.device.type)).train(trial, Deadline())
+class _Worker:
+    """An actor, since a process stays on the first GPU that it uses, whatever a task is given."""
+
+    def __init__(self, trainer: Trainer, tf32: bool) -> None:
+        if trainer.device.type == "cuda":
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"  # the driver's
+        # Ray shows an actor only the GPU that it was given, whatever index the driver uses.
+        self._trainer = replace(trainer, device=torch.device(trainer.device.type))
+
+    def train(self, trial: Trial | None) -> Outcome | None:
+        """Without a trial, the answer says only that this worker has started."""
+        return None if trial is None else self._trainer.train(trial, Deadline())
 
 
-def _on_ray(
-    ray: Any,
-    submit: Callable[[Trial], Any],
-    on_gpu: bool,
-    trials: Sequence[Trial],
-    last_start: Deadline,
-    deadline: Deadline,
-) -> Iterator[tuple[Trial, Outcome]]:
-    waiting = list(reversed(trials))
-    running: dict[Any, Trial] = {}
-    try:
-        while not deadline.passed:
-            # One more than there are places keeps them full, and lets a cluster grow.
-            places = int(ray.cluster_resources().get("GPU" if on_gpu else "CPU", 0)) + 1
-            while waiting and len(running) < places and not last_start.passed:
-                trial = waiting.pop()
-                running[submit(trial)] = trial
-            if not running:
-                return
-            done, _ = ray.wait(list(running), timeout=min(deadline.left, _POLL_SECONDS))
-            for reference in done:
-                yield running.pop(reference), ray.get(reference)
-    except ray.exceptions.RayError as error:
-        cause = str(error).strip().splitlines()[-1]
-        raise InputError(
-            f"a Ray worker failed ({cause}); each node needs this version of fusedmlp and torch"
-        ) from error
-    finally:
+class _Pool:
+    """One worker to a GPU, or to a core, for the whole run."""
+
+    def __init__(self, ray: Any, trainer: Trainer) -> None:
+        on_gpu = trainer.device.type == "cuda"
+        if on_gpu and not ray.cluster_resources().get("GPU"):
+            raise InputError("the Ray cluster has no GPU; pass --device cpu, or use one that has")
+        actor = ray.remote(
+            num_cpus=1, num_gpus=int(on_gpu), max_restarts=_RETRIES, max_task_retries=_RETRIES
+        )(_Worker)
+        self._start = partial(actor.remote, ray.put(trainer), uses_tf32(trainer.device))
+        self._ray, self._resource = ray, "GPU" if on_gpu else "CPU"
+        self._idle: list[Any] = []
+        self._busy: dict[Any, tuple[Any, Trial | None]] = {}
+
+    def run(
+        self, trials: Sequence[Trial], last_start: Deadline, deadline: Deadline
+    ) -> Iterator[tuple[Trial, Outcome]]:
+        ray, waiting = self._ray, list(reversed(trials))
+        try:
+            while not deadline.passed:
+                waiting = [] if last_start.passed else waiting
+                while waiting and self._idle:
+                    self._give(self._idle.pop(), waiting.pop())
+                running = sum(trial is not None for _, trial in self._busy.values())
+                if not running and not waiting:
+                    return
+                # One more than there are places lets a cluster grow. It gets no trial until it has.
+                places = int(ray.cluster_resources().get(self._resource, 0)) + 1
+                while waiting and len(self._busy) < min(places, running + len(waiting)):
+                    self._give(self._start(), None)
+                done, _ = ray.wait(list(self._busy), timeout=min(deadline.left, _POLL_SECONDS))
+                for reference in done:
+                    outcome = ray.get(reference)
+                    worker, trial = self._busy.pop(reference)
+                    self._idle.append(worker)
+                    if trial is not None:
+                        yield trial, outcome
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise InputError(
+                f"a Ray worker failed ({cause}); each node needs this version of fusedmlp and torch"
+            ) from error
+
+    def close(self) -> None:
         # After Ctrl-C this can run once Ray is gone, and any call would start a new instance.
-        for reference in running if ray.is_initialized() else ():
-            ray.cancel(reference, force=True)
+        if self._ray.is_initialized():
+            for worker in [*self._idle, *(worker for worker, _ in self._busy.values())]:
+                self._ray.kill(worker)
+
+    def _give(self, worker: Any, trial: Trial | None) -> None:
+        self._busy[worker.train.remote(trial)] = worker, trial

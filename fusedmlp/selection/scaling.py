@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedmlp.selection.dataset import Dataset, blocks
+from fusedmlp.data.dataset import Dataset, blocks
 
 Weights = dict[str, Tensor]  # the state_dict of an nn.Sequential of Linear and ReLU
 

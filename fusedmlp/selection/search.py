@@ -1,16 +1,15 @@
 """Which trials to run: short ones to find learning rates, then full ones for those still in."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fusedmlp.selection.deadline import Deadline, Progress
 from fusedmlp.selection.journal import Journal
-from fusedmlp.selection.optimizer import usual_learning_rate
-from fusedmlp.selection.quality import ERROR_RATE, Problem, show_error
+from fusedmlp.selection.optimizer import MUP_BASE_WIDTH
+from fusedmlp.selection.quality import ERROR_RATE, show_error
 from fusedmlp.selection.runners import Runner
-from fusedmlp.selection.settings import Recipe
-from fusedmlp.selection.training import Outcome, Trial
+from fusedmlp.selection.training import Outcome, Trainer, Trial
 from fusedmlp.shapes.shape import Shape
 
 _RATE_FACTOR = 3
@@ -50,21 +49,30 @@ class Standing:
 class Search:
     """What runs next depends only on the scores so far, so a resumed run ends as a whole one.
 
-    A `thorough` search tries every learning rate at full length, and drops no shape.
+    A `thorough` search tries every learning rate at full length, and drops no shape. The `spared`
+    shapes get a full run whatever their short ones say. A shape near the error that is `enough`
+    stays in, however far ahead the best is.
     """
 
     def __init__(
         self,
         shapes: Sequence[Shape],
-        problem: Problem,
-        recipe: Recipe,
+        trainer: Trainer,
         journal: Journal,
         *,
         thorough: bool = False,
+        spared: Collection[Shape] = (),
+        enough: float = 0,
     ) -> None:
-        self._shapes, self._problem, self._recipe = shapes, problem, recipe
+        self._shapes, self._trainer, self._recipe = shapes, trainer, trainer.recipe
         self._journal, self._thorough = journal, thorough
-        self._done: dict[Shape, dict[Trial, Outcome]] = {shape: {} for shape in shapes}
+        self._spared, self._enough = spared, enough
+        # With muP a shape takes the best rate of its narrow twin.
+        twins = {shape: _narrowed(shape) for shape in shapes if self._recipe.mup}
+        self._proxies = {shape: twin for shape, twin in twins.items() if twin != shape}
+        self._done: dict[Shape, dict[Trial, Outcome]] = {
+            shape: {} for shape in (*shapes, *self._proxies.values())
+        }
         self._most_macs = max(shape.macs for shape in shapes)
 
     def run(self, runner: Runner, deadline: Deadline, progress: Progress) -> dict[Shape, Standing]:
@@ -108,7 +116,8 @@ class Search:
     ) -> int:
         """Run those that are neither done nor saved, and return how many are now done."""
         for trial in trials:
-            if trial not in self._done[trial.shape] and (saved := self._journal.load_trial(trial)):
+            new = trial not in self._done[trial.shape]
+            if new and (saved := self._journal.load_trial(trial, self._trainer.score)):
                 self._record(trial, saved)
         missing = [trial for trial in trials if trial not in self._done[trial.shape]]
         done = len(trials) - len(missing)
@@ -130,12 +139,15 @@ class Search:
                 done[other] = replace(done[other], weights=None)
 
     def _steps(self, shape: Shape) -> int:
-        stretch = self._most_macs / shape.macs if self._recipe.equal_flop else 1
+        stretched = self._recipe.equal_flop and shape in self._shapes
+        stretch = self._most_macs / shape.macs if stretched else 1
         return round(self._recipe.steps * stretch)
 
     def _short(self, shape: Shape, power: int) -> Trial:
         steps = self._steps(shape)
-        rate = float(f"{usual_learning_rate(shape) * _RATE_FACTOR**power:.3g}")
+        tuned = self._best_short(self._proxies[shape]) if shape in self._proxies else None
+        usual = self._trainer.usual_rate(shape) if tuned is None else tuned.learning_rate
+        rate = float(f"{usual * _RATE_FACTOR**power:.3g}")
         if not self._thorough:
             steps = min(steps, max(steps // _SHORT_SHARE, _SHORTEST_STEPS))
         return Trial(shape, rate, steps, self._recipe.seed)
@@ -154,6 +166,11 @@ class Search:
     def _missing_rates(self, shape: Shape) -> list[int]:
         """The first three, then one further for as long as the best is at an end."""
         done, best = self._short_done(shape), self._best_short(shape)
+        if shape in self._proxies:  # only the proxy's rate, and lower ones while that diverges
+            settled = best is not None and not self._done[shape][best].failure
+            lower = min(done, default=1) - 1
+            waits = self._missing_rates(self._proxies[shape])
+            return [] if settled or waits or lower < -_FURTHEST_RATE else [lower]
         if missing := [power for power in _FIRST_RATES if power not in done]:
             return missing
         power = next(power for power, trial in done.items() if trial == best)
@@ -161,7 +178,7 @@ class Search:
 
     def _short_trials(self) -> list[Trial]:
         """One rate for every shape before a second for any."""
-        wanted = [(p, shape) for shape in self._shapes for p in self._missing_rates(shape)]
+        wanted = [(p, shape) for shape in self._done for p in self._missing_rates(shape)]
         wanted.sort(key=lambda item: (abs(item[0]), item[0]))
         return [self._short(shape, power) for power, shape in wanted]
 
@@ -178,7 +195,12 @@ class Search:
     def _higher_rate(self, shape: Shape) -> Trial | None:
         """A wide shape's next rate up, for as long as its highest is its best at full length."""
         done = self._full_done(shape)
-        if not _is_wide(shape) or not done or (top := max(done)) == _FURTHEST_RATE:
+        if (
+            shape in self._proxies
+            or not _is_wide(shape)
+            or not done
+            or (top := max(done)) == _FURTHEST_RATE
+        ):
             return None
         if done[top] != self._best_full(shape) or self._done[shape][done[top]].failure:
             return None
@@ -198,11 +220,11 @@ class Search:
         )
         if not ranked or self._thorough:
             return ranked, {}
-        best, metric = outcomes[ranked[0]].error, self._problem.metric
-        limit = margin * best
+        best, metric = outcomes[ranked[0]].error, self._trainer.problem.metric
+        limit = margin * max(best, self._enough)
         if metric == ERROR_RATE:
             # A few rows either way are chance: allow two standard errors of the counts' difference.
-            rows = len(self._problem.split.validation)
+            rows = len(self._trainer.problem.split.validation)
             limit = max(limit, best + (2 + 2 * math.sqrt(1 + 2 * best * rows)) / rows)
         losers = {
             trial.shape: f"a clear loser {self._when(trial)} (best: {show_error(best, metric)})"
@@ -220,7 +242,9 @@ class Search:
         # A wide shape is out only if it also loses to another wide one.
         wide, wide_losers = self._contest([t for t in best if _is_wide(t.shape)], _SHORT_MARGIN)
         losers = {shape: why for shape, why in losers.items() if not _is_wide(shape)} | wide_losers
-        return list(dict.fromkeys([*ranked, *wide])), losers
+        spared = [trial for trial in best if trial.shape in self._spared and trial.shape in losers]
+        losers = {shape: why for shape, why in losers.items() if shape not in self._spared}
+        return list(dict.fromkeys([*ranked, *wide, *spared])), losers
 
     def _first_seeds(self) -> list[Trial]:
         return [self._full(trial) for trial in self._after_short()[0]]
@@ -275,6 +299,11 @@ class Search:
 
 def _is_wide(shape: Shape) -> bool:
     return max(shape.sizes[1:-1]) >= _WIDE
+
+
+def _narrowed(shape: Shape) -> Shape:
+    first, *hidden, last = shape.sizes
+    return Shape([first, *(min(width, MUP_BASE_WIDTH) for width in hidden), last])
 
 
 def _offset(progress: Progress, before: int, total: int) -> Progress:

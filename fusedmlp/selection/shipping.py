@@ -8,12 +8,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-import fusedmlp
+from fusedmlp.data.dataset import Dataset, Label
+from fusedmlp.data.table import listing
 from fusedmlp.latency.environment import dtype_name
-from fusedmlp.selection.dataset import Dataset, Label
 from fusedmlp.selection.quality import Problem, Quality, assess, plain_network, show_error
 from fusedmlp.selection.scaling import Scaling, Weights, fold, last_layer
-from fusedmlp.selection.table import listing
 from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-model"
@@ -68,9 +67,12 @@ def ship(
     """Fold the scaling in, unless that costs quality on the validation rows."""
     data, scaling, metric = problem.data, problem.scaling, problem.metric
 
+    def network(weights: Weights) -> nn.Sequential:
+        return plain_network(shape, weights, dtype, device, problem.activations)
+
     def validate(inputs: np.ndarray, outputs: np.ndarray) -> float:
         """The error with the marked columns folded, and the others scaled outside."""
-        model = plain_network(shape, fold(weights, scaling.only(inputs, outputs)), dtype, device)
+        model = network(fold(weights, scaling.only(inputs, outputs)))
         outside = scaling.only(~inputs, ~outputs)
         return assess(problem, problem.split.validation, model, outside).error
 
@@ -99,7 +101,7 @@ def ship(
             change = f"{show_error(unfolded, metric)} to {show_error(folded, metric)}"
             effect = f"raise the validation {metric} from {change}"
         warning = (
-            f"The model takes scaled inputs, not raw ones: apply scaling.json in float64. Folded "
+            f"The weights take scaled inputs, not raw ones: `predict` applies scaling.json. Folded "
             f"into {dtype_name(dtype)} weights, the scaling of {listing(harmed)} would {effect}."
         )
 
@@ -113,17 +115,8 @@ def ship(
     }
     content = safetensors.torch.save(_with_outputs(stored, order), metadata)
     reloaded = _with_outputs(safetensors.torch.load(content), np.argsort(order))
-    test = assess(
-        problem, problem.split.test, plain_network(shape, reloaded, dtype, device), beside
-    )
+    test = assess(problem, problem.split.test, network(reloaded), beside)
     return Shipment(shape, content, dtype, test, beside, tuple(harmed), warning)
-
-
-def load_model(shipment: Shipment, device: torch.device) -> nn.Module:
-    """The shipped weights as a fused module that takes raw inputs."""
-    weights = safetensors.torch.load(shipment.content)
-    model = fusedmlp.fuse(plain_network(shipment.shape, weights, shipment.dtype, device))
-    return model if shipment.scaling is None else ScaledModel(model, shipment.scaling).eval()
 
 
 def shipped_classes(data: Dataset) -> list[Label]:

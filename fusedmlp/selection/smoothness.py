@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
 
-from fusedmlp.selection.dataset import Dataset
+from fusedmlp.data.dataset import Dataset
 
 DEGREE = 12
 UNKNOWN = "cannot tell"

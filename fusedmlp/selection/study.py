@@ -7,18 +7,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fusedmlp.files import write_atomically
+from fusedmlp.files import prepare_folder, write_atomically
 from fusedmlp.latency.environment import resolve_dtype
-from fusedmlp.selection.candidates import budget_of, family_at
+from fusedmlp.selection.candidates import budget_of, check_own_shapes, family_at
 from fusedmlp.selection.costs import Deployment
 from fusedmlp.selection.deadline import Deadline, Progress
 from fusedmlp.selection.functions import sample_function
 from fusedmlp.selection.journal import Journal, open_journal
 from fusedmlp.selection.quality import Problem, assess, plain_network
-from fusedmlp.selection.result import json_bytes, refuse_earlier
+from fusedmlp.selection.result import NewFolder, json_bytes, refuse_earlier
 from fusedmlp.selection.runners import open_runner
 from fusedmlp.selection.search import Search, Standing
-from fusedmlp.selection.settings import Recipe, Space
+from fusedmlp.selection.settings import Recipe, Space, fit_batch
 from fusedmlp.selection.smoothness import probe_smoothness
 from fusedmlp.selection.training import Trainer
 from fusedmlp.shapes.shape import Shape
@@ -35,16 +35,25 @@ def run_study(
     progress: Progress,
     *,
     ray: str | None = None,
-    out: Path | None = None,
+    out: Path | NewFolder | None = None,
     overwrite: bool = False,
-) -> dict[str, Any]:
-    """Rates are tuned on full runs. No depth is dropped or chosen, so all seeds see the grid."""
+) -> tuple[dict[str, Any], Path | None]:
+    """The results, and the folder that has them.
+
+    Rates are tuned on full runs. No depth is dropped or chosen, so all seeds see the grid.
+    """
     recipe = replace(recipe, equal_flop=True)
     sampled = (sample_function(function, seed=recipe.seed) for function in functions)
     distinct = {data.source: data for data in sampled}
-    problems = [Problem.of(data, recipe.seed) for data in distinct.values()]
-    settings = {**asdict(space), **asdict(recipe), "dtype": deployment.dtype}
-    if out is not None and not overwrite:
+    problems = [Problem.of(data) for data in distinct.values()]
+    recipe, _ = fit_batch(recipe, len(problems[0].split.train))
+    own = [list(shape.sizes) for shape in space.shapes]
+    settings = {**asdict(space), "shapes": own, **asdict(recipe), "dtype": deployment.dtype}
+    for problem in problems:
+        check_own_shapes(space, problem.data.inputs, problem.data.outputs)
+    if isinstance(out, NewFolder):
+        prepare_folder(out.parent)
+    elif out is not None and not overwrite:
         refuse_earlier(out, [STUDY_FILE])
     targets: list[dict[str, Any]] = []
     journals = []
@@ -52,16 +61,17 @@ def run_study(
         for place, problem in enumerate(problems):
             data, journal = problem.data, Journal()
             name = data.source.partition(":")[0]
-            if out is not None:
+            if isinstance(out, Path):
                 identity = {"data": data.digest(), "device": deployment.device.type, **settings}
                 opening = open_journal(out / f"trials-{name}", identity, overwrite=overwrite)
                 journal = stack.enter_context(opening)
             journals.append(journal)
             sizes = data.inputs, data.outputs
-            shapes = family_at(space, budget_of(space, *sizes), *sizes).shapes
+            family = family_at(space, budget_of(space, *sizes), *sizes).shapes
+            shapes = list(dict.fromkeys([*family, *space.shapes]))
             trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
             with open_runner(trainer, ray) as runner:
-                standings = Search(shapes, problem, recipe, journal, thorough=True).run(
+                standings = Search(shapes, trainer, journal, thorough=True).run(
                     runner, deadline.share(1 / (len(problems) - place)), _named(progress, name)
                 )
             targets.append(
@@ -81,11 +91,12 @@ def run_study(
             "targets": targets,
         }
         if out is not None:
+            out = out.make() if isinstance(out, NewFolder) else out
             write_atomically(out / STUDY_FILE, json_bytes(document))
         if document["complete"]:
             for journal in journals:
                 journal.clear()
-    return document
+    return document, out
 
 
 def _named(progress: Progress, name: str) -> Progress:
@@ -97,7 +108,7 @@ def _row(shape: Shape, standing: Standing, trainer: Trainer) -> dict[str, Any]:
     rmse, worst = [], []
     for outcome in standing.outcomes if standing.full_length else ():
         assert outcome.weights is not None
-        model = plain_network(shape, outcome.weights, dtype, trainer.device)
+        model = plain_network(shape, outcome.weights, dtype, trainer.device, problem.activations)
         quality = assess(problem, problem.split.test, model, problem.scaling)
         if quality.max_error is not None:
             rmse.append(quality.error)
@@ -113,6 +124,7 @@ def _row(shape: Shape, standing: Standing, trainer: Trainer) -> dict[str, Any]:
         "max_error": statistics.median(worst) if worst else None,
         "rmse_by_seed": rmse,
         "max_error_by_seed": worst,
+        "seconds": statistics.median(one.seconds for one in standing.outcomes) if rmse else None,
         "training_seconds": standing.seconds,
         "failure": standing.failure,
         "untried": standing.untried,

@@ -1,27 +1,30 @@
 """One trial: a shape, a learning rate and a seed, trained by the recipe that all share."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import fusedmlp
+from fusedmlp.data.dataset import blocks
 from fusedmlp.dispatch.backend import repeatable
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory
-from fusedmlp.selection.dataset import blocks
 from fusedmlp.selection.deadline import Deadline, now
-from fusedmlp.selection.optimizer import FlatAdam, schedule
+from fusedmlp.selection.optimizer import FlatAdam, schedule, usual_learning_rate
 from fusedmlp.selection.quality import Problem, Quality, assess, loss_function, plain_network
+from fusedmlp.selection.sampling import Sample
 from fusedmlp.selection.scaling import Weights
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.shapes.shape import Shape
 
 DIVERGED = "diverged"
+OUT_OF_MEMORY = "ran out of memory in training"
+_MOST_ACTIVATIONS = {"cpu": 2**24, "cuda": 2**28}  # a larger batch is summed in parts
 # The best of these checkpoints is kept. Small noisy data sets overfit within the first few.
 _CHECKPOINTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 
@@ -43,6 +46,7 @@ class Outcome:
     seconds: float
     weights: Weights | None = None
     failure: str | None = None
+    noise: float = 0  # the standard error of `error`, from the sample of rows
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -51,7 +55,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trainer:
-    """What all trials of a run share. It travels to Ray's workers as it is."""
+    """What all trials of a run share. It travels to Ray's workers as it is.
+
+    A subclass can start from other weights or learn other targets: see the last four methods.
+    """
 
     problem: Problem
     recipe: Recipe
@@ -66,29 +73,42 @@ class Trainer:
                 weights = self._fit(trial, deadline)
                 if weights is None:
                     return None
-                dtype = resolve_dtype(self.deployed_dtype)
-                quality = self._validate(plain_network(trial.shape, weights, dtype, self.device))
-            if math.isfinite(quality.error):
-                return Outcome(quality.error, quality.loss, now() - started, weights)
-            failure = f"overflows in {self.deployed_dtype}"
+            return replace(self.score(trial.shape, weights), seconds=now() - started)
         except FloatingPointError:
             failure = DIVERGED
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            failure = "ran out of memory in training"
+            failure = OUT_OF_MEMORY
         return Outcome(math.inf, math.inf, now() - started, failure=failure)
 
+    def score(self, shape: Shape, weights: Weights) -> Outcome:
+        problem, dtype = self.problem, resolve_dtype(self.deployed_dtype)
+        with _repeatably(self.device):
+            model = plain_network(shape, weights, dtype, self.device, problem.activations)
+            quality = self._validate(model)
+        if quality.answers is None or not math.isfinite(quality.error):
+            return Outcome(math.inf, math.inf, 0, failure=f"overflows in {self.deployed_dtype}")
+        rows = problem.split.validation
+        noise = Sample(problem, rows, problem.row_losses(rows, quality.answers)).noise()
+        return Outcome(quality.error, quality.loss, 0, weights, noise=noise)
+
     def _fit(self, trial: Trial, deadline: Deadline) -> Weights | None:
-        model = build_network(trial.shape, trial.seed, mup=self.recipe.mup).to(self.device)
+        model = self.network(trial).to(self.device)
         optimizer = FlatAdam(model, trial.learning_rate, mup=self.recipe.mup)
-        loss = loss_function(self.problem.data.heads)
+        loss = self.loss()
+        part = max(_MOST_ACTIVATIONS[self.device.type] // sum(trial.shape.sizes), Recipe.batch_size)
         checkpoints = {math.ceil(share * trial.steps) for share in _CHECKPOINTS}
         best, weights = (math.inf, math.inf), None
-        for step, (x, y) in enumerate(self._batches(trial), start=1):
+        for step, (x, y) in enumerate(self.batches(trial), start=1):
             if deadline.passed:
                 return None
-            optimizer.step(loss(model(x), y), schedule(step, trial.steps))
+            if len(x) <= part:
+                optimizer.step([loss(model(x), y)], schedule(step, trial.steps))
+            else:
+                parts = zip(x.split(part), y.split(part), strict=True)
+                losses = (loss(model(some), own) * (len(some) / len(x)) for some, own in parts)
+                optimizer.step(losses, schedule(step, trial.steps))
             if step in checkpoints:  # the only place that waits for a GPU
                 quality = self._validate(model)
                 if not math.isfinite(quality.error):
@@ -101,7 +121,17 @@ class Trainer:
     def _validate(self, model: nn.Sequential) -> Quality:
         return assess(self.problem, self.problem.split.validation, model, self.problem.scaling)
 
-    def _batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
+    def usual_rate(self, shape: Shape) -> float:
+        return usual_learning_rate(shape)
+
+    def network(self, trial: Trial) -> nn.Sequential:
+        """In float32, for scaled inputs."""
+        return build_network(trial.shape, trial.seed, mup=self.recipe.mup)
+
+    def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+        return loss_function(self.problem.data.heads)
+
+    def batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
         """The same rows for every shape, scaled many batches at a time rather than copied whole."""
         data, scaling, train = self.problem.data, self.problem.scaling, self.problem.split.train
         generator, size = np.random.default_rng(trial.seed), self.recipe.batch_size

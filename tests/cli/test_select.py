@@ -1,6 +1,7 @@
 """`fusedmlp select` from end to end. Latencies are real here, and nothing is asserted of them."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,11 +13,11 @@ import torch
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
+from fusedmlp.data.loading import load_data
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, write_run
 from fusedmlp.selection import costs
-from fusedmlp.selection.loading import load_data
 from fusedmlp.shapes.shape import Shape
 
 QUICK = ("--params", 420, "--depths", "1,2", "--steps", 50, "--seeds", 2)
@@ -42,6 +43,7 @@ def test_the_default_target_with_table_pick_and_plot(cli, tmp_path):
     assert "Learning rates" in result.err
 
 
+@pytest.mark.exhaustive
 def test_digits_ship_with_95_percent_test_accuracy(cli, tmp_path):
     load_digits(as_frame=True).frame.to_csv("digits.csv", index=False)
     brief = ("--depths", 1, "--steps", 300, "--seeds", 1)  # docs/selection.md has the whole run
@@ -51,7 +53,7 @@ def test_digits_ship_with_95_percent_test_accuracy(cli, tmp_path):
     assert (report["data"]["rows"], report["data"]["inputs"]) == (1797, 64)
     weights = load_file("model.safetensors")
     assert sum(w.numel() for w in weights.values()) == report["choice"]["parameters"] <= 10_000
-    digits, test = load_digits(), load_data("digits.csv").split(0).test
+    digits, test = load_digits(), load_data("digits.csv").split.test
     x = torch.tensor(digits.data[test]).float()
     for place in range(0, len(weights), 2):
         x = (x.relu() if place else x) @ weights[f"{place}.weight"].T + weights[f"{place}.bias"]
@@ -125,7 +127,7 @@ def test_a_profile_that_does_not_match_says_what_to_record(cli, profile):
 def test_the_study_spends_equal_flop_and_scores_on_the_grid(cli, tmp_path):
     result = cli("select", "--study", "--function", "exp,rough", *QUICK, "--out", "study")
     assert result.status == 0 and "grid RMSE" in result.out and "max error" in result.out
-    assert [path.name for path in (tmp_path / "study").iterdir()] == ["study.json"]
+    assert sorted(os.listdir("study")) == ["error-against-depth.png", "study.json"]
     targets = json.loads((tmp_path / "study/study.json").read_text())["targets"]
     assert [target["verdict"] for target in targets] == ["smooth", "rough"]
     for wide, deep in (target["shapes"] for target in targets):
@@ -135,6 +137,7 @@ def test_the_study_spends_equal_flop_and_scores_on_the_grid(cli, tmp_path):
     assert "--overwrite" in cli("select", "--study", "--out", "study").err
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes(cli, tmp_path):
     # The process kills itself at its third trial, so that the test has nothing to wait for.
     script = (
@@ -188,4 +191,4 @@ def test_a_tilde_means_the_home_folder(cli, tmp_path, monkeypatch):
     np.savez("data.npz", x=np.linspace(0, 1, 30), y=np.linspace(0, 1, 30))
     brief = ("--params=49", "--steps=2", "--seeds=1")
     assert cli("select", "~/data.npz", *brief, "--out=~/result").status == 0
-    assert len(list((tmp_path / "result").iterdir())) == 3 and not (tmp_path / "~").exists()
+    assert len(list((tmp_path / "result").iterdir())) == 4 and not (tmp_path / "~").exists()

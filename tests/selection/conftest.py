@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fusedmlp.latency.cases import Case
-from fusedmlp.selection import costs
+from fusedmlp.selection import baselines, costs, pipeline
+from fusedmlp.selection.deadline import Deadline
 
 
 @pytest.fixture(autouse=True)
@@ -22,6 +23,22 @@ def measured(monkeypatch):
 
     monkeypatch.setattr(costs, "measure_shapes", measure)
     return shapes
+
+
+@pytest.fixture(autouse=True)
+def _constant_baseline_only(request, monkeypatch):
+    """The others take longer than a test's own training. `all_baselines` brings them back."""
+
+    def constant(problem, seed, deadline, notes):
+        return baselines.baseline_answers(problem, seed, Deadline(-np.inf), [])
+
+    if "all_baselines" not in request.fixturenames:
+        monkeypatch.setattr(pipeline, "baseline_answers", constant)
+
+
+@pytest.fixture
+def all_baselines():
+    pass
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Training on a real Ray instance that is bound to loopback and contacts nothing else."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -8,13 +9,18 @@ import site
 import socket
 import subprocess
 import sys
+import time
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.selection import cluster
+from fusedmlp.selection.deadline import Deadline
+from fusedmlp.selection.runners import open_runner
 from fusedmlp.selection.training import Trainer
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -47,34 +53,57 @@ def listening_addresses():
 
 
 @needs_ray
+@pytest.mark.exhaustive
 def test_ray_gives_the_same_scores_locally_and_by_address(xy, quick, tmp_path, monkeypatch):
     import ray
 
     expected = scores(fusedmlp.select(xy, **quick).report)
     np.savez(tmp_path / "data.npz", x=xy[0], y=xy[1])
     options = ["--params=420", "--depths=2", "--steps=60", "--seeds=2", "--device=cpu", "--json"]
-    seen = {}
-
-    def while_training(stage, done, total):
-        if stage != "More seeds" or done != total:
-            return
-        seen["listening"] = listening_addresses()
-        address = ray.get_runtime_context().gcs_address
-        # Each worker of the guest would load torch again, and one shows that it can join.
-        if spare := ray.cluster_resources()["CPU"] - 1:
-            ray.util.placement_group([{"CPU": spare}])
-        command = [sys.executable, "-m", "fusedmlp", "select", tmp_path / "data.npz", *options]
-        seen["guest"] = subprocess.run(
-            [*command, "--ray", address], capture_output=True, text=True, timeout=300
-        )
-
+    command = [sys.executable, "-m", "fusedmlp", "select", tmp_path / "data.npz", *options]
     monkeypatch.setattr(Trainer, "_fit", None)  # so no trial can run in this process
-    report = fusedmlp.select(xy, **quick, ray="local", progress=while_training).report
-    assert scores(report) == expected
-    assert seen["guest"].returncode == 0, seen["guest"].stderr
-    assert scores(json.loads(seen["guest"].stdout)) == expected
-    assert seen["listening"] and seen["listening"] <= {"127.0.0.1", "::1"}
+    with cluster.connect("local"):
+        # Each worker loads torch again, and one shows that it works.
+        if spare := ray.cluster_resources()["CPU"] - 1:
+            ray.get(ray.util.placement_group([{"CPU": spare}]).ready())
+        assert scores(fusedmlp.select(xy, **quick, ray="local").report) == expected
+        listening, address = listening_addresses(), ray.get_runtime_context().gcs_address
+        guest = subprocess.run(  # it gets the core only if the first run gave it back
+            [*command, "--out", tmp_path / "out", "--ray", address],
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+    assert guest.returncode == 0, guest.stderr
+    assert scores(json.loads(guest.stdout)) == expected
+    assert listening and listening <= {"127.0.0.1", "::1"}
     assert not ray.is_initialized() and os.environ["HOME"] == str(tmp_path)
+
+
+@needs_ray
+@pytest.mark.exhaustive
+def test_each_gpu_has_one_process_for_the_whole_run(monkeypatch):
+    """Ray hands out two GPUs that need not exist, and a trial says where it ran."""
+    import ray
+
+    @dataclass(frozen=True)
+    class Locating:
+        device: torch.device
+
+        def train(self, trial, deadline):
+            time.sleep(0.2)
+            return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(ray, "init", functools.partial(ray.init, num_cpus=4, num_gpus=2))
+    places = set()
+    with open_runner(Locating(torch.device("cuda", 1)), "local") as runner:
+        for _ in range(100):  # until the second worker has started, and once more
+            both = len(places) > 1
+            places |= {place for _, place in runner(range(6), Deadline(), Deadline())}
+            if both:
+                break
+    assert sorted(gpu for _, gpu in places) == ["0", "1"] and len(dict(places)) == 2
 
 
 @needs_ray

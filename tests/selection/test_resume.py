@@ -9,7 +9,7 @@ import pytest
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.selection.journal import open_journal
-from fusedmlp.selection.training import Trainer, Trial
+from fusedmlp.selection.training import Trainer
 from fusedmlp.trust import verdicts
 
 SAMPLE = Path(__file__).parent / "samples" / "trials-v1"
@@ -65,10 +65,19 @@ def test_changed_data_or_settings_are_refused_and_nothing_is_lost(xy, single, tm
     assert not any("Resumed" in note for note in afresh.report["notes"])
 
 
-def test_a_damaged_trial_runs_again(xy, single, tmp_path):
+def zero_the_tail(path):
+    path.write_bytes(path.read_bytes()[:-40] + bytes(40))
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize("damage", [zero_the_tail, cut_short])
+def test_a_damaged_trial_runs_again(xy, single, tmp_path, damage):
     interrupt(xy, **single, out=tmp_path)
-    victim = next(tmp_path.glob("trials/trial-*"))
-    victim.write_bytes(victim.read_bytes()[:-9])
+    assert all(path.stat().st_size for path in tmp_path.glob("trials/*"))
+    damage(next(tmp_path.glob("trials/trial-*")))
     notes = fusedmlp.select(xy, **single, out=tmp_path).report["notes"]
     assert "Resumed with 2 saved trials." in notes
 
@@ -120,13 +129,15 @@ def stored(tmp_path):
     return folder, json.loads((folder / "run.json").read_text())
 
 
-def test_version_1_trials_still_open(stored):
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_version_1_trials_resume_if_they_score_as_recorded(stored, xy, quick, zeroed):
     folder, run = stored
-    shape = fusedmlp.Shape([2, 16, 16, 1])
-    with open_journal(folder, {**run["identity"], "newer": 1}, overwrite=False) as journal:
-        outcome = journal.load_trial(Trial(shape, 0.03, 50, 0))
-    assert journal.costs[shape].median_us == pytest.approx(33.04)
-    assert 0 < outcome.error < 0.2 and outcome.weights["2.weight"].shape == (16, 16)
+    del run["identity"]["hardware"]
+    (folder / "run.json").write_text(json.dumps(run))
+    if zeroed:
+        zero_the_tail(next(folder.glob("trial-*")))
+    notes = fusedmlp.select(xy, **quick, out=folder.parent).report["notes"]
+    assert f"Resumed with {2 - zeroed} saved trials." in notes
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.selection import deadline
+from fusedmlp.selection import deadline, functions
 from fusedmlp.selection.optimizer import usual_learning_rate
 from fusedmlp.selection.training import Outcome, Trainer
 
@@ -50,6 +50,12 @@ def script(monkeypatch):
     monkeypatch.setattr(Trainer, "train", lambda _, trial, limit: script.train(trial, limit))
     monkeypatch.setattr(deadline, "monotonic", lambda: script.time)
     return script
+
+
+@pytest.fixture(autouse=True)
+def _few_points(monkeypatch):
+    for name, rows in (("_TRAINING_ROWS", 600), ("_VALIDATION_ROWS", 100), ("_TEST_ROWS", 100)):
+        monkeypatch.setattr(functions, name, rows)
 
 
 def select(function="exp", **options):

@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fusedmlp
+from fusedmlp.data.loading import load_data
 from fusedmlp.errors import InputError
-from fusedmlp.selection.loading import load_data
 
 SAMPLE = Path(__file__).parent / "samples" / "result-v1"
+FILES = ["encoding.json", "model.safetensors", "report.json"]
 
 
 def predict(folder, x):
@@ -36,7 +37,7 @@ def predict(folder, x):
 
 
 def check_reported_rmse(selection, folder, data):
-    rows = data.split(0).test
+    rows = data.split.test
     rmse = np.sqrt(np.mean((predict(folder, data.x[rows]) - data.y[rows]) ** 2, axis=0))
     assert selection.report["choice"]["test"]["rmse"] == pytest.approx(rmse, rel=1e-6)
     assert (rmse < 0.2 * data.y.std(axis=0)).all()
@@ -46,7 +47,7 @@ def test_the_file_takes_raw_inputs_and_scores_as_reported(xy, single, tmp_path):
     x = np.c_[xy[0] * [30, 0.01] + [100, 0], np.full(300, 1e9)]
     y = np.c_[xy[1] * 500 + 20, xy[0][:, 0]]
     selection = fusedmlp.select((x, y), **single, out=tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "report.json"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == FILES
     check_reported_rmse(selection, tmp_path, load_data((x, y)))
     own = selection.model(torch.tensor(x).float()).detach()
     assert np.allclose(own, predict(tmp_path, x), rtol=1e-4, atol=1e-3)
@@ -87,7 +88,7 @@ def test_class_i_is_entry_i_and_names_of_classes_change_nothing(xy, single, tmp_
     assert named.report["classes"] == ["high", "low", "middle"]
     named.save(tmp_path)
     right = np.array(named.report["classes"])[predict(tmp_path, x).argmax(axis=1)] == words
-    test = load_data((x, words)).split(0).test
+    test = load_data((x, words)).split.test
     assert right[test].mean() == pytest.approx(named.report["choice"]["test"]["accuracy"])
     assert right.mean() > 0.95
 
@@ -112,7 +113,7 @@ def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, single, tm
             attempt()
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     other.save(tmp_path, overwrite=True)
-    assert {p.name for p in tmp_path.iterdir()} == {"mine.txt", "model.safetensors", "report.json"}
+    assert {p.name for p in tmp_path.iterdir()} == {"mine.txt", *FILES}
 
 
 def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, single):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from fusedmlp.data.loading import load_data
 from fusedmlp.errors import InputError
 from fusedmlp.selection.functions import BUILT_IN, sample_function
-from fusedmlp.selection.loading import load_data
 from fusedmlp.selection.smoothness import probe_smoothness
 
 RANDOM = np.random.default_rng(0)
@@ -99,7 +99,7 @@ def test_the_pde_solutions_solve_their_equations(name, factor):
 
 def test_a_function_is_tested_on_a_grid_over_its_domain():
     data = sample_function(lambda x: x[:, 0] * x[:, 1], 2, domain=[(0, 1), (5, 7)])
-    grid = data.x[data.split(0).test]
+    grid = data.x[data.split.test]
     assert np.unique(grid[:, 1]) == pytest.approx(np.linspace(5, 7, 100))
     assert np.array_equal(data.y[:, 0], data.x.prod(axis=1))
 

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedmlp
+from fusedmlp.data.loading import load_data
 from fusedmlp.selection.deadline import Deadline
-from fusedmlp.selection.loading import load_data
 from fusedmlp.selection.optimizer import FlatAdam
 from fusedmlp.selection.quality import Problem
 from fusedmlp.selection.settings import Recipe
@@ -21,7 +21,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def train(xy, trial, deadline=None):
-    trainer = Trainer(Problem.of(load_data(xy), 0), Recipe(), DEVICE, "float32")
+    trainer = Trainer(Problem.of(load_data(xy)), Recipe(), DEVICE, "float32")
     return trainer.train(trial, deadline or Deadline())
 
 
@@ -53,7 +53,7 @@ def test_divergence_is_an_outcome_and_a_deadline_stops_a_trial(xy):
 
 def test_the_test_rows_change_nothing_but_the_test_score(xy, quick):
     x, y = (array.copy() for array in xy)
-    test = load_data(xy).split(0).test
+    test = load_data(xy).split.test
     x[test] *= 50
     y[test] += 100
     clean, spoilt = fusedmlp.select(xy, **quick), fusedmlp.select((x, y), **quick)
@@ -63,7 +63,7 @@ def test_the_test_rows_change_nothing_but_the_test_score(xy, quick):
 
 
 def test_inputs_are_scaled_to_the_training_rows_alone(xy):
-    problem = Problem.of(load_data((xy[0] * [1e3, 1] + 5, xy[1])), 0)
+    problem = Problem.of(load_data((xy[0] * [1e3, 1] + 5, xy[1])))
     scaled = problem.scaling.inputs(problem.data.x[problem.split.train])
     assert np.allclose([scaled.min(axis=0), scaled.max(axis=0)], [[-1, -1], [1, 1]])
 
@@ -72,8 +72,8 @@ def test_inputs_are_scaled_to_the_training_rows_alone(xy):
 @given(counts=st.lists(st.integers(1, 60), min_size=1, max_size=5), seed=st.integers(0, 99))
 def test_the_split_is_a_partition_that_keeps_class_proportions(counts, seed):
     y = np.repeat(np.arange(len(counts) + 1), [20, *counts])
-    split = load_data((np.zeros(len(y)), y), task="classification").split(seed)
-    assert sorted(np.concatenate(list(vars(split).values()))) == list(range(len(y)))
+    split = load_data((np.zeros(len(y)), y), task="classification", seed=seed).split
+    assert sorted(np.r_[split.train, split.validation, split.test]) == list(range(len(y)))
     for label, count in enumerate(counts, start=1):
         assert label in y[split.train]
         assert abs((y[split.test] == label).sum() - 0.15 * count) < 2
@@ -84,7 +84,7 @@ def test_the_flat_optimizer_is_adam():
     flat, plain = (build_network(shape, 0, mup=False) for _ in range(2))
     ours, theirs = FlatAdam(flat, 0.02, mup=False), torch.optim.Adam(plain.parameters(), 0.01)
     for _ in range(5):
-        ours.step(flat(x).square().mean(), rate_share=0.5)
+        ours.step([flat(x).square().mean()], rate_share=0.5)
         theirs.zero_grad()
         plain(x).square().mean().backward()
         theirs.step()
@@ -103,7 +103,7 @@ def coordinate_slopes(mup):
             optimizer = FlatAdam(model, 1e-3, mup=mup)
             before = [model[:end](x).detach() for end in (1, 3, 5, 7)]
             for _ in range(5):
-                optimizer.step(torch.nn.functional.mse_loss(model(x), y))
+                optimizer.step([torch.nn.functional.mse_loss(model(x), y)])
             after = [model[:end](x).detach() for end in (1, 3, 5, 7)]
             change += torch.stack(
                 [(a - b).abs().mean() for a, b in zip(after, before, strict=True)]

@@ -1,4 +1,4 @@
-"""Checked data, and its split into training, validation and test rows."""
+"""Checked data as arrays, with its split and the way from raw rows to inputs."""
 
 import hashlib
 from collections.abc import Iterator
@@ -6,23 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusedmlp.data.encoding import Encoder
+from fusedmlp.data.splitting import RANDOM, Split
+
 Label = str | int | float | bool
 
-MIN_ROWS = 20
-LARGEST_VALUE = 1e150  # its square is still finite
-_HELD_OUT_SHARE = 0.15
-# Every trial is scored on the validation rows, and past this many the score hardly moves.
-_MOST_HELD_OUT = 20_000
 _BLOCK_VALUES = 2**20
-
-
-@dataclass(frozen=True)
-class Split:
-    """Row numbers."""
-
-    train: np.ndarray
-    validation: np.ndarray
-    test: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -36,11 +25,15 @@ class Dataset:
     source: str
     x: np.ndarray
     y: np.ndarray
-    input_names: tuple[str, ...]
+    encoder: Encoder
     target_names: tuple[str, ...]
+    split: Split
     classes: tuple[tuple[Label, ...], ...] = ()
     notes: tuple[str, ...] = ()
-    given_split: Split | None = None
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.encoder.input_names
 
     @property
     def task(self) -> str:
@@ -65,31 +58,12 @@ class Dataset:
         for array in (self.x, self.y):
             for rows in blocks(len(array), array.shape[1]):
                 digest.update(array[rows].astype("<f8").tobytes())
+        if self.split.method != RANDOM:  # a random one follows from the seed
+            digest.update(np.r_[self.split.train, -1, self.split.validation].astype("<i8"))
         return digest.hexdigest()
-
-    def split(self, seed: int) -> Split:
-        """70, 15 and 15 percent at random, with the first target's classes in proportion."""
-        if self.given_split is not None:
-            return self.given_split
-        rows = len(self.x)
-        order = np.random.default_rng(seed).permutation(rows)
-        if self.classes:
-            order = order[np.argsort(_place_in_class(self.y[order, 0]), kind="stable")]
-        held = min(round(rows * _HELD_OUT_SHARE), _MOST_HELD_OUT)
-        train, validation, test = np.split(order, [rows - 2 * held, rows - held])
-        return Split(np.sort(train), np.sort(validation), np.sort(test))
-
-
-def _place_in_class(labels: np.ndarray) -> np.ndarray:
-    """Between 0 and 1, evenly spaced in each class. A class of one row stays in training."""
-    counts = np.bincount(labels)
-    by_class = np.argsort(labels, kind="stable")
-    rank = np.empty(len(labels))
-    rank[by_class] = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return (rank + 0.5) / counts[labels]
 
 
 def blocks(rows: int, width: int) -> Iterator[slice]:
     """Runs of rows small enough that a temporary copy of one does not matter."""
-    step = max(1, _BLOCK_VALUES // width)
+    step = max(1, _BLOCK_VALUES // max(width, 1))
     return (slice(start, start + step) for start in range(0, rows, step))

@@ -10,9 +10,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fusedmlp.data import table
+from fusedmlp.data.loading import load_data
 from fusedmlp.errors import InputError
-from fusedmlp.selection import delimited, table
-from fusedmlp.selection.loading import load_data
 
 VALUES = np.random.default_rng(0).normal(size=(40, 3)) * [1, 1000, 1]
 FRAME = pd.DataFrame(VALUES, columns=["a", "air pressure", "y"])
@@ -124,8 +124,7 @@ def test_binary_formats_and_python_objects(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cell", "cause"),
-    [("", "missing"), ("NaN", "missing"), ("-inf", "infinite"), ("1e200", "large"), ("x", "text")],
+    ("cell", "cause"), [("-inf", "infinite"), ("1e200", "large"), ("x", "text")]
 )
 @pytest.mark.parametrize(("column", "name"), [(1, "air pressure"), (2, "y")])
 def test_a_bad_cell_is_named_and_can_be_dropped(load, cell, cause, column, name):
@@ -135,7 +134,7 @@ def test_a_bad_cell_is_named_and_can_be_dropped(load, cell, cause, column, name)
         load(text)
     data = load(text, drop_bad_rows=True)
     assert np.array_equal(np.c_[data.x, data.y], np.delete(VALUES, 3, axis=0))
-    assert "Dropped 1 of 40 rows" in data.notes[-1]
+    assert "Dropped 1 of 40 rows" in data.notes[1]
 
 
 def test_a_bad_first_row_is_not_taken_for_the_header(load):
@@ -148,13 +147,6 @@ def test_a_bad_cell_far_down_a_file_with_decimal_commas(load):
     rows[-2] = "oops;1,25"
     data = load("a;y\n" + "\n".join(rows), drop_bad_rows=True)
     assert len(data.x) == 299_999 and (data.x == 0.5).all()
-
-
-def test_a_text_column_can_be_ignored(load):
-    text = FRAME.assign(city="Oslo").to_csv(index=False)
-    with pytest.raises(InputError, match=r"'city', row 1.*'Oslo'.*--ignore 'city'"):
-        load(text, drop_bad_rows=True)
-    assert load(text, ignore="CITY").inputs == 2
 
 
 @pytest.mark.parametrize(
@@ -175,7 +167,7 @@ def test_the_task_follows_the_target_unless_it_is_given(load):
 
 
 def test_labels_that_look_alike_are_pointed_out(load):
-    assert "look alike: 'cat', 'Cat'" in load(with_labels(["cat", "Cat", "dog"])).notes[0]
+    assert "look alike: 'cat', 'Cat'" in load(with_labels(["cat", "Cat", "dog"])).notes[1]
 
 
 def test_several_targets(load):
@@ -189,23 +181,22 @@ def test_several_targets(load):
         (CLEAN, {"target": "z"}, "'z' is not a column.*'a', 'air pressure', 'y'"),
         (CLEAN.replace(",y", ",z"), {}, "--target; its columns are 'a', 'air pressure', 'z'"),
         (CLEAN.replace("a,", "y,", 1), {"target": "y"}, "matches columns 1 and 3"),
-        (CLEAN, {"ignore": "a,air_pressure"}, "no column left"),
+        (CLEAN, {"ignore": "a,air_pressure"}, "no column is left"),
         ("", {}, "is empty"),
         (LINES[0], {}, "no rows"),
         ("\n".join(LINES[:9]), {}, "8 usable rows"),
         ("1\n2\n3\n", {}, "at least two columns"),
-        (with_cell("1,2", row=1), {}, "line 2 has more cells"),
-        (with_cell("1,2,3,4", row=1), {}, "line 2 has more cells"),
-        (with_cell("1,2,3", row=30), {}, "line 31 has more cells"),
+        (with_cell("1,2", row=1), {}, "more cells .* on line 2"),
+        (with_cell("1,2,3,4", row=1), {}, "more cells .* on line 2"),
+        (with_cell("1,2,3", row=30), {}, "more cells .* on line 31"),
         (with_cell('"1', row=30), {}, "quote on line 31"),
-        (CLEAN + "1,2", {}, r"'y', row 41 \(line 42\).*missing"),
-        (FRAME.to_csv() + "Total,1,2,3", {}, "row 41.*totals"),
         (with_labels(["cat"]), {}, "only one class"),
         (with_labels([f"id{row}" for row in range(40)]), {}, "too many for classes"),
         (with_labels(["cat", "dog"]), {"target": "a,y"}, "'y' holds labels and 'a'"),
         (b"PAR1\x15 cut short", {}, "not a readable Parquet"),
         (b"PK\x03\x04 cut short", {}, "not a readable .npz"),
-        (bytes(range(256)), {}, "NUL bytes"),
+        (bytes(range(128)), {}, "NUL bytes"),
+        (bytes(range(256)), {}, "not UTF-8 text; pass --encoding"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
@@ -240,15 +231,14 @@ def test_faulty_arrays(tmp_path):
         load_data(tmp_path / "other.npz")
     with pytest.raises(InputError, match="x has 40 rows and y has 39"):
         load_data((VALUES, VALUES[1:, 0]))
-    with pytest.raises(InputError, match=r"'x1', row 3 \(index 2\).*missing"):
-        load_data((np.where(VALUES[2, 1] == VALUES, np.nan, VALUES), VALUES[:, 0]))
+    with pytest.raises(InputError, match=r"'x1', row 3 \(index 2\).*infinite"):
+        load_data((np.where(VALUES[2, 1] == VALUES, np.inf, VALUES), VALUES[:, 0]))
     with pytest.raises(InputError, match="real numbers"):
         load_data((VALUES.astype(complex), VALUES[:, 0]))
 
 
 def test_the_size_limit_holds_for_every_format(tmp_path, monkeypatch):
-    for module in (table, delimited):
-        monkeypatch.setattr(module, "MAX_VALUES", 100)
+    monkeypatch.setattr(table, "MAX_VALUES", 100)
     FRAME.to_csv(tmp_path / "a.csv", index=False)
     FRAME.to_parquet(tmp_path / "a.parquet")
     np.savez(tmp_path / "a.npz", x=VALUES[:, :2], y=VALUES[:, 2])
@@ -300,13 +290,13 @@ def test_numbers_as_names_are_a_header_once_the_user_names_one(load):
 
 
 def test_a_first_row_with_gaps_is_not_taken_for_a_title(load):
-    with pytest.raises(InputError, match=r"row 1 \(line 2\).*missing value"):
-        load("\n".join(["Results", "1.5,,", *LINES[1:]]), target="3")
+    data = load("\n".join(["Results", "1.5,,", *LINES[1:]]), target="3")
+    assert "that have no '3', first row 1 (line 2)" in " ".join(data.notes)
 
 
 def test_a_first_column_that_counts_the_rows_is_pointed_out(load):
     data = load(FRAME.rename_axis("No.").to_csv())
-    assert data.inputs == 3 and "'No.'" in data.notes[0] and not load(CLEAN).notes
+    assert data.inputs == 3 and "'No.'" in data.notes[0] and len(load(CLEAN).notes) == 1
 
 
 def test_long_whole_numbers_stay_distinct_labels(load):
@@ -316,6 +306,6 @@ def test_long_whole_numbers_stay_distinct_labels(load):
 
 def test_masked_values_are_missing_and_sparse_tensors_are_read():
     x, y = VALUES[:, :2], VALUES[:, 2]
-    with pytest.raises(InputError, match=r"row 4 .* missing value"):
-        load_data((np.ma.masked_equal(x, x[3, 1]), y))
+    masked = load_data((np.ma.masked_equal(x, x[3, 1]), y), drop_bad_rows=True)
+    assert np.array_equal(masked.x, np.delete(x, 3, axis=0))
     assert np.array_equal(load_data((torch.tensor(x).to_sparse(), y)).x, x)

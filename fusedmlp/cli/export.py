@@ -1,0 +1,63 @@
+"""`fusedmlp export`: a saved model as a file that runs without this package."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusedmlp.cli import data_options as options
+from fusedmlp.cli.counting_display import plural, say
+from fusedmlp.cli.output import JsonFlag, print_json
+from fusedmlp.errors import InputError
+from fusedmlp.files import prepare_file, write_atomically
+
+
+def export(
+    folder: options.ResultFolder,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="onnx, or pt2 for torch.export.",
+            show_default="by the ending of --out, or onnx",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Where to write.", show_default="FOLDER/model.onnx"),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Write a saved model as ONNX or a torch.export file, and check it against the model."""
+    from fusedmlp.data.table import listing
+    from fusedmlp.selection import exporting
+    from fusedmlp.selection.result import RESULT_FILES
+    from fusedmlp.selection.saved import load
+
+    kind = (format or ("pt2" if out and out.suffix.lower() == ".pt2" else "onnx")).lower()
+    if kind not in exporting.FORMATS:
+        raise InputError(f"--format must be onnx or pt2, not {format!r:.40}")
+    saved, path = load(folder), out or folder / f"model.{kind}"
+    if path.resolve() in [(folder / name).resolve() for name in RESULT_FILES]:
+        raise InputError(f"--out {path} is a part of the saved result; choose another")
+    prepare_file(path, overwrite=overwrite)
+    exported = exporting.export(saved, kind)
+    write_atomically(path, exported.content)
+
+    inputs, classes = saved.encoder.input_names, saved.report["classes"]
+    outputs = classes or saved.report["data"]["target_names"]
+    if json:
+        head = {"format": "fusedmlp-export", "format_version": 1, "file": str(path), "kind": kind}
+        check = {"checked_rows": exported.rows, "largest_difference": exported.difference}
+        print_json({**head, "dtype": exported.dtype, "inputs": inputs, "outputs": outputs, **check})
+        return
+    say(
+        f"Saved {path}. On {exported.rows} random rows it differs from the model by at most "
+        f"{exported.difference:.2g}.",
+        f"It takes [rows, {len(inputs):,}] in {exported.dtype}: {listing(inputs, 12)}.",
+        f"It returns {plural(len(outputs), 'logit' if classes else 'value')} a row: "
+        f"{listing(outputs, 12)}.",
+    )
+    if inputs != saved.encoder.names:
+        say("fusedmlp.load(folder).encode(rows) makes those inputs, as encoding.json describes.")

@@ -1,0 +1,109 @@
+"""`fusedmlp predict`: a saved model's answer for each row of a file."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fusedmlp.cli import data_options as options
+from fusedmlp.cli.counting_display import plural, say
+from fusedmlp.cli.output import JsonFlag, print_json, visible, warn
+from fusedmlp.errors import InputError
+from fusedmlp.files import prepare_file, write_atomically
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from fusedmlp.selection.saved import Saved
+
+Columns = list[tuple[str, list[Any]]]
+
+# A spreadsheet runs a cell that starts so, unless it is a number.
+_FORMULA = re.compile(r"(?![+-]?(\d[\d.,]*|\.\d+)([eE][+-]?\d+)?\Z)\s*[-=+@＝＋－＠]")
+
+
+def predict(
+    folder: options.ResultFolder,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Raw rows, in any format of `select`.")
+    ],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy a column, such as an identifier, to the output."),
+    ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add the probability of each class.")
+    ] = False,
+    device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    dates: options.Dates = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the CSV here, and do not print it.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Predict a label or a value for each row of a file, with a saved model."""
+    from fusedmlp.data import cells
+    from fusedmlp.selection.saved import load
+
+    saved = load(folder, device=device)
+    if probabilities and not saved.report["classes"]:
+        raise InputError("--probabilities needs a model of classes, and this one predicts values")
+    if out is not None:
+        if out.exists() and file.exists() and out.samefile(file):
+            raise InputError(f"--out {out} is the file of rows itself; choose another")
+        prepare_file(out, overwrite=overwrite)
+    table, x, doubts = saved.read(file, encoding=encoding, decimal=decimal, dates=dates)
+    places = table.positions(keep or (), "--keep")
+    kept = [(table.name(place), cells.texts(table.frame[place]).to_pylist()) for place in places]
+    outputs, targets = saved.outputs(x), saved.report["data"]["target_names"]
+    answers = [one.tolist() for one in saved.answers(outputs)]
+    chances = _probabilities(saved, outputs) if probabilities else []
+    for doubt in doubts:
+        warn(f"warning: {doubt}")
+
+    names = [f"predicted {name}" if name in dict(kept) else name for name in targets]
+    columns = [*kept, *zip(names, answers, strict=True), *chances]
+    if out is not None:
+        write_atomically(out, _csv(columns).encode("utf-8-sig"))  # Excel needs the mark
+    if json:
+        rows = answers[0] if len(answers) == 1 else list(zip(*answers, strict=True))
+        head = {"format": "fusedmlp-predictions", "format_version": 1, "targets": targets}
+        asked = {"probabilities": dict(chances), "kept": dict(kept)}
+        print_json({**head, "predictions": rows, **asked, "warnings": doubts})
+    elif out is not None:
+        say(f"Saved {plural(len(x), 'prediction')} in {out}")
+    elif sys.stdout.isatty():
+        print(*map(visible, _csv(columns).split("\n")), sep="\n", end="")
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # no label may turn into question marks
+        print(_csv(columns), end="")
+
+
+def _probabilities(saved: "Saved", outputs: "np.ndarray") -> Columns:
+    import torch
+
+    data, columns = saved.report["data"], []
+    for name, (start, stop) in zip(data["target_names"], data["target_outputs"], strict=True):
+        shares = torch.from_numpy(outputs[:, start:stop]).softmax(dim=1).T.tolist()
+        labels = saved.report["classes"][start:stop]
+        columns += [(f"P({name}={label})", own) for label, own in zip(labels, shares, strict=True)]
+    return columns
+
+
+def _csv(columns: Columns) -> str:
+    def safe(row: Sequence[Any]) -> list[Any]:
+        return [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row]
+
+    text = io.StringIO()
+    rows = zip(*([name, *values] for name, values in columns), strict=True)
+    csv.writer(text, lineterminator="\n").writerows(map(safe, rows))
+    return text.getvalue()

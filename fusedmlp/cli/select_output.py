@@ -1,0 +1,44 @@
+"""Running a selection for a command: progress, the report, then the plot and where all went."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fusedmlp.cli.counting_display import say
+from fusedmlp.cli.output import print_json, warn
+from fusedmlp.cli.select_plot import draw
+from fusedmlp.cli.select_progress import progress_bars
+from fusedmlp.cli.select_report import Record, print_report
+from fusedmlp.files import write_atomically
+from fusedmlp.selection.deadline import Progress
+from fusedmlp.selection.result import PLOT_FILE, RESULT_FILES, NothingFits, Selection
+
+
+def run_and_show(
+    run: Callable[[Progress], Selection],
+    json: bool,
+    show_text: Callable[[Record], None] = print_report,
+) -> None:
+    """`run` must save its result."""
+    show = print_json if json else show_text
+    try:
+        with progress_bars() as progress:
+            selection = run(progress)
+    except NothingFits as error:
+        show(error.report)
+        raise
+    folder = selection.folder
+    assert folder is not None
+    show(selection.report)
+    plots = save_plot(folder / PLOT_FILE, lambda: draw(selection.report))
+    names = [name for name in RESULT_FILES if (folder / name).exists()]
+    (warn if json else say)(f"Saved in {folder}: {', '.join([*names, *plots])}")
+
+
+def save_plot(path: Path, make: Callable[[], bytes]) -> list[str]:
+    """The file's name, if it was written. The result is safe by now, and does not need it."""
+    try:
+        write_atomically(path, make())
+    except (OSError, ValueError, OverflowError) as error:
+        warn(f"warning: cannot write {path}: {getattr(error, 'strerror', None) or error}")
+        return []
+    return [path.name]

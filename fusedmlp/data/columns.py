@@ -1,0 +1,245 @@
+"""What a column holds, judged on all its rows: numbers, dates, categories, or nothing of use."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fusedmlp.data import cells, dates
+from fusedmlp.data.table import Form, Table, counted, name_key
+from fusedmlp.errors import InputError
+
+NUMBER, DATE, CATEGORY = "number", "date", "category"
+LARGEST_VALUE = 1e150  # its square is still finite
+FEW_VALUES = 32
+_STRAY_SHARE = 0.1  # up to here, words among numbers or dates are slips
+_STRAY_WORDS = 3  # and so are a few, such as "trace", however often they come
+_LISTED_PROBLEMS = 20
+_INDEX_NAMES = ("index", "idx", "id", "row", "rowid", "rownames", "#", "level0")
+_ID_ENDING = re.compile(r"[\W_](id|Id|ID)$|[a-z](Id|ID)$")
+
+
+@dataclass(frozen=True)
+class Column:
+    """Numbers, and dates as days, are floats with NaN for a gap. Categories are strings."""
+
+    name: str
+    kind: str
+    values: np.ndarray
+    date_format: str | None = None
+    doubt: str | None = None  # why the values could also be read in another way
+
+    @property
+    def gaps(self) -> np.ndarray:
+        return self.values == "" if self.kind == CATEGORY else np.isnan(self.values)
+
+    def rows(self, chosen: np.ndarray) -> "Column":
+        return replace(self, values=self.values[chosen])
+
+
+@dataclass
+class Reader:
+    """Reads a table's columns, and gathers what is wrong with them for one message.
+
+    Rows with a bad cell are marked in `bad`. They are a problem unless they may be dropped.
+    """
+
+    table: Table
+    form: Form
+    drop_bad_rows: bool | None = False  # None where there is no such option
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    gap_words: set[str] = field(default_factory=set)  # such as NA, found among numbers
+
+    def __post_init__(self) -> None:
+        self.bad = np.zeros(len(self.table.frame), dtype=bool)
+        self.problems += self.table.problems
+
+    def raise_problems(self) -> None:
+        source, count = self.table.source, len(self.problems)
+        if count == 1:
+            raise InputError(f"{source}: {self.problems[0]}")
+        if count:
+            each = [f"({n}) {text}." for n, text in enumerate(self.problems[:_LISTED_PROBLEMS], 1)]
+            rest = [f"And {count - len(each):,} more."] * (count > len(each))
+            raise InputError(" ".join([f"{source} has {count:,} problems:", *each, *rest]))
+
+    def texts(self, place: int) -> pa.ChunkedArray:
+        return cells.texts(self.table.frame[place])
+
+    def read(self, place: int, kind: str, date_format: str | None = None) -> Column:
+        """As a column whose kind is known."""
+        if kind == CATEGORY:
+            return Column(self.table.name(place), CATEGORY, cells.labels(self.texts(place)))
+        found = self.numbers(place) if kind == NUMBER else self._dates(place, date_format)
+        return self.checked(place, found)
+
+    def judge(self, place: int) -> Column | None:
+        """As an input, or None for a column that is left out."""
+        stored, name = self.table.frame[place], self.table.name(place)
+        if isinstance(stored.dtype, pd.CategoricalDtype):
+            return self._categories(place)
+        filled = ~self.missing(place)
+        if not filled.any():
+            if self.table.names[place]:  # else a separator at the end of each line
+                self.notes.append(f"Left out {name!r}: it is empty.")
+            return None
+        remedy = f"--ignore {name!r} to leave the column out"
+        for read in (self.numbers, self._dates)[stored.dtype.kind == "M" :]:
+            column = read(place)
+            if self._mostly_fits(place, column, filled):
+                if column.kind == NUMBER and self._is_identifier(place, column.values[filled]):
+                    return self._left_out(place, "an index")
+                return self.checked(place, column, f"{remedy}, or --categories {name!r}")
+        return self._categories(place)
+
+    def missing(self, place: int) -> np.ndarray:
+        stored = self.table.frame[place]
+        if stored.dtype.kind in "biufmM":
+            return np.asarray(stored.isna())
+        return cells.missing(self.texts(place))
+
+    def numbers(self, place: int) -> Column:
+        """With NaN for whatever is no number."""
+        stored, name = self.table.frame[place], self.table.name(place)
+        if isinstance(stored.dtype, np.dtype) and stored.dtype.kind in "biuf":
+            return Column(name, NUMBER, stored.to_numpy(np.result_type(stored.dtype, np.float32)))
+        if stored.dtype.kind in "biufm":
+            stored = stored.dt.total_seconds() if stored.dtype.kind == "m" else stored
+            return Column(name, NUMBER, stored.to_numpy(np.float64, na_value=np.nan))
+        texts = self.texts(place)
+        mark, doubt = self._decimal(texts, name)
+        return Column(name, NUMBER, cells.numbers(texts, mark), doubt=doubt)
+
+    def checked(self, place: int, column: Column, other_remedy: str = "") -> Column:
+        """Report its doubt and its bad cells, which become gaps."""
+        if column.doubt:
+            self.problems.append(column.doubt)
+        good = np.abs(column.values, dtype=np.float64) < LARGEST_VALUE
+        if good.all():
+            return column
+        texts = cells.texts(self.table.frame[place][~good])
+        absent = cells.missing(texts)
+        self.gap_words.update(texts.filter(absent).unique().to_pylist())
+        rows = np.flatnonzero(~good)[~absent]
+        self.bad[rows] = True
+        if len(rows) and not (self.drop_bad_rows and good.any()):
+            text, value = texts.filter(~absent)[0].as_py()[:40], column.values[rows[0]]
+            what = f"text ({text!r}) where a {column.kind} belongs"
+            if not np.isnan(value):
+                what = f"{'an infinite' if np.isinf(value) else 'too large a'} value ({text})"
+            drop = self.drop_bad_rows is not None and good.any()
+            remedies = [*["--drop-bad-rows to leave such rows out"] * int(drop), other_remedy]
+            self.problems.append(
+                f"column {column.name!r}, {self.table.where(int(rows[0]))} has {what}"
+                + f", like {counted(len(rows) - 1, 'more row')}" * (len(rows) > 1)
+                + f"; pass {', or '.join(filter(None, remedies))}" * any(remedies)
+            )
+        return replace(column, values=np.where(good, column.values, np.nan))
+
+    def _mostly_fits(self, place: int, column: Column, filled: np.ndarray) -> bool:
+        fits = ~np.isnan(column.values)
+        strays = filled & ~fits
+        if strays.sum() <= _STRAY_SHARE * filled.sum():
+            return True
+        varied = len(np.unique(column.values[fits])) > FEW_VALUES
+        return varied and len(self.texts(place).filter(strays).unique()) <= _STRAY_WORDS
+
+    def _is_identifier(self, place: int, values: np.ndarray) -> bool:
+        name, values = self.table.names[place], values[np.isfinite(values)]
+        unnamed = [_is_unnamed(one) for one in self.table.names[: min(place, 3) + 1]]
+        leading = place < len(unnamed) and all(unnamed)
+        if not (leading or name_key(name) in _INDEX_NAMES or _ID_ENDING.search(name)):
+            if place == 0 and len(values) and values[0] in (0, 1) and (np.diff(values) == 1).all():
+                self.notes.append(
+                    f"Kept {name!r} as an input, though it counts the rows: see --ignore."
+                )
+            return False
+        whole = (values == np.round(values)).all()
+        return bool(whole and (leading or len(np.unique(values)) == len(values)))
+
+    def _categories(self, place: int) -> Column | None:
+        column = self.read(place, CATEGORY)
+        filled = column.values[~self.missing(place)]
+        distinct = len(pd.unique(filled))
+        if distinct > max(len(filled) / 2, 2) or (place == 0 and not self.table.names[0]):
+            return self._left_out(place, "an identifier or free text")
+        if len(pd.unique(column.values)) == 1:
+            return self._left_out(place, "the same text in every row")
+        return column
+
+    def _left_out(self, place: int, why: str) -> Column | None:
+        name = self.table.names[place]
+        self.notes.append(f"Left out column {place + 1}{f' ({name!r})' * bool(name)}: {why}.")
+        return None
+
+    def _dates(self, place: int, known: str | None = None) -> Column:
+        stored, name = self.table.frame[place], self.table.name(place)
+        if stored.dtype.kind == "M":
+            return Column(name, DATE, dates.days_of(stored), dates.ISO)
+        found = dates.read_dates(self.texts(place), self.form.dates, known)
+        if found is None:
+            return Column(name, DATE, np.full(len(stored), np.nan))
+        doubt = found.doubtful and (
+            f"in column {name!r}, cannot tell the day from the month or year in "
+            f"{found.doubtful!r}; pass --dates dmy, mdy or ymd"
+        )
+        return Column(name, DATE, found.days, found.format, doubt)
+
+    def _decimal(self, texts: pa.ChunkedArray, name: str) -> tuple[str, str | None]:
+        """The column's own cells decide, then the other columns, then the separator's custom."""
+        if self.form.decimal is not None:
+            return "." if self.form.decimal in ("point", ".") else ",", None
+        own = cells.evidence(texts)
+        if own.doubtful is None or bool(own.points) != bool(own.commas):
+            return "," if own.commas > own.points else ".", None
+        points, commas = self._marks_in_use
+        if points != commas:
+            return "," if commas else ".", None
+        mark, separator = "," if "," in own.doubtful else ".", self.table.separator
+        # 950 beside 1.011 looks like thousands; a fixed three decimals would give 950.000.
+        fixed = mark == "." and not cells.matching(texts, r"^[+-]?\d+$").any()
+        if separator == "," and mark == ".":
+            return ".", None
+        if not points and (separator == "," or (mark == "," if separator == ";" else fixed)):
+            taken = "," if separator == ";" else "."
+            role = "a decimal" if taken == mark else "a thousands"
+            self.notes.append(
+                f"Took the {mark!r} of {own.doubtful!r} in {name!r} for {role} mark: see --decimal."
+            )
+            return taken, None
+        return ".", (
+            f"in column {name!r}, cannot tell whether the {'comma' if mark == ',' else 'point'} "
+            f"of {own.doubtful!r} is a decimal mark; pass --decimal point or --decimal comma"
+        )
+
+    @cached_property
+    def _marks_in_use(self) -> tuple[bool, bool]:
+        """Whether any column of numbers needs a decimal point, and whether any needs a comma."""
+        points = commas = False
+        for place, stored in self.table.frame.items():
+            if stored.dtype.kind in "OU":
+                texts = self.texts(place)
+                found = cells.evidence(texts)
+                # A stray 1.5 among names or part numbers proves nothing.
+                if (found.points or found.commas) and not _is_wordy(texts):
+                    points, commas = points or found.points > 0, commas or found.commas > 0
+        return points, commas
+
+
+def _is_wordy(texts: pa.ChunkedArray) -> bool:
+    filled = texts.filter(~cells.missing(texts))
+    return bool(cells.matching(filled, "[a-df-z]").mean() > _STRAY_SHARE)
+
+
+def _is_unnamed(name: str) -> bool:
+    return not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?", name) is not None
+
+
+def joined(parts: Iterable[Column]) -> Column:
+    first, *others = parts
+    return replace(first, values=np.concatenate([one.values for one in (first, *others)]))

@@ -1,0 +1,282 @@
+"""From raw columns to a network's inputs. It is learned on the training rows, and kept as JSON."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fusedmlp.data.cells import MISSING
+from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader
+from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Table, counted, listing, name_key
+from fusedmlp.errors import InputError
+
+FORMAT = "fusedmlp-encoding"
+FORMAT_VERSION = 1
+_MOST_LEVELS = 100
+_FAR = 0.5  # of the training range, beyond either end
+_DAYS = {"year": 365.2425, "week": 7, "day": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Number:
+    """A gap gets `fill`, and a 1 in an input of its own if training had gaps."""
+
+    kind: ClassVar[str] = NUMBER
+    name: str
+    low: float | None = None
+    high: float | None = None
+    fill: float | None = None
+    flags_gaps: bool = False
+
+    @property
+    def input_names(self) -> list[str]:
+        return [self.name, *[f"{self.name}: missing"] * self.flags_gaps]
+
+    def encode(self, values: np.ndarray) -> list[np.ndarray]:
+        gaps = np.isnan(values)
+        if gaps.any() and self.fill is None:
+            raise InputError(f"{self.name!r} has missing values, which this model cannot take")
+        filled = np.where(gaps, self.fill or 0, values) if gaps.any() else values
+        return [*self._inputs(filled), *[gaps] * self.flags_gaps]
+
+    def doubts(self, values: np.ndarray) -> list[str]:
+        found = []
+        if (gaps := int(np.isnan(values).sum())) and not self.flags_gaps:
+            found.append(
+                f"{self.name!r} is missing in {counted(gaps, 'row')}, but never was in training: "
+                "used its median."
+            )
+        if self.low is not None and self.high is not None:
+            margin = _FAR * (self.high - self.low) + 1e-6 * abs(self.high)
+            far = values[(values < self.low - margin) | (values > self.high + margin)]
+            if len(far):
+                found.append(
+                    f"{self.name!r} is far outside the training range ({self._show(self.low)} to "
+                    f"{self._show(self.high)}) in {counted(len(far), 'row')}, such as "
+                    f"{self._show(far[0])}."
+                )
+        return found
+
+    def _inputs(self, values: np.ndarray) -> list[np.ndarray]:
+        return [values]
+
+    def _show(self, value: float) -> str:
+        return f"{value:.6g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Date(Number):
+    """In days since 1970. The inputs are years since `low`, and the place in each cycle."""
+
+    kind: ClassVar[str] = DATE
+    format: str
+    cycles: Sequence[str]
+
+    @property
+    def input_names(self) -> list[str]:
+        waves = [f"{self.name}: {c} {wave}" for c in self.cycles for wave in ("sin", "cos")]
+        return [f"{self.name}: years", *waves, *super().input_names[1:]]
+
+    def _inputs(self, values: np.ndarray) -> list[np.ndarray]:
+        angles = [2 * np.pi * values / _DAYS[cycle] for cycle in self.cycles]
+        waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+        return [(values - self.low) / _DAYS["year"], *waves]
+
+    def _show(self, value: float) -> str:
+        return str(np.datetime64(math.floor(value), "D"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Category:
+    """An input of 0 or 1 for each level. A `rare` or unseen value has 0 in all."""
+
+    kind: ClassVar[str] = CATEGORY
+    name: str
+    levels: Sequence[str]
+    rare: Sequence[str] = ()
+
+    @property
+    def input_names(self) -> list[str]:
+        return [f"{self.name}={level}" for level in self.levels]
+
+    def encode(self, values: np.ndarray) -> list[np.ndarray]:
+        places = self._places(values)
+        return [places == place for place in range(len(self.levels))]
+
+    def doubts(self, values: np.ndarray) -> list[str]:
+        unseen = values[self._places(values) < 0]
+        if not len(unseen):
+            return []
+        return [
+            f"{self.name!r} has values that training never saw, in {counted(len(unseen), 'row')}: "
+            f"{listing(list(pd.unique(unseen)))}."
+        ]
+
+    def _places(self, values: np.ndarray) -> np.ndarray:
+        known = list(enumerate([*self.levels, *self.rare]))
+        exact = {level: place for place, level in known}
+        alike = {_level_key(level): place for place, level in reversed(known)}
+        codes, distinct = pd.factorize(values)
+        places = [exact[v] if v in exact else alike.get(_level_key(v), -1) for v in distinct]
+        return np.array(places, dtype=int)[codes]
+
+
+def _level_key(text: str) -> str | float:
+    """The same for what another program may make of a level: 7 of 007, or a gap of NA."""
+    if text.lower() in MISSING:
+        return ""
+    try:
+        return float(text) if len(text) < 16 else text.casefold()
+    except ValueError:
+        return text.casefold()
+
+
+Feature = Number | Category
+_FEATURES: dict[str, type[Feature]] = {one.kind: one for one in (Number, Date, Category)}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`layouts` are the orders in which the columns may come where they have no names."""
+
+    features: tuple[Feature, ...]
+    layouts: Sequence[Sequence[str]] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(feature.name for feature in self.features)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(name for feature in self.features for name in feature.input_names)
+
+    def read(self, reader: Reader) -> list[Column]:
+        """The features' columns out of another table. The reader gathers what is wrong."""
+        wanted = [
+            (f.name, f.kind, f.format if isinstance(f, Date) else None) for f in self.features
+        ]
+        return read_columns(reader, wanted, (self.names, *self.layouts))
+
+    def encode(self, columns: Sequence[Column]) -> np.ndarray:
+        narrow = all(one.kind == CATEGORY or one.values.dtype == np.float32 for one in columns)
+        shape = len(columns[0].values), len(self.input_names)
+        x = np.empty(shape, np.float32 if narrow else np.float64)
+        pairs = zip(self.features, columns, strict=True)
+        inputs = (values for feature, one in pairs for values in feature.encode(one.values))
+        for place, values in enumerate(inputs):
+            x[:, place] = values
+        return x
+
+    def doubts(self, columns: Sequence[Column]) -> list[str]:
+        pairs = zip(self.features, columns, strict=True)
+        return [doubt for feature, one in pairs for doubt in feature.doubts(one.values)]
+
+    def to_json(self) -> dict[str, Any]:
+        columns = [{"kind": feature.kind, **asdict(feature)} for feature in self.features]
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION}
+        return {**head, "columns": columns, "layouts": self.layouts}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Encoder":
+        features = (
+            _FEATURES[fields["kind"]](**{k: v for k, v in fields.items() if k != "kind"})
+            for fields in document["columns"]
+        )
+        return cls(tuple(features), document["layouts"])
+
+
+def read_columns(
+    reader: Reader, wanted: Sequence[tuple[str, str, str | None]], layouts: Sequence[Sequence[str]]
+) -> list[Column]:
+    """Each (name, kind, date format), by name; or by position, where the table has no names."""
+    table = _with_names(reader.table, layouts)
+    reader.table, columns, absent = table, [], []
+    names = [name for name, _, _ in wanted]
+    for index, (name, kind, date_format) in enumerate(wanted):
+        places = table.find(name)
+        if len(places) > 1 and len(places) == names.count(name):  # as it was in training
+            places = [places[names[:index].count(name)]]
+        if len(places) > 1:
+            reader.problems.append(f"{name!r} names {len(places)} columns; rename all but one")
+        elif places:
+            columns.append(reader.read(places[0], kind, date_format))
+        else:
+            absent.append(name)
+    if absent:
+        reader.problems.append(
+            f"there is no column {listing(absent, 20)}; the columns are {listing(table.names, 20)}"
+        )
+    return columns
+
+
+def _with_names(table: Table, layouts: Sequence[Sequence[str]]) -> Table:
+    if table.named:
+        return table
+    for names in layouts:
+        if len(names) == len(table.names):
+            return replace(table, names=tuple(names), named=True)
+    raise InputError(
+        f"{table.source} has {counted(len(table.names), 'column')} without names, and the model "
+        f"takes {len(layouts[0])}: {listing(layouts[0], 20)}"
+    )
+
+
+def learn_encoder(columns: Sequence[Column], train: np.ndarray) -> tuple[Encoder, list[str]]:
+    """The encoder, and notes on what it does."""
+    categories = sum(one.kind == CATEGORY for one in columns)
+    room = min(MAX_COLUMNS, MAX_VALUES // len(columns[0].values)) - len(columns) + categories
+    most = min(_MOST_LEVELS, max(room // max(categories, 1), 1))
+    features = tuple(
+        _learn_category(one.name, one.values[train], most)
+        if one.kind == CATEGORY
+        else _learn_number(one.rows(train))
+        for one in columns
+    )
+    levelled = [one for one in features if isinstance(one, Category)]
+    gappy = [c.name for c in columns if c.kind != CATEGORY and c.gaps.any()]
+    kinds = {
+        "Categories, with an input for each value": [one.name for one in levelled],
+        "Their rarest values get no input": [one.name for one in levelled if one.rare],
+        "Dates": [one.name for one in features if isinstance(one, Date)],
+        "Gaps are filled with the training median": gappy,
+    }
+    notes = [f"{what}: {listing(names, 8)}." for what, names in kinds.items() if names]
+    notes += [
+        f"Kept as different values of {one.name!r}, though they look alike: {listing(alike)}."
+        for one in levelled
+        if (alike := look_alike(one.levels))
+    ]
+    return Encoder(features), notes
+
+
+def look_alike(labels: Sequence[Any]) -> list[Any]:
+    groups: dict[str, list[Any]] = {}
+    for label in labels:
+        groups.setdefault(name_key(str(label)).rstrip("."), []).append(label)
+    return [label for group in groups.values() if len(group) > 1 for label in group]
+
+
+def _learn_category(name: str, values: np.ndarray, most: int) -> Category:
+    codes, distinct = pd.factorize(values, sort=True)
+    counts = np.bincount(codes)
+    common = np.argsort(-counts, kind="stable")[: min(most, max((counts > 1).sum(), 1))]
+    kept = np.isin(np.arange(len(counts)), common)
+    return Category(name=name, levels=distinct[kept].tolist(), rare=distinct[~kept].tolist())
+
+
+def _learn_number(column: Column) -> Number:
+    seen = np.sort(column.values[~column.gaps])
+    low, fill, high = seen[[0, len(seen) // 2, -1]].tolist() if len(seen) else (0, 0, 0)
+    fields: dict[str, Any] = {"name": column.name, "low": low, "high": high, "fill": fill}
+    fields["flags_gaps"] = len(seen) < len(column.values)
+    if column.kind == NUMBER:
+        return Number(**fields)
+    # A cycle can be learned only if the dates go round it, in steps of under half a turn.
+    step = np.median(np.diff(np.unique(seen))) if high > low else math.inf
+    cycles = [cycle for cycle, days in _DAYS.items() if 2 * step < days <= high - low]
+    if high > low and "day" not in cycles and len(np.unique(np.round(seen % 1, 2))) > 4:
+        cycles.append("day")  # times of day, however far apart their dates
+    return Date(**fields, format=str(column.date_format), cycles=cycles)

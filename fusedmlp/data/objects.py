@@ -1,0 +1,96 @@
+"""Data frames, arrays and records in memory, each turned into a Table."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fusedmlp.data.table import Table, check_size, listing
+from fusedmlp.errors import InputError
+
+
+def from_frame(frame: pd.DataFrame, source: str) -> Table:
+    check_size(source, *frame.shape)
+    names = tuple(str(name).strip() for name in frame.columns)
+    indexes = [name for name in frame.index.names if name is not None]
+    notes = (f"Left out the index {listing(indexes)}.",) if indexes else ()
+    frame = frame.copy(deep=False)
+    frame.index, frame.columns = pd.RangeIndex(len(frame)), pd.RangeIndex(len(names))
+    return Table(source, names, frame, notes=notes)
+
+
+def from_records(records: Any, source: str) -> Table:
+    """A list of rows by name, one such row, or columns by name. {"a": {"b": 1}} in a row is a.b."""
+    if isinstance(records, Mapping):
+        if not all(map(pd.api.types.is_list_like, records.values())):
+            return from_records([records], source)
+        try:
+            return from_frame(pd.DataFrame(dict(records)), source)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the columns of {source} do not make a table: {error}") from None
+    if not are_records(records):
+        raise InputError(f'{source} is not a list of records, such as [{{"a": 1, "y": 2}}, ...]')
+    check_size(source, len(records), len({name for record in records for name in record}))
+    return from_frame(pd.json_normalize([dict(record) for record in records]), source)
+
+
+def are_records(rows: Any) -> bool:
+    return isinstance(rows, Sequence) and bool(rows) and all(isinstance(r, Mapping) for r in rows)
+
+
+def from_pair(x: Any, y: Any, source: str) -> Table:
+    inputs, targets = from_array(x, "x", source), from_array(y, "y", source)
+    if len(inputs.frame) != len(targets.frame):
+        raise InputError(
+            f"x has {len(inputs.frame):,} rows and y has {len(targets.frame):,} in {source}; "
+            "each needs one row per sample"
+        )
+    return replace(
+        from_frame(pd.concat([inputs.frame, targets.frame], axis=1), source),
+        names=inputs.names + targets.names,
+        own_targets=len(targets.names),
+        notes=inputs.notes + targets.notes,
+    )
+
+
+def from_array(values: Any, name: str, source: str) -> Table:
+    if isinstance(values, pd.Series):
+        values = values.to_frame(name if values.name is None else values.name)
+    if isinstance(values, pd.DataFrame):
+        table = from_frame(values, source)
+        if not isinstance(values.columns, pd.RangeIndex):
+            return table
+        return replace(table, names=tuple(f"{name}{column}" for column in table.names), named=False)
+    array = as_array(values, name)
+    if array.ndim == 0 or array.size == 0 or array.dtype.kind not in "biufUSO":
+        raise InputError(
+            f"{name} in {source} must hold real numbers or labels, one row per sample, "
+            f"not {array.dtype} of shape {array.shape}"
+        )
+    width = math.prod(array.shape[1:])
+    check_size(source, len(array), width)
+    notes = (f"Flattened each row of {name} to {width:,} values.",) if array.ndim > 2 else ()
+    names = (name,) if width == 1 else tuple(f"{name}{place}" for place in range(width))
+    if array.dtype.kind == "f" and array.dtype not in (np.float32, np.float64):
+        array = array.astype(np.float32 if array.itemsize < 8 else np.float64)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)  # pandas needs native order
+    frame = pd.DataFrame(array.reshape(-1, width), copy=False)
+    return Table(source, names, frame, named=False, notes=notes)
+
+
+def as_array(values: Any, name: str) -> np.ndarray:
+    """Lists, NumPy arrays, and torch tensors on any device."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().to_dense()
+        if values.is_floating_point() and values.element_size() < 4:
+            values = values.float()  # NumPy has no bfloat16
+        return values.numpy()
+    if np.ma.is_masked(values):  # np.asarray would hand out the values under the mask
+        return values.astype(np.float64 if values.dtype.kind in "biuf" else object).filled(np.nan)
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} is not a rectangular array: {error}") from None
