@@ -47,8 +47,55 @@ def parameters_at(sources: Sequence[tuple[nn.Module, str]]) -> list[Any]:
     return found
 
 
-def owns_weight_and_bias(linear: nn.Module) -> bool:
-    return "weight" in linear._parameters and "bias" in linear._parameters
+def is_parameter(module: nn.Module, name: str) -> bool:
+    """None counts, as for a Linear without a bias."""
+    return name in module._parameters
+
+
+class Watch:
+    """`customised` and `parameters_at` in one pass, as they are asked on each call of a chain."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = [(module, type(module), self._holds(module)) for module in modules]
+
+    @staticmethod
+    def _holds(module: nn.Module) -> Any:
+        """True for the usual weight and bias. Otherwise, which of the two are None."""
+        held = module._parameters
+        absent = [(name, held[name] is None) for name in ("weight", "bias") if name in held]
+        return absent == [("weight", False), ("bias", False)] or absent
+
+    def parameters(self) -> list[Any] | None:
+        """The weights and biases. None if a module has been customised, or one has come or gone."""
+        found: list[Any] = []
+        try:
+            for module, kind, holds in self._modules:
+                own = module.__dict__
+                if (
+                    type(module) is not kind
+                    or own["_forward_hooks"]
+                    or own["_forward_pre_hooks"]
+                    or own["_backward_hooks"]
+                    or own["_backward_pre_hooks"]
+                    or "forward" in own
+                ):
+                    return None
+                if holds is True:
+                    held = own["_parameters"]
+                    weight, bias = held["weight"], held["bias"]
+                    if weight is None or bias is None:
+                        return None
+                    found.append(weight)
+                    found.append(bias)
+                elif holds:
+                    for name, absent in holds:
+                        if (own["_parameters"][name] is None) is not absent:
+                            return None
+                        if not absent:
+                            found.append(own["_parameters"][name])
+        except KeyError:
+            return None
+        return found
 
 
 def customised(modules: Sequence[nn.Module]) -> bool:
@@ -102,9 +149,10 @@ def observer() -> str | None:
     # torch.fx traces by replacing the call of every module.
     if _C._is_tracing() or nn.Module.__call__ is not nn.Module._wrapped_call_impl:
         return TRACED
-    for place in range(_C._len_torch_function_stack()):
-        if type(_C._get_function_stack_at(place)) not in HARMLESS_MODES:
-            return "a function mode is active"
+    if modes := _C._len_torch_function_stack():
+        for place in range(modes):
+            if type(_C._get_function_stack_at(place)) not in HARMLESS_MODES:
+                return "a function mode is active"
     return None
 
 
@@ -156,12 +204,19 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+assert_in_graph: Callable[[Any, str], None] = torch._assert
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 # torch.backends.cuda.matmul.fp32_precision without its microsecond. It follows all three ways
 # of allowing TF32, while the older getters raise once the newest way has been used.
 matmul_precision: Callable[[], str] = functools.partial(
     _C._get_fp32_precision_getter, "cuda", "matmul"
 )
+
+
+def autocast_widens(operator: str, device_type: str) -> bool:
+    """Whether autocast computes a norm or an activation in fp32. Versions of torch differ."""
+    key = "AutocastCUDA" if device_type == "cuda" else "AutocastCPU"
+    return _C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
 
 
 def uses_tf32(device: torch.device | None = None) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,10 +49,11 @@ def mlp(
             x = hidden(nn.functional.linear(x, weights[index], biases[index]))
         return activations.apply(last, nn.functional.linear(x, weights[-1], biases[-1]))
 
-    parameters = []
-    for weight, bias in zip(weights, biases, strict=True):
-        parameters += [weight] if bias is None else [weight, bias]
     biased = tuple([bias is not None for bias in biases])
+    parameters: list[Any] = [None] * (2 * len(weights))
+    parameters[::2], parameters[1::2] = weights, biases
+    if not all(biased):
+        parameters = [each for at, each in enumerate(parameters) if at % 2 == 0 or each is not None]
     if torch.compiler.is_compiling():
         return tracing.run_chain(_chain(hidden, last, biased), x, parameters)
     return _site(hidden, last, biased).run(x, parameters)
@@ -62,7 +64,8 @@ def _described(activation: str | nn.Module | None) -> Activation | nn.Module:
     if activation is None:
         return IDENTITY
     if not isinstance(activation, nn.Module):
-        return _DEFAULTS.get(activations.module_class(activation)) or IDENTITY
+        as_listed = activations.MODULES.get(activation) if isinstance(activation, str) else None
+        return _DEFAULTS.get(as_listed or activations.module_class(activation)) or IDENTITY
     if compat.customised([activation]):
         return activation
     return (

@@ -72,6 +72,11 @@ def check(
                 "results": results,
             }
         )
+    if unused := sum(result["status"] == "unused" for result in results):
+        screen.print(
+            f"In {unused} of {len(results)} cases, split fp32 products are less precise here than "
+            "promised. Models will use a slower kernel in their place."
+        )
     screen.print(
         f"{failed} of {len(results)} cases failed."
         if failed

@@ -60,9 +60,9 @@ def _forward_results(
     x: Tensor, parameters: Sequence[Tensor], description: str
 ) -> tuple[Tensor, Tensor]:
     call = decode(description)
-    y = x.new_empty((*x.shape[:-1], call.chain.sizes[-1]), dtype=call.dtype)
+    y = x.new_empty((*x.shape[:-1], call.chain.sizes[-1]), dtype=call.output_dtype)
     columns = training_layout(call).saved_columns if call.training else 0
-    return y, y.new_empty(y.numel() // call.chain.sizes[-1] * columns)
+    return y, y.new_empty(y.numel() // call.chain.sizes[-1] * columns, dtype=call.dtype)
 
 
 def _backward_results(

@@ -1,9 +1,7 @@
-"""Deciding, without running anything, which layers of a call the kernels may take."""
+"""From a chain and the facts of its tensors to a `Call`, without running anything."""
 
-import itertools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -11,20 +9,17 @@ from torch import Tensor
 
 from fusedmlp import compat
 from fusedmlp.errors import Refusal
+from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.chain import (
     DTYPES,
     IDENTITY,
-    WIDEST_END,
-    WIDEST_HIDDEN,
     Activation,
     Call,
     Chain,
     Layer,
 )
 
-# In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
-_MOST_UNROLLED = 12
-SINGLE_LINEAR = "a single Linear has nothing to be fused with"
+_LEAST_EPS = 1e-30
 
 
 class Facts(NamedTuple):
@@ -41,16 +36,6 @@ class CallFacts(NamedTuple):
     parameters: Sequence[Facts]  # in the order of `Chain.parameters`
     autocast: torch.dtype | None
     grad_mode: bool
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Layers `start` to `stop`: a call for the kernels, or the reason that there is none."""
-
-    start: int
-    stop: int
-    call: Call | Refusal
-    after: Activation = IDENTITY  # an output activation that is left to PyTorch
 
 
 def unsized(bias: bool, activation: Activation = IDENTITY) -> Layer:
@@ -90,7 +75,9 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
         weight = own["weight"]
         if weight[1:] != (size,):
             return Refusal(f"{size} features reach a weight of the shape {list(weight)}")
-        layers.append(replace(layer, inputs=size, outputs=weight[0]))
+        if (norm := layer.norm) and norm.name == "rms" and norm.eps == DEFAULT_EPS:
+            norm = replace(norm, eps=torch.finfo(torch.float32).eps)  # also in half precision
+        layers.append(replace(layer, inputs=size, outputs=weight[0], norm=norm))
         if refusal := _objection(layers[-1], own):
             return refusal
         size = weight[0]
@@ -104,7 +91,25 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
         tf32=dtype == torch.float32 and compat.uses_tf32(),
         input_gradient=grad_mode and x.requires_grad,
         wanted=tuple(grad_mode and each.requires_grad for each in parameters),
+        fp32_output=dtype != torch.float32 and bool(autocast) and _widened(layers, x.device.type),
     )
+
+
+def _widened(layers: Sequence[Layer], device_type: str) -> bool:
+    """Whether autocast has the last layer's steps end in fp32. For a plain one, see cutting.py."""
+    wide = wide_skip = False
+    for layer in layers:
+        wide = False
+        for step in layer.steps:
+            if step == "skip":
+                wide_skip = wide
+            elif step == "add":
+                wide |= wide_skip
+            elif step == "norm" and layer.norm:
+                wide |= compat.autocast_widens(f"{layer.norm.name}_norm", device_type)
+            elif layer.activation.name == "softplus":
+                wide |= compat.autocast_widens("softplus", device_type)
+    return wide and not layers[-1].plain
 
 
 def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | None:
@@ -113,59 +118,11 @@ def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | No
             return Refusal(f"a {role} has the shape {list(shapes[role])}, not {list(shape)}")
     if not (layer.inputs and layer.outputs):
         return Refusal("a layer has no inputs or no outputs")
+    if layer.norm and not _LEAST_EPS <= layer.norm.eps < 1e30:
+        return Refusal(f"a norm has eps={layer.norm.eps}, which the kernels do not take")
     activation = layer.activation
     if not all(abs(constant) < 1e30 for constant in (activation.a, activation.b)):
         return Refusal(f"a constant of {activation.name} is out of range")
     if activation.name == "softplus" and (activation.a == 0 or activation.b > 88):
         return Refusal("this Softplus can overflow, and PyTorch's way of doing so is kept")
     return None
-
-
-def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
-    """Cover a chain with pieces. `for_speed` also leaves out what is legal but cannot pay."""
-    sizes, count = call.chain.sizes, len(call.chain.layers)
-    wide = [] if call.streamed else [i for i in range(1, count) if sizes[i] > WIDEST_HIDDEN]
-    runs = []
-    for start, stop in itertools.pairwise([0, *wide, count]):
-        start, stop = start + (sizes[start] > WIDEST_END), stop - (sizes[stop] > WIDEST_END)
-        if stop - start > 1 or (stop - start == count and not for_speed):
-            runs += _quick_to_compile(call, start, stop) if for_speed else [(start, stop)]
-
-    if not wide and max(sizes[0], sizes[-1]) <= WIDEST_END:
-        reason = SINGLE_LINEAR
-    else:
-        reason = f"the kernels take hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
-    pieces, done = [], 0
-    for start, stop in runs:
-        if start > done:
-            pieces.append(Piece(done, start, Refusal(reason)))
-        pieces.append(_kernel_piece(call, start, stop, autocast))
-        done = stop
-    return pieces + [Piece(done, count, Refusal(reason))] * (done < count)
-
-
-def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:
-    part, after = call.part(start, stop), IDENTITY
-    if part.training:
-        # The input is cast first, as autocast does, and backward reads the copy.
-        part = replace(part, input_dtype=part.dtype)
-    *layers, last = part.chain.layers
-    if autocast and stop == len(call.chain.layers) and last.activation.name == "softplus":
-        # CUDA's autocast gives this one activation an fp32 result.
-        part = replace(part, chain=Chain((*layers, replace(last, activation=IDENTITY))))
-        after = last.activation
-    return Piece(start, stop, part, after=after)
-
-
-def _quick_to_compile(call: Call, start: int, stop: int) -> list[tuple[int, int]]:
-    """Layers that do not repeat are unrolled, so a long run of them is halved."""
-    layers = list(zip(call.generic.chain.layers, call.learned, strict=True))
-    costs = [
-        min(len(list(run)), 2) * (2 if max(layer.inputs, layer.outputs) > 128 else 1)
-        for (layer, _), run in itertools.groupby(layers[start:stop])
-    ]
-    equal_widths = len(costs) <= 3  # the first layer, a loop and the last
-    if equal_widths or sum(costs) * (2 if call.training else 1) <= _MOST_UNROLLED:
-        return [(start, stop)]
-    middle = math.ceil((start + stop) / 2)
-    return _quick_to_compile(call, start, middle) + _quick_to_compile(call, middle, stop)

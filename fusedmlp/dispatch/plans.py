@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fusedmlp.dispatch import planning
+from fusedmlp.dispatch import cutting, planning
 from fusedmlp.dispatch.backend import State, settings
 from fusedmlp.errors import Refusal
 from fusedmlp.execution.reference import Reference
@@ -61,7 +61,7 @@ def make_plan(chain: Chain, facts: planning.CallFacts, rows: int) -> list[Step]:
     if isinstance(programs, Refusal):
         return all_torch(chain, programs)
     plan, lasting = [], not programs.capturing()
-    for piece in planning.cut(call, autocast=bool(facts.autocast), for_speed=state.name == "auto"):
+    for piece in cutting.cut(call, autocast=bool(facts.autocast), for_speed=state.name == "auto"):
         part = piece.call
         found = part if isinstance(part, Refusal) else programs.get(part, rows, state.policy)
         layers = _layers(chain, piece.start, piece.stop)

@@ -54,7 +54,7 @@ class Site:
     def __init__(self, chain: Chain, *, frozen: bool = False) -> None:
         self.chain, self._reference = chain, Reference(chain.layers)
         self._frozen = frozen  # the parameters never change, so they are not looked at again
-        self._addresses: tuple[int, ...] = ()
+        self._addresses: tuple[int, ...] = ()  # of parameters that were seen not to be nested
         self._routes: list[_Route] = []
 
     def run(self, x: Any, parameters: Sequence[Tensor]) -> Tensor:
@@ -78,10 +78,16 @@ class Site:
             compat.any_autocast() and planning.autocast_dtype("cuda" if x.is_cuda else "cpu"),
             _deterministic(),
         )
-        elements, watched = x.numel(), () if self._frozen else parameters
-        try:  # the guard would abort the process on a nested tensor
-            routes = () if x.is_nested or any(map(_is_nested, watched)) else self._routes
-        except AttributeError:
+        # A nested tensor would make the guard abort the process.
+        elements, routes = x.numel(), () if x.is_nested else self._routes
+        watched, addresses = () if self._frozen else parameters, self._addresses
+        try:
+            if watched and addresses != (addresses := tuple(map(_address, watched))):
+                if any(map(_is_nested, watched)):
+                    routes = ()
+                else:
+                    self._addresses = addresses
+        except (TypeError, RuntimeError):  # no tensor, or one without memory of its own
             routes = ()
         for route in routes:
             if (
@@ -93,7 +99,7 @@ class Site:
         else:
             return _follow(self._plan(x, parameters, conditions), x, parameters)
         if route.direct and not recorders:
-            y = route.direct.infer(x, self._addresses or tuple(map(_address, parameters)))
+            y = route.direct.infer(x, addresses)
             if y is not None:
                 return y
         return _follow(route.plan, x, parameters)
@@ -132,8 +138,7 @@ class Site:
                 and first.after.name == "identity"
                 and all(each.is_contiguous() for each in parameters)
             )
-            if self._frozen:
-                self._addresses = tuple(map(_address, parameters))
+            self._addresses = tuple(map(_address, parameters))
             bound, features = row_class(rows), x.shape[-1]
             route = _Route(
                 conditions,

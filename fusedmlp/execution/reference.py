@@ -1,6 +1,7 @@
 """The one forward pass in PyTorch's own operations: the fallback, and the kernels' measure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,10 @@ from torch.nn import functional as F
 
 from fusedmlp import compat
 from fusedmlp.execution.activations import apply
-from fusedmlp.kernels.chain import Call, Layer
+from fusedmlp.kernels.chain import Call, Layer, Norm
+
+# Stands for RMSNorm's `eps=None`, which PyTorch settles by the dtype of each call.
+DEFAULT_EPS = -1.0
 
 
 class Reference:
@@ -16,11 +20,12 @@ class Reference:
 
     def __init__(self, layers: Sequence[Layer]) -> None:
         # `Chain.by_layer` of the parameters' indices, without the caches that Dynamo stops at.
-        self._layers: list[tuple[Layer, dict[str, int]]] = []
+        self._layers: list[tuple[Layer, dict[str, int], bool]] = []
         count = 0
         for layer in layers:
             index = {role: count + offset for offset, role in enumerate(layer.shapes)}
-            self._layers.append((layer, index))
+            only_relu = layer.plain and layer.activation.name == "relu"
+            self._layers.append((layer, index, only_relu))
             count += len(index)
 
     def __call__(
@@ -32,20 +37,30 @@ class Reference:
         pre_activations: list[Tensor] | None = None,
     ) -> Tensor:
         """Each activation's argument is appended to `pre_activations`, if that is given."""
-        for layer, index in self._layers:
+        skip: Any = None
+        for layer, index, only_relu in self._layers:
             bias = parameters[index["bias"]] if layer.bias else None
             x = F.linear(x, parameters[index["weight"]], bias)
-            if pre_activations is not None:
-                pre_activations.append(x)
-            name = layer.activation.name
-            if name == "relu":
+            if only_relu and pre_activations is None:  # the loop would show in a small call's time
                 x = x.relu_() if in_place else x.relu()
-            elif name != "identity":
-                x = apply(layer.activation, x)
+                continue
+            for step in layer.steps:
+                if step == "activation":
+                    if pre_activations is not None:
+                        pre_activations.append(x)
+                    x = apply(layer.activation, x)
+                elif step == "skip":
+                    skip = x
+                elif step == "add":
+                    x = x + skip
+                elif layer.norm is not None:
+                    x = _normalised(
+                        layer.norm, x, {role: parameters[index[role]] for role in index}
+                    )
         return x
 
     def weights(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        return [parameters[index["weight"]] for _, index in self._layers]
+        return [parameters[index["weight"]] for _, index, _ in self._layers]
 
     def like_kernels(self, call: Call, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         """In the autocast state that `call` stands for, whatever the present one is."""
@@ -54,4 +69,12 @@ class Reference:
             return self(x, parameters)
         dtype = call.dtype if casts else None
         with torch.autocast(x.device.type, dtype, casts, cache_enabled=False):
-            return self(x, parameters).to(call.dtype)
+            return self(x, parameters).to(call.output_dtype)
+
+
+def _normalised(norm: Norm, x: Tensor, own: dict[str, Tensor]) -> Tensor:
+    if norm.name == "layer":
+        return F.layer_norm(x, [x.size(-1)], own.get("scale"), own.get("shift"), norm.eps)
+    eps = None if norm.eps == DEFAULT_EPS else norm.eps
+    y = F.rms_norm(x, [x.size(-1)], own.get("scale"), eps)
+    return y + own["shift"] if norm.shift else y

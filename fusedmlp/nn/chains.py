@@ -10,12 +10,13 @@ from torch.nn import functional as F
 
 from fusedmlp import compat
 from fusedmlp.dispatch.planning import unsized
-from fusedmlp.execution.activations import MODULES, describe
+from fusedmlp.execution.activations import MODULES, WITH_CONSTANTS, describe
 from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
 
 # On a class: its forward runs its children as chains. On an instance, False switches that off.
 FUSED = "_fusedmlp_fused"
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
+_PARAMETERS: dict[type, tuple[str, ...]] = {nn.Linear: ("weight", "bias")}
 # The function that each class's forward calls.
 _FUNCTIONS: dict[type, tuple[Any, str]] = {
     **{kind: (F, name) for name, kind in MODULES.items() if hasattr(F, name)},
@@ -41,7 +42,7 @@ class Run:
 
     def sources(self) -> list[tuple[nn.Module, str]]:
         """Where the chain's parameters are, in its order, with those that are None among them."""
-        return [(linear, name) for linear in self.linears for name in ("weight", "bias")]
+        return [(module, name) for module in self.modules for name in parameter_names(module)]
 
 
 def role(module: Any) -> str | Activation | None:
@@ -49,7 +50,7 @@ def role(module: Any) -> str | Activation | None:
     kind = type(module)
     found: str | Activation | None
     if kind is nn.Linear:
-        found = "linear" if compat.owns_weight_and_bias(module) else None
+        found = "linear" if _owns_its_parameters(module) else None
     elif kind is nn.Identity:
         found = "idle"
     elif kind in DROPOUTS:
@@ -64,6 +65,15 @@ def role(module: Any) -> str | Activation | None:
     if found is None or compat.customised([module]):
         return None
     return found if isinstance(module, nn.Sequential) or not _patched(kind) else None
+
+
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    """Of a module in a run, in the chain's order. Some of them may be None."""
+    return _PARAMETERS.get(type(module), ())
+
+
+def _owns_its_parameters(module: nn.Module) -> bool:
+    return all(compat.is_parameter(module, name) for name in parameter_names(module))
 
 
 def code_of(kind: type) -> list[tuple[Any, str]]:
@@ -86,6 +96,15 @@ def _patched(kind: Any) -> str:
         if not genuine:
             return f"{owner.__name__}.{name}"
     return ""
+
+
+def settings_of(module: nn.Module) -> list[tuple[Any, str]]:
+    """The attributes that `role` went by. Anyone may set them."""
+    if isinstance(module, DROPOUTS):
+        return [(module, "p")] + [(module, "training")] * (module.p != 0)
+    if not isinstance(module, WITH_CONSTANTS):
+        return []
+    return [(module, name) for name in vars(module) if name[0] != "_" and name != "training"]
 
 
 def is_fused(module: nn.Module) -> bool:

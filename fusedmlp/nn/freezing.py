@@ -1,24 +1,23 @@
 """`freeze`: a copy of a model that does inference and nothing else."""
 
 import copy
-import threading
-from dataclasses import dataclass
+import inspect
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from fusedmlp import compat
 from fusedmlp.dispatch import planning
 from fusedmlp.dispatch.backend import settings
 from fusedmlp.dispatch.reports import recorders
 from fusedmlp.kernels.compat import current_stream
+from fusedmlp.nn.capturing import Graph
 from fusedmlp.nn.chains import is_fused
 from fusedmlp.nn.fusing import fuse_quietly, require_module
 from fusedmlp.nn.sequential import SCHEDULE, Schedule
 from fusedmlp.shapes.shape import whole_number
-
-_WARM_UP_CALLS = 3  # checks, races and cuBLAS's workspace must all be over before the capture
 
 
 def freeze(model: nn.Module, *, rows: int | None = None) -> nn.Module:
@@ -31,15 +30,20 @@ def freeze(model: nn.Module, *, rows: int | None = None) -> nn.Module:
         rows = whole_number(rows, "rows")
     # The copy outlives an inference_mode block that it may have been made in.
     with torch.inference_mode(False):
-        return Frozen(copy.deepcopy(model), rows)
+        with _ComputedTensorsToo():
+            twin = copy.deepcopy(model)
+        return Frozen(twin, rows)
 
 
-@dataclass(frozen=True)
-class _Graph:
-    graph: torch.cuda.CUDAGraph
-    x: Tensor
-    y: Tensor
-    lock: threading.Lock
+class _ComputedTensorsToo(TorchFunctionMode):
+    """`deepcopy` refuses a tensor with a history, such as a pruned or weight-normed weight."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 class Frozen(compat.AwareOfMoves):
@@ -51,7 +55,7 @@ class Frozen(compat.AwareOfMoves):
         self.moved()
 
     def moved(self) -> None:
-        self._graphs: dict[object, _Graph] = {}
+        self._graphs: dict[object, Graph] = {}
         for parameter in self.model.parameters():
             parameter.requires_grad_(False).grad = None
             in_memory = compat.is_plain(parameter) and not parameter.is_meta
@@ -75,6 +79,8 @@ class Frozen(compat.AwareOfMoves):
         self.moved()
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
+        if type(arguments) is not tuple:
+            return _traced_at_the_root(self.model, arguments, options)
         if self.rows and len(arguments) == 1 and not options and self._replays(arguments[0]):
             return self._replay(arguments[0])
         # Looking a child up by name is slow, and so is a second Module.__call__.
@@ -98,32 +104,37 @@ class Frozen(compat.AwareOfMoves):
         index = x.get_device()
         state = (settings.now, planning.autocast_dtype("cuda"), compat.matmul_precision())
         key = (x.shape, x.dtype, index, current_stream(index), state)
-        if (captured := self._graphs.get(key)) is None:
-            captured = self._graphs[key] = self._capture(x)
-        with captured.lock:
-            captured.x.copy_(x)
-            captured.graph.replay()
-            return captured.y.clone()  # or the next call would overwrite it
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = Graph(self.model, x)
+        return graph.replay(x)
 
-    def _capture(self, x: Tensor) -> _Graph:
-        dtype = planning.autocast_dtype("cuda")
-        # A cast that autocast has cached would be freed while the graph still reads it.
-        uncached = torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False)
-        with torch.cuda.device(x.device), torch.inference_mode(False), torch.no_grad(), uncached:
-            fixed = x.clone(memory_format=torch.contiguous_format)
-            side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                for _ in range(_WARM_UP_CALLS):
-                    y = self.model(fixed)
-            torch.cuda.current_stream().wait_stream(side)
-            if not isinstance(y, Tensor):
-                raise TypeError(
-                    f"rows= needs a model that returns a tensor, not {type(y).__name__}"
-                )
-            with torch.cuda.graph(graph, stream=side):
-                y = self.model(fixed)
-        return _Graph(graph, fixed, y, threading.Lock())
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript takes no `*arguments`. It also puts the result into a parent, for good."""
+        if len(inspect.signature(self.model.forward).parameters) != 1:
+            raise TypeError("this frozen model takes several arguments: script its `.model`")
+        twin = object.__new__(_Scriptable)
+        twin.__dict__ = self.__dict__
+        return twin
+
+
+class _Scriptable(Frozen):
+    def forward(self, input):  # type: ignore[no-untyped-def]
+        if not torch.jit.is_scripting():
+            return Frozen.forward(self, input)
+        return self.model(input)
+
+
+def _traced_at_the_root(model: nn.Module, arguments: fx.Proxy, options: Any) -> Any:
+    """torch.fx stands one proxy in for all of `*arguments`, and one for `**options`."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    count = sum(
+        each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters
+    )
+    compat.assert_in_graph(
+        (arguments[count:] == ()) & (options == {}),  # type: ignore[index]
+        f"this traced model takes {count} positional argument(s) and no others",
+    )
+    return model(*[arguments[index] for index in range(count)])  # type: ignore[index]
 
 
 def _pack_again(frozen: Frozen, incompatible_keys: object) -> None:

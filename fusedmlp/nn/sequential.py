@@ -14,7 +14,6 @@ from fusedmlp.dispatch import tracing
 from fusedmlp.dispatch.backend import settings
 from fusedmlp.dispatch.reports import is_traced, listening, note, strict_error
 from fusedmlp.dispatch.site import ORDINARY, Site
-from fusedmlp.execution.activations import WITH_CONSTANTS
 from fusedmlp.nn import chains
 from fusedmlp.nn.chains import FUSED, Run, role
 
@@ -25,38 +24,23 @@ class _LiveRun:
     """Looks at its modules and their weights on every call: neither announces a change."""
 
     def __init__(self, run: Run, schedule: "Schedule") -> None:
-        self._modules, self._sources = run.modules, run.sources()
-        self._absent = [each for each in self._sources if not compat.parameters_at([each])]
-        self._types: list[Any] = list(map(type, run.modules))
-        places = [place for kind in set(self._types) for place in chains.code_of(kind)]
-        self._code = [(owner, name, getattr(owner, name)) for owner, name in places]
-        changeable = (*WITH_CONSTANTS, *chains.DROPOUTS)
-        self._roles = [(each, role(each)) for each in run.modules if isinstance(each, changeable)]
-        self._site = Site(run.chain())
-        self._count = len(self._site.chain.parameters)
-        self._outdated = schedule.outdated
+        self._modules, self._site = run.modules, Site(run.chain())
+        self._outdated, self._watch = schedule.outdated, compat.Watch(run.modules)
+        places = [place for kind in set(map(type, run.modules)) for place in chains.code_of(kind)]
+        places += [place for module in run.modules for place in chains.settings_of(module)]
+        self._attributes = [(owner, name, getattr(owner, name)) for owner, name in places]
 
     def __call__(self, x: Any) -> Any:
         if type(x) not in ORDINARY:
             return call_each(self._modules, x, "the input is no ordinary tensor")
-        modules = self._modules
-        try:
-            parameters = compat.parameters_at(self._sources)
-        except KeyError:
-            parameters = []
-        for owner, name, code in self._code:
-            if getattr(owner, name) is not code:
-                parameters = []
-        if (
-            len(parameters) == self._count
-            and not (self._absent and compat.parameters_at(self._absent))
-            and self._types == list(map(type, modules))
-            and not compat.customised(modules)
-            and not (self._roles and any(role(each) != was for each, was in self._roles))
-        ):
+        parameters = self._watch.parameters()
+        for owner, name, value in self._attributes:
+            if getattr(owner, name, None) is not value:
+                parameters = None
+        if parameters:
             return self._site(x, parameters)
         self._outdated.append(True)
-        return Schedule(nn.Sequential(*modules)).run(x)
+        return Schedule(nn.Sequential(*self._modules)).run(x)
 
 
 class _PackedRun:

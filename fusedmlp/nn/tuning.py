@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor, nn
 
 from fusedmlp import compat
-from fusedmlp.dispatch import planning
+from fusedmlp.dispatch import cutting, planning
 from fusedmlp.dispatch.backend import settings, standing_in
 from fusedmlp.dispatch.plans import programs_for
 from fusedmlp.errors import Refusal
@@ -26,7 +26,7 @@ def configurations(model: nn.Module, x: Tensor) -> list[Configuration]:
     facts = planning.facts_of_call(x, compat.parameters_at(steps[0].sources()))
     if isinstance(call := planning.describe(steps[0].chain(), facts), Refusal):
         return []
-    for piece in planning.cut(call, autocast=bool(facts.autocast), for_speed=True):
+    for piece in cutting.cut(call, autocast=bool(facts.autocast), for_speed=True):
         if not isinstance(piece.call, Refusal):
             return offered(piece.call, programs.device, x.shape[:-1].numel())
     return []

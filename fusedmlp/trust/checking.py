@@ -12,7 +12,13 @@ from torch.overrides import TorchFunctionMode
 from fusedmlp.execution.autograd import unpack
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Activation, Call
-from fusedmlp.trust.samples import Sample, integer_sample, is_exact_on_integers, random_sample
+from fusedmlp.trust.samples import (
+    Sample,
+    integer_sample,
+    is_exact_on_integers,
+    random_sample,
+    sample_for_norms,
+)
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -71,8 +77,13 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
     mismatch = None
     if all(map(is_exact_on_integers, call.chain.layers)):
         mismatch = _check_integers(call, integer_sample(call, rows, device.tensors), run)
-    sample = random_sample(call, rows, device.tensors)
-    return mismatch or _check_random(call, sample, run, program.configuration.split_fp32)
+    has_norm = any(layer.norm for layer in call.chain.layers)
+    for draw in (random_sample, sample_for_norms)[: 1 + has_norm]:
+        split_fp32 = program.configuration.split_fp32
+        mismatch = mismatch or _check_random(
+            call, draw(call, rows, device.tensors), run, split_fp32
+        )
+    return mismatch
 
 
 def _per_layer(call: Call, gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -158,10 +169,10 @@ def _kink(activation: Activation) -> float | None:
     return 0.0 if activation.name in ("relu", "leaky_relu", "elu") else None
 
 
-def _clear_of_kinks(call: Call, truth: _Result, eager: _Result) -> Tensor:
+def clear_of_kinks(call: Call, true_z: Sequence[Tensor], eager_z: Sequence[Tensor]) -> Tensor:
     """Rows in which rounding cannot flip a unit. One flip outweighs a gradient's other errors."""
-    clear = torch.ones(len(truth.y), dtype=torch.bool, device=truth.y.device)
-    for layer, exact, rounded in zip(call.chain.layers, truth.z, eager.z, strict=True):
+    clear = true_z[0].new_ones(len(true_z[0]), dtype=torch.bool)
+    for layer, exact, rounded in zip(call.chain.layers, true_z, eager_z, strict=True):
         if (kink := _kink(layer.activation)) is not None:
             noise = (rounded - exact).square().mean(1, keepdim=True).sqrt()
             clear &= ((exact - kink).abs() >= 3 * (noise + noise.mean())).all(1)
@@ -171,31 +182,49 @@ def _clear_of_kinks(call: Call, truth: _Result, eager: _Result) -> Tensor:
 def _check_random(
     call: Call, sample: Sample, run: Callable[[Sample], _Result | Mismatch], split_fp32: bool
 ) -> Mismatch | None:
-    # cuBLAS is free to ignore the TF32 setting, so fp16, which keeps as many bits, stands for it.
-    dtype = torch.float16 if call.tf32 else call.dtype
+    dtype = eager_dtype(call)
     truth, eager = _run_torch(call, sample, torch.float64), _run_torch(call, sample, dtype)
     # Where most rows may flip, both sides have so many flips that they can be compared.
-    clear = _clear_of_kinks(call, truth, eager)
+    clear = clear_of_kinks(call, truth.z, eager.z)
     if 0.1 < clear.float().mean() < 1:
         sample = _only(sample, clear)
         truth, eager = _run_torch(call, sample, torch.float64), _run_torch(call, sample, dtype)
     if isinstance(result := run(sample), Mismatch):
         return result
-
-    # A multiple of eager's error, and a floor for when that is small by luck. An fp32 sum loses
-    # more in order than cuBLAS may in a tree. Split products have their own promise instead.
-    factor, floor = _SPLIT_FACTOR if split_fp32 else 2, torch.finfo(dtype).eps
-    if dtype == torch.float32 and not split_fp32:
-        floor *= 8 * max(1.0, math.sqrt(max(call.chain.sizes) / 256))
     for (name, got), (_, theirs), (_, exact) in zip(
         *map(_named, (result, eager, truth)), strict=True
     ):
         # In one layer's gradient a few sums can dominate, which makes the ratio less steady.
         slack = 2 if name == "a layer's gradient" else 1
-        size, error = float(exact.norm()), float((got - exact).norm())
-        allowed = slack * (factor * float((theirs - exact).norm()) + floor * size)
-        allowed += torch.finfo(got.dtype).smallest_normal * floor * math.sqrt(got.numel())
-        if math.isfinite(allowed) and not error <= allowed:
-            message = f"{name} is off by {error:.1e} on random data, where {allowed:.1e} is allowed"
-            return Mismatch(message, slight=error <= 16 * allowed + 1e-4 * size)
+        if mismatch := imprecision(name, got, theirs, exact, call, split_fp32, slack):
+            return mismatch
     return None
+
+
+def eager_dtype(call: Call) -> torch.dtype:
+    """cuBLAS is free to ignore the TF32 setting, so fp16, which keeps as many bits, stands in."""
+    return torch.float16 if call.tf32 else call.dtype
+
+
+def imprecision(
+    name: str,
+    got: Tensor,
+    eager: Tensor,
+    exact: Tensor,
+    call: Call,
+    split_fp32: bool,
+    slack: float = 1,
+) -> Mismatch | None:
+    """The tolerance: a multiple of eager's error, and a floor for when that is small by luck."""
+    factor = _SPLIT_FACTOR if split_fp32 else 2 * slack
+    floor = torch.finfo(eager_dtype(call)).eps
+    if eager_dtype(call) == torch.float32 and not split_fp32:
+        # A plain fp32 sum loses more in order than cuBLAS may in a tree.
+        floor *= 8 * max(1.0, math.sqrt(max(call.chain.sizes) / 256))
+    size, error = float(exact.norm()), float((got - exact).norm())
+    allowed = factor * float((eager - exact).norm()) + slack * floor * size
+    allowed += torch.finfo(got.dtype).smallest_normal * floor * math.sqrt(got.numel())
+    if not math.isfinite(allowed) or error <= allowed:
+        return None
+    message = f"{name} is off by {error:.1e} on random data, where {allowed:.1e} is allowed"
+    return Mismatch(message, slight=error <= 16 * allowed + 1e-4 * size)

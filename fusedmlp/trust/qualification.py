@@ -1,9 +1,11 @@
 """Qualifying a machine: every configuration on offer, against PyTorch."""
 
+import multiprocessing
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -11,12 +13,14 @@ from fusedmlp.kernels.chain import Activation, Call, uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
-from fusedmlp.trust.checking import check
-from fusedmlp.trust.isolation import isolated
+from fusedmlp.trust import isolation
+from fusedmlp.trust.checking import Mismatch, check
 from fusedmlp.trust.programs import offered
 
 # Between them they reach every tiling, a loop over layers, ragged tiles and both chunked ends.
 _SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 224, 256, 130), (2, 333, 1))
+# On sm_90, backward kernels for these have overwritten a tile that a product was still reading.
+_SHAPES_THAT_RACED = ((32, 256, 4), (784, 32, 10), (2, 333, 2))
 _ACTIVATIONS = (
     Activation("leaky_relu", 0.01),
     Activation("elu", 1.0),
@@ -38,7 +42,7 @@ class Case:
 @dataclass(frozen=True)
 class Outcome:
     case: Case
-    status: str  # "passed", "failed", or "unused": tf32x3 that is not as precise as fp32 here
+    status: str  # "passed", "failed", or "unused": split products that are too imprecise here
     detail: str = ""
 
 
@@ -55,10 +59,18 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
                 call = uniform_call(sizes, dtype, training=training, tf32=tf32)
                 # Training runs the forward kernel too, in the same tiling.
                 every = not quick and (on_gpu or training)
-                configurations = offered(call, device, _ROWS_FOR_RACES)[: None if every else 1]
+                configurations = _every(call, device)[: None if every else 1]
                 found += [Case(call, configuration) for configuration in configurations]
     if quick:
         return found
+
+    raced = [uniform_call(sizes, torch.float16, training=True) for sizes in _SHAPES_THAT_RACED]
+    # And for this one, the registers that a product was still reading.
+    silu = uniform_call(
+        (32, 256, 4), torch.float16, activation=Activation("silu"), bias=False, training=True
+    )
+    for call in (*raced, replace(silu, input_gradient=False)):
+        found += [Case(call, configuration) for configuration in _every(call, device)]
 
     small = uniform_call((10, 32, 3), torch.float16, training=True)
     others = [replace(small, parameter_dtype=torch.float32)]  # autocast
@@ -77,37 +89,71 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     return found + [Case(call, offered(call, device, _ROWS_FOR_RACES)[0]) for call in others]
 
 
+def _every(call: Call, device: Device) -> list[Configuration]:
+    """Some are offered only for many rows, and some only for few."""
+    return list(dict.fromkeys(offered(call, device, _ROWS_FOR_RACES) + offered(call, device, 1)))
+
+
 def qualify(todo: Sequence[Case], device: Device, repeats: int) -> Iterator[Outcome]:
     """Nothing that was remembered counts. Under the interpreter, each case is also compiled."""
-    with compilers() as pool:
+    with compilers() as pool, closing(_Runner(device, repeats)) as runner:
         builds = [
             pool.submit(machine_code_of, case.call, case.configuration, device.architecture)
             for case in todo
         ]
         for case, build in zip(todo, builds, strict=True):
             try:
-                yield _run(case, build, device, repeats)
+                faults = [fault for code in build.result() if (fault := code.fault(device))]
             except Exception as error:
-                yield Outcome(case, "failed", f"{type(error).__name__}: {str(error)[-300:]}")
+                faults = [f"{type(error).__name__}: {str(error)[-300:]}"]
+            yield Outcome(case, "failed", faults[0]) if faults else runner.run(case)
 
 
-def _run(case: Case, build: Future[Any], device: Device, repeats: int) -> Outcome:
+class _Runner:
+    """After a CUDA fault nothing works in that process, so later cases get a new one."""
+
+    def __init__(self, device: Device, repeats: int) -> None:
+        self._device, self._repeats = device, repeats
+        self._apart = device.kind == "gpu"  # where a fault may also end the process
+        self._worker: ProcessPoolExecutor | None = None
+
+    def run(self, case: Case) -> Outcome:
+        arguments = case, self._device, self._repeats
+        if self._apart and not self._worker:
+            self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            outcome, lost = (
+                self._worker.submit(_run, *arguments).result() if self._worker else _run(*arguments)
+            )
+        except BrokenProcessPool:
+            outcome, lost = Outcome(case, "failed", "the process that ran it died"), True
+        if lost:
+            self._apart = True
+            self.close()
+        return outcome
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.shutdown()
+        self._worker = None
+
+
+def _run(case: Case, device: Device, repeats: int) -> tuple[Outcome, bool]:
+    """With whether this process has lost the device."""
     from fusedmlp.kernels.program import Program
 
-    for code in build.result():
-        if not code.fits(device):
-            return Outcome(case, "failed", f"{code.kernel} does not fit on the chip")
-        if code.drops_nan:
-            return Outcome(case, "failed", f"{code.kernel} has a maximum that drops NaN")
-    program = Program(case.call, case.configuration, device)
-    program.load()
-    if device.kind == "gpu":
-        mismatch = isolated(
-            device, lambda: check(program) or check(program, rows=_ROWS_FOR_RACES, repeats=repeats)
-        )
-    else:
-        mismatch = isolated(device, lambda: check(program, repeats=repeats))
+    def load_and_check() -> Mismatch | None:
+        program = Program(case.call, case.configuration, device)
+        program.load()
+        if device.kind == "gpu":
+            return check(program) or check(program, rows=_ROWS_FOR_RACES, repeats=repeats)
+        return check(program, repeats=repeats)
+
+    try:
+        mismatch = isolation.isolated(device, load_and_check)
+    except Exception as error:
+        return Outcome(case, "failed", isolation.cause_of(error)), isolation.is_lost(device)
     if mismatch is None:
-        return Outcome(case, "passed")
+        return Outcome(case, "passed"), False
     unused = mismatch.slight and case.configuration.split_fp32
-    return Outcome(case, "unused" if unused else "failed", mismatch.message)
+    return Outcome(case, "unused" if unused else "failed", mismatch.message), False

@@ -9,6 +9,7 @@ from torch import Tensor
 from fusedmlp.kernels.chain import IDENTITY, RELU, Call, Layer
 
 ByRole = dict[str, Tensor]
+_LARGE_MEAN = 32.0  # in standard deviations. Half precision would round too much of a row away.
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def _sample(
         _fenced(placed(drawn[slot.layer][slot.role], call.parameter_dtype))
         for slot in call.chain.parameters
     ]
-    return Sample(placed(x, call.input_dtype), parameters, placed(dy, call.dtype))
+    return Sample(placed(x, call.input_dtype), parameters, placed(dy, call.output_dtype))
 
 
 def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -> Sample:
@@ -48,7 +49,8 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
 
     def draw(layer: Layer) -> ByRole:
         gain = 1 if layer.activation.name in ("identity", "tanh", "elu") else 2
-        weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs) ** 0.5
+        blocks = len(call.chain.skips) if "add" in layer.steps else 1  # or their sum would overflow
+        weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs / blocks) ** 0.5
         drawn = {"weight": weight, "bias": 0.1 + 0.2 * normal(layer.outputs)}
         # Values near 1 suit any other role, whether it multiplies or is added.
         others = {role: shape for role, shape in layer.shapes.items() if role not in drawn}
@@ -61,6 +63,19 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
         (1 + normal(rows, call.chain.sizes[-1])) * min(0.5, 128 / rows),
     )
     return _sample(call, device, x, dy, draw)
+
+
+def sample_for_norms(call: Call, rows: int, device: torch.device) -> Sample:
+    """Where a variance is easily got wrong: large means, and rows that hardly vary.
+
+    Every eighth row of the input is 0, so a first layer with a norm sees a constant there.
+    """
+    sample = random_sample(call, rows, device, seed=1)
+    for layer, own in zip(call.chain.layers, call.chain.by_layer(sample.parameters), strict=True):
+        if layer.norm and layer.bias:
+            own["bias"].fill_(_LARGE_MEAN if call.dtype == torch.float32 else _LARGE_MEAN / 8)
+    sample.x[::8] = 0
+    return sample
 
 
 def is_exact_on_integers(layer: Layer) -> bool:

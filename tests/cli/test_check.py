@@ -1,15 +1,23 @@
+import contextlib
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.trust import qualification
+from fusedmlp.trust import isolation, qualification
 from fusedmlp.trust.programs import offered
-from tests.support import DEVICE, SMALL
+from tests.support import DEVICE, SMALL, kernel_device
+
+in_this_process = pytest.mark.skipif(
+    DEVICE == "cuda", reason="on a GPU, cases run apart from patches"
+)
 
 
+@pytest.mark.exhaustive
 def test_quick_check(cli):
     outcome = cli("check", "--quick", "--json")
     report = json.loads(outcome.out)
@@ -21,26 +29,72 @@ def test_quick_check(cli):
     }
 
 
-def test_a_mismatch_fails(cli, monkeypatch):
+@pytest.fixture
+def one_chain(monkeypatch):
+    """The command's cases are three of one small chain, and nothing is compiled ahead."""
+    call = uniform_call(SMALL, torch.float32)
+    case = qualification.Case(call, offered(call, kernel_device(), 1)[0])
+    monkeypatch.setattr(qualification, "cases", lambda device, quick: [case] * 3)
+    monkeypatch.setattr(qualification, "compilers", ThreadPoolExecutor)
+    monkeypatch.setattr(qualification, "machine_code_of", lambda *arguments: [])
+
+
+def harm_forward(monkeypatch, harm):
     from fusedmlp.kernels.program import Program
 
-    def wrong(self, *arguments, forward=Program.forward, **options):
+    def harmed(self, *arguments, forward=Program.forward, **options):
         y, saved = forward(self, *arguments, **options)
-        return y + 1, saved
+        return harm(y), saved
 
-    call = uniform_call(SMALL, torch.half)
-    monkeypatch.setattr(Program, "forward", wrong)
-    monkeypatch.setattr(
-        qualification,
-        "cases",
-        lambda device, quick: [qualification.Case(call, offered(call, device, 1)[0])],
-    )
+    monkeypatch.setattr(Program, "forward", harmed)
+
+
+@in_this_process
+def test_a_mismatch_fails(cli, one_chain, monkeypatch):
+    harm_forward(monkeypatch, lambda y: y + 1)
     outcome = cli("check")
     assert outcome.status == 1
     assert (
         "the output is wrong on exact integer data" in outcome.out
-        and "1 of 1 cases failed" in outcome.out
+        and "3 of 3 cases failed" in outcome.out
     )
+
+
+@in_this_process
+def test_imprecise_split_products_are_reported(cli, one_chain, monkeypatch):
+    harm_forward(monkeypatch, lambda y: y + (y != y.round()) * y * 6e-6)
+    outcome = cli("check")
+    assert outcome.status == 0 and "In 3 of 3 cases, split fp32 products" in outcome.out
+
+
+@in_this_process
+def test_cases_after_a_cuda_fault_run_in_a_new_process(cli, one_chain, monkeypatch):
+    def fault(*arguments):  # as all CUDA calls in this process would, from the first case on
+        raise RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging")
+
+    harm_forward(monkeypatch, fault)
+    monkeypatch.setattr(isolation, "wait_for", fault)
+    outcome = cli("check", "--json")
+    first, *others = json.loads(outcome.out)["results"]
+    assert outcome.status == 1 and "illegal memory access" in first["detail"]
+    assert [each["status"] for each in (first, *others)] == ["failed", "passed", "passed"]
+
+
+class Fatal(qualification.Case):
+    """Ends the process that receives it."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+@pytest.mark.exhaustive
+def test_cases_after_a_crash_run_in_a_new_process():
+    call, device = uniform_call(SMALL, torch.float32), kernel_device()
+    runner, configuration = qualification._Runner(device, 1), offered(call, device, 1)[0]
+    runner._apart = True  # as on a GPU
+    with contextlib.closing(runner):
+        outcomes = [runner.run(kind(call, configuration)) for kind in (Fatal, qualification.Case)]
+    assert [each.status for each in outcomes] == ["failed", "passed"]
 
 
 @pytest.mark.parametrize("arguments", [("--device", "cuda:99"), ("--repeats", "0")])

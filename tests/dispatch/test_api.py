@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.dispatch import planning
+from fusedmlp.dispatch import cutting
 from fusedmlp.kernels.chain import Call, uniform_call
 from fusedmlp.nn import tuning
 from tests.support import (
@@ -180,7 +180,7 @@ def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
 
 def pieces(sizes, *, for_speed, training=False):
     call = uniform_call(sizes, torch.half, training=training)
-    cut = planning.cut(call, autocast=False, for_speed=for_speed)
+    cut = cutting.cut(call, autocast=False, for_speed=for_speed)
     return [(piece.start, piece.stop, isinstance(piece.call, Call)) for piece in cut]
 
 

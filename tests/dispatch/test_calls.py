@@ -352,3 +352,53 @@ def test_inference_mode_first_and_training_after(strict, untrusted):
     assert_same(results(fused, x), results(model, x))
     assert torch.equal(torch.get_rng_state(), state)
     assert strict == ["forward", "forward", "backward"]
+
+
+FRONT_ENDS = {
+    "fuse": fused_copy,
+    "freeze": fusedmlp.freeze,
+    "functional": lambda model: (
+        lambda x: fusedmlp.functional.mlp(
+            x, [each.weight for each in model[::2]], [each.bias for each in model[::2]]
+        )
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+@torch.no_grad()
+def test_a_nested_tensor_after_an_ordinary_call(front_end, layout, kernels):
+    model, x = network(), randn(6, 5)
+    fused = FRONT_ENDS[front_end](model)
+    fused(x), fused(x)
+    nested = torch.nested.nested_tensor([x, x[:2]], layout=layout)
+    assert_same(fused(nested).unbind(), [model(x), model(x[:2])])
+    assert kernels == ["forward"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_a_nested_or_sparse_weight_after_an_ordinary_call(kernels):
+    model, x = network(), randn(6, 5)
+    fused, weight = fused_copy(model), model[0].weight.detach()
+    fused(x), fused(x)
+    for odd in (weight.to_sparse(), torch.nested.nested_tensor([weight, weight])):
+        fused[0].weight = model[0].weight = nn.Parameter(odd)
+        with pytest.raises(RuntimeError) as eagers:
+            model(x)
+        with pytest.raises(eagers.type):
+            fused(x)
+    assert kernels == ["forward"] * 2
+
+
+@torch.no_grad()
+def test_layers_that_change_their_sizes_or_gain_a_bias_stay_fused(strict):
+    fused, x = fused_copy(network((5, 16, 3), bias=False)), randn(4, 5)
+    fused(x)
+    fused[0].weight.data, fused[2].weight.data = randn(9, 5), randn(3, 9)
+    assert_same(fused(x), nn.Sequential(*fused)(x))
+    fused[2].bias = nn.Parameter(randn(3))
+    assert_same(fused(x), nn.Sequential(*fused)(x))
+    assert strict == ["forward"] * 3

@@ -1,6 +1,7 @@
 """torch.compile keeps the kernels, and every export gets the plain chain."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -218,6 +219,34 @@ def test_a_graph_that_is_differentiated_for_more_than_it_was_traced_for(strict):
     y, _ = ops.forward(x.requires_grad_(), list(model.parameters()), description)
     assert_same(torch.autograd.grad(y.sum(), [x, *model.parameters()]), results(model, x)[1:])
     assert strict == ["forward"]
+
+
+def test_a_description_holds_for_one_layout_and_one_source(monkeypatch):
+    """It is a constant of the graph, and so part of the key of PyTorch's compile cache."""
+    call = uniform_call(SMALL, torch.float32, training=True)
+    ours, real = encoding.encode(call), encoding.layout.training_layout(call)
+    assert encoding.decode(ours) == call
+    for name, value in {"gradients": real.gradients[::-1], "saved_columns": 999}.items():
+        other = SimpleNamespace(gradients=real.gradients, saved_columns=real.saved_columns)
+        setattr(other, name, value)
+        with monkeypatch.context() as patch:
+            patch.setattr(encoding.layout, "training_layout", lambda call, other=other: other)
+            assert encoding.encode(call) != ours
+    with monkeypatch.context() as patch:
+        patch.setattr(encoding, "source_digest", lambda *packages: "another release")
+        theirs = encoding.encode(call)
+    with pytest.raises(RuntimeError, match="another version of fusedmlp"):
+        encoding.decode(theirs)
+
+
+@torch.no_grad()
+def test_an_operator_chooses_its_program_once(strict, monkeypatch):
+    model, x = network(), randn(4, 5)
+    arguments = x, list(model.parameters()), encoding.encode(uniform_call(SMALL, torch.float32))
+    ops.forward(*arguments)
+    monkeypatch.setattr("fusedmlp.trust.programs.Programs.get", None)
+    assert_same(ops.forward(*arguments)[0], model(x))
+    assert strict == ["forward"] * 2
 
 
 def test_fx_keeps_a_chain_whose_input_is_a_buffer(strict):

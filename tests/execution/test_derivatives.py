@@ -225,3 +225,12 @@ def test_an_undefined_gradient_stays_undefined(strict):
     model = fused_copy(network())
     Blocked.apply(model(randn(4, 5))).sum().backward()
     assert model[0].weight.grad is None and strict == ["forward"]
+
+
+def test_changing_one_gradient_in_place_leaves_the_others_usable(strict):
+    model, scale = fused_copy(network()), randn((), requires_grad=True)
+    first, *others = torch.autograd.grad(model(randn(4, 5)).sum(), list(model.parameters()))
+    loss = sum((scale * each).sum() for each in others)
+    first.mul_(2)
+    assert_same(torch.autograd.grad(loss, scale), [sum(each.sum() for each in others)])
+    assert strict == ["forward", "backward"]

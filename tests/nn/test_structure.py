@@ -1,6 +1,7 @@
 """A fused model is still the user's model."""
 
 import copy
+import functools
 import io
 import pickle
 import warnings
@@ -359,14 +360,33 @@ def test_a_model_with_no_chain_gets_a_pointer():
         fusedmlp.fuse([linear()])
 
 
+PATCHES = {
+    "Linear.forward": (nn.Linear, "forward"),
+    "Linear.__call__": (nn.Linear, "__call__"),
+    "ReLU.__call__": (nn.ReLU, "__call__"),
+    "F.linear": (nn.functional, "linear"),
+    "F.relu": (nn.functional, "relu"),
+    "F.dropout": (nn.functional, "dropout"),
+    "torch.tanh": (torch, "tanh"),
+}
+
+
+@pytest.mark.parametrize("name", PATCHES)
 @torch.no_grad()
-def test_a_patched_class_is_honoured(kernels, monkeypatch):
-    model, x = network(), randn(4, 5)
-    fused = fused_copy(model)
-    fused(x)
-    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: 2 * x @ self.weight.t())
-    assert_same([fused(x), fused(x)], [model(x)] * 2)
+def test_patched_code_is_honoured(name, kernels, unchecked, monkeypatch):
+    model = nn.Sequential(linear(), nn.ReLU(), nn.Dropout(0), linear(), nn.Tanh())
+    fused, x, real = fused_copy(model), randn(4, 16), getattr(*PATCHES[name])
+    before = fused(x)
     assert kernels == ["forward"]
+
+    @functools.wraps(real)
+    def doubled(*arguments, **options):
+        return 2 * real(*arguments, **options)
+
+    monkeypatch.setattr(*PATCHES[name], doubled)
+    assert_same([fused(x), fused(x), fused_copy(model)(x)], [model(x)] * 3)
+    assert not torch.allclose(model(x), before)
+    assert "linear" not in name.lower() or kernels == ["forward"]
 
 
 def test_quantisations_own_sequentials_keep_their_class():

@@ -1,5 +1,6 @@
 """The race and its memory, on a made-up GPU with injected timings."""
 
+import contextlib
 import json
 import math
 import subprocess
@@ -10,10 +11,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fusedmlp import timing
 from fusedmlp.errors import InputError, Refusal
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.trust import admission, programs, race, verdicts
+from fusedmlp.kernels.chain import Activation, uniform_call
+from fusedmlp.trust import admission, isolation, programs, race, verdicts
 from fusedmlp.trust.checking import Mismatch
 from fusedmlp.trust.isolation import isolated
 from fusedmlp.trust.programs import Policy, Programs, offered, programs_on
@@ -77,6 +79,103 @@ def test_each_class_of_rows_mode_dtype_and_gpu_has_its_own_race(gpu):
     chosen(call=uniform_call(CALL.chain.sizes, torch.bfloat16))
     chosen(device=replace(GPU, name="another"))
     assert len(gpu.races) == 5
+
+
+@pytest.mark.parametrize(
+    ("times", "kept"),
+    [((1.04, 1, 1, 1), FIRST), ((1.06, 1.02, 1, 1), SECOND), ((1.06, 2, 2, 1), "torch")],
+)
+def test_an_earlier_entrant_is_kept_unless_it_loses_by_five_percent(times, kept, gpu):
+    gpu.times = dict(zip([FIRST, SECOND, THIRD, "torch"], times, strict=True))
+    assert chosen() == kept
+
+
+def test_configurations_race_for_the_rows_that_they_are_offered_for(gpu, monkeypatch):
+    def candidates(call, device, *, few_rows):
+        return [FIRST, SECOND] if few_rows else [THIRD, FIRST]
+
+    monkeypatch.setattr(programs, "candidates", candidates)
+    chosen(1), chosen(ROWS)
+    assert gpu.races == [[FIRST, SECOND], [THIRD, FIRST]]
+
+
+def test_other_constants_need_no_check_and_no_race(gpu):
+    calls = [
+        uniform_call(CALL.chain.sizes, CALL.dtype, activation=Activation("softplus", beta, 20.0))
+        for beta in (1.0, 2.0, 3.0)
+    ]
+    assert [programs_on(GPU).get(call, ROWS, AUTO).call for call in calls[:2]] == calls[:2]
+    count, files = len(gpu.checked), list(verdicts.folder().iterdir())
+    restart()
+    assert programs_on(GPU).get(calls[2], ROWS, AUTO).call == calls[2]
+    assert len(gpu.races) == 1 and len(gpu.checked) == count == len(set(gpu.checked))
+    assert list(verdicts.folder().iterdir()) == files
+
+
+FAULT = "CUDA error: an illegal memory access was encountered\nFor debugging consider passing"
+
+
+@pytest.fixture
+def faulty(gpu, monkeypatch):
+    """`faulty.strike()` raises a CUDA fault, after which every wait raises it too."""
+    faulty = SimpleNamespace(lost=False)
+
+    def strike():
+        faulty.lost = True
+        raise RuntimeError(FAULT)
+
+    monkeypatch.setattr(isolation, "wait_for", lambda device: faulty.lost and strike())
+    faulty.strike = strike
+    return faulty
+
+
+@pytest.mark.parametrize("where", ["check", "race"])
+def test_a_cuda_fault_is_remembered_for_the_next_start(where, gpu, faulty, monkeypatch):
+    def latencies(rows, entrants):
+        faulty.lost = True
+        raise race.EntrantFailed(SECOND, RuntimeError(FAULT))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(race, "latencies", latencies)
+        if where == "check":
+            patch.setattr(
+                admission, "check", lambda each: each.configuration == SECOND and faulty.strike()
+            )
+        with pytest.raises(RuntimeError, match=r"illegal memory access.*Start the program again"):
+            chosen()
+    restart()
+    faulty.lost = False
+    with pytest.warns(UserWarning, match="caused a CUDA fault"):
+        assert chosen() == THIRD
+    assert SECOND not in gpu.races[-1]
+
+
+def test_a_fault_that_cannot_be_remembered_says_what_to_set(faulty, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setattr(admission, "check", lambda program: faulty.strike())
+    with pytest.raises(RuntimeError, match="FUSEDMLP_CACHE_DIR"):
+        chosen()
+
+
+def test_the_callers_own_fault_is_not_held_against_a_kernel(faulty):
+    faulty.lost = True
+    with pytest.raises(RuntimeError, match=r"^CUDA error"):
+        chosen(policy=Policy())
+    assert not verdicts.folder().exists()
+
+
+@pytest.mark.parametrize("file", ["kernels/a.py", "execution/a.py", "trust/a.py", "trust/b/c.py"])
+def test_a_change_to_any_source_that_decides_a_verdict_voids_it(file, gpu, monkeypatch, tmp_path):
+    for package in ("kernels", "execution", "trust"):
+        monkeypatch.setattr(f"fusedmlp.{package}.__path__", [str(tmp_path / package)])
+    monkeypatch.setattr(verdicts, "source_digest", verdicts.source_digest.__wrapped__)
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("before")
+    verdicts.remember(GPU, "question", "answer")
+    assert verdicts.recall(GPU, "question") == "answer"
+    (tmp_path / file).write_text("after")
+    assert verdicts.recall(GPU, "question") is None
 
 
 def test_only_what_passed_may_win(gpu):
@@ -171,6 +270,7 @@ def test_a_cache_that_cannot_be_written(gpu, monkeypatch, tmp_path):
     assert chosen() == chosen() == SECOND and len(gpu.races) == 1
 
 
+@pytest.mark.exhaustive
 def test_two_processes_at_once(untrusted):
     script = """if True:
         import dataclasses, sys
@@ -205,3 +305,51 @@ def test_the_real_timer_runs_every_entrant(training, monkeypatch):
     monkeypatch.setattr(race.Reference, "like_kernels", lambda *given: ran.append(1) or run(*given))
     times = isolated(device, lambda: race.latencies(SMALL[0], [program]))
     assert len(times) == 2 and all(0 < each < math.inf for each in times) and ran
+
+
+class Queued:
+    """Its launch takes the host 20 µs, and its kernel then runs by itself."""
+
+    call, device = uniform_call((5, 3), torch.float32), devices.INTERPRETER
+
+    def __init__(self, machine, microseconds, error=None):
+        self.machine, self.configuration, self.error = machine, microseconds, error
+
+    def infer(self, x, addresses):
+        if self.error:
+            raise self.error
+        self.machine.now += 20e-6
+        self.machine.idle = max(self.machine.idle, self.machine.now) + self.configuration * 1e-6
+        return x
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = SimpleNamespace(now=0.0, idle=0.0)
+    stream = SimpleNamespace(
+        synchronize=lambda: setattr(machine, "now", max(machine.now, machine.idle))
+    )
+    monkeypatch.setattr(timing, "perf_counter", lambda: machine.now)
+    monkeypatch.setattr(timing, "_device_seconds", lambda call, count: 0.0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(race.Reference, "like_kernels", lambda *_: Queued(machine, 50).infer(0, 0))
+    monkeypatch.setattr(
+        race,
+        "time_calls",
+        lambda calls, _, seconds: timing.time_calls(calls, torch.device("cuda", 0), seconds),
+    )
+    return machine
+
+
+def test_kernels_that_are_quicker_than_the_host_are_told_apart(machine):
+    times = race.latencies(1, [Queued(machine, each) for each in (15, 5, 10)])
+    assert times == pytest.approx([35, 25, 30, 70]) and race.winner(times) == 1
+
+
+def test_an_entrant_that_runs_out_of_memory_loses_and_one_that_fails_is_named(machine):
+    times = race.latencies(1, [Queued(machine, 1, torch.OutOfMemoryError()), Queued(machine, 5)])
+    assert times == pytest.approx([math.inf, 25, 70])
+    with pytest.raises(race.EntrantFailed) as failure:
+        race.latencies(1, [Queued(machine, 5), Queued(machine, 7, RuntimeError(FAULT))])
+    assert failure.value.configuration == 7

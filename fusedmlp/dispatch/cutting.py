@@ -1,0 +1,102 @@
+"""Which layers of a call go to one kernel, and which stay with PyTorch."""
+
+import itertools
+from dataclasses import dataclass, replace
+
+from fusedmlp.errors import Refusal
+from fusedmlp.kernels.chain import IDENTITY, WIDEST_END, WIDEST_HIDDEN, Activation, Call, Chain
+
+# In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
+_MOST_UNROLLED = 12
+SINGLE_LINEAR = "a single Linear has nothing to be fused with"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Layers `start` to `stop`: a call for the kernels, or the reason that there is none."""
+
+    start: int
+    stop: int
+    call: Call | Refusal
+    after: Activation = IDENTITY  # an output activation that is left to PyTorch
+
+
+def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
+    """Cover a chain with pieces. `for_speed` also leaves out what is legal but cannot pay."""
+    layers, sizes, count = call.chain.layers, call.chain.sizes, len(call.chain.layers)
+    wide = [] if call.streamed else [i for i in range(1, count) if sizes[i] > WIDEST_HIDDEN]
+    runs = []
+    for start, stop in itertools.pairwise([0, *wide, count]):
+        widest = WIDEST_END if layers[stop - 1].plain else WIDEST_HIDDEN
+        ends = _ends(call.chain, start + (sizes[start] > WIDEST_END), stop - (sizes[stop] > widest))
+        if len(ends) < 2:
+            continue
+        start, stop = ends[0], ends[-1]
+        if stop - start > 1 or not layers[start].plain or (count == 1 and not for_speed):
+            runs += _quick_to_compile(call, start, stop) if for_speed else [(start, stop)]
+
+    if sizes[-1] > WIDEST_HIDDEN and not layers[-1].plain:
+        refusal = Refusal(f"the kernels take norms and skips up to a width of {WIDEST_HIDDEN}")
+    elif wide or max(sizes[0], sizes[-1]) > WIDEST_END:
+        limits = f"hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
+        refusal = Refusal(f"the kernels take {limits}")
+    else:
+        refusal = Refusal(SINGLE_LINEAR)
+    pieces, done = [], 0
+    for start, stop in runs:
+        if start > done:
+            pieces.append(Piece(done, start, refusal))
+        pieces.append(_kernel_piece(call, start, stop, autocast))
+        done = stop
+    return pieces + [Piece(done, count, refusal)] * (done < count)
+
+
+def _ends(chain: Chain, least: int, most: int) -> list[int]:
+    """Where a piece may start or stop: not between a skip and its addition."""
+    inside = {index for source, total in chain.skips for index in range(source + 1, total + 1)}
+    return [index for index in range(least, most + 1) if index not in inside]
+
+
+def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:
+    part, after = call.part(start, stop), IDENTITY
+    if part.training:
+        # The input is cast first, as autocast does, and backward reads the copy.
+        part = replace(part, input_dtype=part.dtype)
+    *layers, last = part.chain.layers
+    final = stop == len(call.chain.layers)
+    if autocast and final and last.plain and last.activation.name == "softplus":
+        # CUDA's autocast gives this one activation an fp32 result.
+        part = replace(part, chain=Chain((*layers, replace(last, activation=IDENTITY))))
+        after = last.activation
+    return Piece(start, stop, part, after)
+
+
+def _quick_to_compile(call: Call, start: int, stop: int) -> list[tuple[int, int]]:
+    """Layers that do not repeat are unrolled, so a long run of them is halved."""
+    costs = _unrolled(call, start, stop)
+    equal_widths = len(costs) <= 3  # the first layer, a loop and the last
+    if equal_widths or sum(costs) * (2 if call.training else 1) <= _MOST_UNROLLED:
+        return [(start, stop)]
+    third = (stop - start + 2) // 3
+    if not (middles := _ends(call.chain, start + third, stop - third)):
+        return [(start, stop)]
+    middle = min(reversed(middles), key=lambda index: abs(2 * index - start - stop))
+    return _quick_to_compile(call, start, middle) + _quick_to_compile(call, middle, stop)
+
+
+def _unrolled(call: Call, start: int, stop: int) -> list[int]:
+    """The compiler's work for each loop, and for each layer that is in none."""
+    kinds = list(zip(call.generic.chain.layers, call.learned, strict=True))[start:stop]
+    costs = []
+    while kinds:
+        layer, length = kinds[0][0], 1
+        while kinds[length : length + 1] == kinds[:1]:
+            length += 1
+        if length == 1 and not all(each.plain for each, _ in kinds[:2]):  # blocks of two layers
+            blocks = 1
+            while kinds[2 * blocks : 2 * blocks + 2] == kinds[:2]:
+                blocks += 1
+            length = 2 * blocks if blocks > 1 else 1
+        costs.append(min(length, 2) * (2 if max(layer.inputs, layer.outputs) > 128 else 1))
+        kinds = kinds[length:]
+    return costs
