@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import DEFAULT_SECONDS
 from fusedmlp.latency.memory import available_host_bytes
-from fusedmlp.latency.timing import Call, time_calls
 from fusedmlp.shapes.transformer import Transformer
+from fusedmlp.timing import Call, time_calls
 
 _WIDEST_HEAD = 64
 Cache = tuple[Tensor, Tensor]  # keys and values, each [1, key-value heads, context, head width]

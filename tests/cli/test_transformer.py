@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from fusedmlp.latency.timing import time_calls
 
 from fusedmlp.latency import transformers
+from fusedmlp.timing import time_calls
 
 SMALL = "--vocab 8192 --positions 128"
 LLAMA = "--layers 32 --width 4096 --vocab 128,256 --heads 32 --kv-heads 8 --mlp-width 14336"
