@@ -108,6 +108,7 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
     return {
         "sizes": list(call.chain.sizes),
         "activation": call.chain.layers[0].activation.name,
+        "norm": next((layer.norm.name for layer in call.chain.layers if layer.norm), None),
         "dtype": "tf32" if call.tf32 else f"autocast {dtype}" if autocast else dtype,
         "mode": "training" if call.training else "inference",
         "configuration": str(outcome.case.configuration),
@@ -118,6 +119,7 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
 
 def _line(result: dict[str, Any]) -> str:
     what = f"{Shape(result['sizes'])} {result['activation']}"
+    what += f" {result['norm']} norm" if result["norm"] else ""
     how = f"{result['dtype']:9} {result['mode']:10}{result['configuration']}"
-    line = f"{result['status']:7}{what:24}{how}"
+    line = f"{result['status']:7}{what:27} {how}"
     return f"{line}: {result['detail']}" if result["detail"] else line

@@ -19,7 +19,7 @@ from fusedmlp.kernels.chain import (
     Layer,
 )
 
-_LEAST_EPS = 1e-30
+LEAST_EPS = 1e-30
 
 
 class Facts(NamedTuple):
@@ -118,7 +118,7 @@ def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | No
             return Refusal(f"a {role} has the shape {list(shapes[role])}, not {list(shape)}")
     if not (layer.inputs and layer.outputs):
         return Refusal("a layer has no inputs or no outputs")
-    if layer.norm and not _LEAST_EPS <= layer.norm.eps < 1e30:
+    if layer.norm and not LEAST_EPS <= layer.norm.eps < 1e30:
         return Refusal(f"a norm has eps={layer.norm.eps}, which the kernels do not take")
     activation = layer.activation
     if not all(abs(constant) < 1e30 for constant in (activation.a, activation.b)):

@@ -9,20 +9,28 @@ from torch import nn
 from torch.nn import functional as F
 
 from fusedmlp import compat
-from fusedmlp.dispatch.planning import unsized
+from fusedmlp.dispatch.planning import LEAST_EPS, unsized
 from fusedmlp.execution.activations import MODULES, WITH_CONSTANTS, describe
-from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
+from fusedmlp.execution.reference import DEFAULT_EPS
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Activation, Chain, Layer, Norm
 
 # On a class: its forward runs its children as chains. On an instance, False switches that off.
 FUSED = "_fusedmlp_fused"
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
-_PARAMETERS: dict[type, tuple[str, ...]] = {nn.Linear: ("weight", "bias")}
+NORMS = (nn.LayerNorm, nn.RMSNorm)
+_PARAMETERS: dict[type, tuple[str, ...]] = {
+    nn.Linear: ("weight", "bias"),
+    nn.LayerNorm: ("weight", "bias"),
+    nn.RMSNorm: ("weight",),
+}
 # The function that each class's forward calls.
 _FUNCTIONS: dict[type, tuple[Any, str]] = {
     **{kind: (F, name) for name, kind in MODULES.items() if hasattr(F, name)},
     nn.Tanh: (torch, "tanh"),
     nn.Sigmoid: (torch, "sigmoid"),
     nn.Linear: (F, "linear"),
+    nn.LayerNorm: (F, "layer_norm"),
+    nn.RMSNorm: (F, "rms_norm"),
     nn.Dropout: (F, "dropout"),
     nn.AlphaDropout: (F, "alpha_dropout"),
 }
@@ -30,27 +38,60 @@ _FUNCTIONS: dict[type, tuple[Any, str]] = {
 
 @dataclass
 class Run:
-    """Linear layers in a row, each with at most one activation after it."""
+    """Linear layers in a row, each with at most one activation and one norm after it."""
 
-    modules: list[nn.Module]  # with the activations, and what was stepped over
+    modules: list[nn.Module]  # all of them, with what was stepped over
     linears: list[nn.Module]
-    activations: list[Activation]
+    layers: list[Layer]
 
     def chain(self) -> Chain:
-        layers = zip(self.linears, self.activations, strict=True)
-        return Chain(tuple([unsized(linear.bias is not None, after) for linear, after in layers]))
+        return Chain(tuple(self.layers))
+
+    def take(self, module: Any) -> bool:
+        """Add the next module, if the run can go on with it."""
+        found = role(module)
+        if found == "linear":
+            self.linears.append(module)
+            self.layers.append(unsized(module.bias is not None))
+        elif not self.layers:
+            return False
+        elif found != "idle":
+            last = self.layers[-1]
+            active = last.activation.name != "identity"
+            if isinstance(found, Activation) and not active:
+                self.layers[-1] = Layer(0, 0, last.bias, found, last.norm, last.steps)
+            elif isinstance(found, Norm) and last.plain and _fits(module, self.linears[-1]):
+                steps = ("activation", "norm") if active else ("norm", "activation")
+                self.layers[-1] = Layer(0, 0, last.bias, last.activation, found, steps)
+            else:
+                return False
+        self.modules.append(module)
+        return True
 
     def sources(self) -> list[tuple[nn.Module, str]]:
         """Where the chain's parameters are, in its order, with those that are None among them."""
         return [(module, name) for module in self.modules for name in parameter_names(module)]
 
 
-def role(module: Any) -> str | Activation | None:
-    """ "linear", "idle", "nested", an activation, or None for a module that must be called."""
+def _fits(norm: Any, linear: Any) -> bool:
+    """A norm that the kernels would refuse is left out, so that the layers around it still fuse."""
+    outputs = tuple(linear.weight.shape[:1])
+    own = compat.parameters_at([(norm, name) for name in parameter_names(norm)])
+    return (
+        tuple(norm.normalized_shape) == outputs
+        and outputs[0] <= WIDEST_HIDDEN
+        and all(each.dtype == linear.weight.dtype for each in own)
+    )
+
+
+def role(module: Any) -> str | Activation | Norm | None:
+    """ "linear", "idle", "nested", an activation, a norm, or None if it must be called."""
     kind = type(module)
-    found: str | Activation | None
+    found: str | Activation | Norm | None
     if kind is nn.Linear:
         found = "linear" if _owns_its_parameters(module) else None
+    elif kind in NORMS:
+        found = _norm(module) if _owns_its_parameters(module) else None
     elif kind is nn.Identity:
         found = "idle"
     elif kind in DROPOUTS:
@@ -65,6 +106,17 @@ def role(module: Any) -> str | Activation | None:
     if found is None or compat.customised([module]):
         return None
     return found if isinstance(module, nn.Sequential) or not _patched(kind) else None
+
+
+def _norm(module: Any) -> Norm | None:
+    scale, eps = module.weight is not None, module.eps
+    if eps is None and type(module) is nn.RMSNorm:
+        return Norm("rms", DEFAULT_EPS, scale)
+    if not (isinstance(eps, (int, float)) and eps >= LEAST_EPS):
+        return None
+    if type(module) is nn.RMSNorm:
+        return Norm("rms", float(eps), scale)
+    return Norm("layer", float(eps), scale, module.bias is not None)
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
@@ -102,7 +154,7 @@ def settings_of(module: nn.Module) -> list[tuple[Any, str]]:
     """The attributes that `role` went by. Anyone may set them."""
     if isinstance(module, DROPOUTS):
         return [(module, "p")] + [(module, "training")] * (module.p != 0)
-    if not isinstance(module, WITH_CONSTANTS):
+    if not isinstance(module, (*WITH_CONSTANTS, *NORMS)):
         return []
     return [(module, name) for name in vars(module) if name[0] != "_" and name != "training"]
 
@@ -122,27 +174,12 @@ def flatten(modules: Sequence[Any]) -> list[Any]:
 def find_steps(modules: Sequence[Any]) -> list[Any]:
     """Runs, and between them the modules that have to be called."""
     steps: list[Any] = []
-    run = None
+    run = Run([], [], [])
     for module in flatten(modules):
-        found = role(module)
-        if found == "linear":
-            if run is None:
-                run = Run([], [], [])
-                steps.append(run)
-            run.linears.append(module)
-            run.activations.append(IDENTITY)
-        elif (
-            run is not None
-            and isinstance(found, Activation)
-            and run.activations[-1].name == "identity"
-        ):
-            run.activations[-1] = found
-        elif run is None or found != "idle":
-            run = None
-            steps.append(module)
-        if run is not None:
-            run.modules.append(module)
-    return steps
+        if not run.take(module):
+            steps += [run, module] if run.layers else [module]
+            run = Run([], [], [])
+    return [*steps, run] if run.layers else steps
 
 
 def why_called(linear: nn.Module) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusedmlp.kernels.chain import Activation, Call, uniform_call
+from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, Norm, uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
@@ -29,7 +29,11 @@ _ACTIVATIONS = (
     Activation("silu"),
     Activation("gelu"),
     Activation("gelu_tanh"),
+    Activation("sine", 30.0),
+    Activation("mish"),
 )
+# Widths with and without padding, and both norms.
+_BLOCKS = ((40, Norm("layer", 1e-5, shift=True)), (128, Norm("rms", 1e-6)))
 _ROWS_FOR_RACES = 50_021  # several tiles for every program of a large GPU
 
 
@@ -86,7 +90,22 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         for each in _ACTIVATIONS
         for dtype in (torch.float16, torch.float32)[: 1 + on_gpu]
     ]
+    for dtype, _ in kinds[: 2 + on_gpu]:
+        others += [_with_blocks(width, dtype, norm) for width, norm in _BLOCKS]
+    # As a network that ends in a LayerNorm runs under autocast.
+    ends_in_norm = _with_blocks(64, torch.float16, _BLOCKS[0][1]).part(0, 7)
+    others.append(replace(ends_in_norm, parameter_dtype=torch.float32, fp32_output=True))
     return found + [Case(call, offered(call, device, _ROWS_FOR_RACES)[0]) for call in others]
+
+
+def _with_blocks(width: int, dtype: torch.dtype, norm: Norm) -> Call:
+    """A stem, three pre-norm residual blocks and a head, in training."""
+    inner = Layer(width, width, activation=Activation("silu"))
+    stem = Layer(9, width, True, IDENTITY, norm, ("skip", "norm", "activation"))
+    between = replace(stem, inputs=width, steps=("add", *stem.steps))
+    last = replace(between, steps=("add", "norm", "activation"))
+    chain = Chain((stem, inner, between, inner, between, inner, last, Layer(width, 3)))
+    return Call(chain, dtype, dtype, dtype, False, True, (True,) * len(chain.parameters))
 
 
 def _every(call: Call, device: Device) -> list[Configuration]:

@@ -52,6 +52,8 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
         blocks = len(call.chain.skips) if "add" in layer.steps else 1  # or their sum would overflow
         weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs / blocks) ** 0.5
         drawn = {"weight": weight, "bias": 0.1 + 0.2 * normal(layer.outputs)}
+        if layer.activation.name == "sine":  # or the chain is chaotic, and any result passes
+            drawn = {role: each / max(1, abs(layer.activation.a)) for role, each in drawn.items()}
         # Values near 1 suit any other role, whether it multiplies or is added.
         others = {role: shape for role, shape in layer.shapes.items() if role not in drawn}
         return drawn | {role: 1 + 0.2 * normal(*shape) for role, shape in others.items()}

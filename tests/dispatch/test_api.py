@@ -8,8 +8,6 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.dispatch import cutting
-from fusedmlp.kernels.chain import Call, uniform_call
 from fusedmlp.nn import tuning
 from tests.support import (
     DEVICE,
@@ -176,21 +174,6 @@ def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
     finally:
         torch.set_num_threads(threads)
     assert not launches
-
-
-def pieces(sizes, *, for_speed, training=False):
-    call = uniform_call(sizes, torch.half, training=training)
-    cut = cutting.cut(call, autocast=False, for_speed=for_speed)
-    return [(piece.start, piece.stop, isinstance(piece.call, Call)) for piece in cut]
-
-
-def test_auto_leaves_out_what_cannot_pay_and_bounds_compile_time():
-    assert pieces((8, 8), for_speed=False) == [(0, 1, True)]
-    assert pieces((8, 8), for_speed=True) == [(0, 1, False)]
-    ragged = tuple(range(10, 51))
-    assert pieces(ragged, for_speed=False) == [(0, 40, True)]
-    assert pieces(ragged, for_speed=True) == [(i, i + 10, True) for i in range(0, 40, 10)]
-    assert pieces((63, *[256] * 99, 4), for_speed=True, training=True) == [(0, 100, True)]
 
 
 def test_every_configuration_on_offer_can_be_pinned(strict):

@@ -58,7 +58,7 @@ def test_a_model_of_several_parts(dynamic, kernels):
     )
     fused, x = fused_copy(fusedmlp.unfuse(model.to(DEVICE))), randn(2, 6, 5)
     assert_same(results(compiled(fused, dynamic=dynamic), x), results(model, x))
-    assert kernels == ["forward"] * 2 + ["backward"] * 2
+    assert kernels.count("forward") == kernels.count("backward") == 1
 
 
 def test_inference_autocast_and_no_rows(strict):

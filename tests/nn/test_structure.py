@@ -178,7 +178,7 @@ MODELS = {
             nn.BatchNorm1d(16),
             linear(),
         ],
-        3,
+        2,
     ),
     "subclasses": (lambda: [linear(), Clipped(), Doubled(16, 16), linear()], 2),
     "wide": (

@@ -95,3 +95,9 @@ def test_faults_of_a_norm(variance):
     call = Call(Chain((normed, Layer(40, 3))), *[torch.float32] * 3, False, False, (False,) * 5)
     mismatch = check(Imitation(call, F.layer_norm, layer_norm, split_fp32=False))
     assert (mismatch is None) == (variance == "right")
+
+
+def test_a_deep_siren_is_not_so_chaotic_that_anything_passes():
+    call = uniform_call((2, *[32] * 8, 1), torch.float32, activation=Activation("sine", 30.0))
+    assert check(Imitation(call, F.linear, F.linear)) is None
+    assert check(Imitation(call, F.linear, of_parts([(0, 0)])))

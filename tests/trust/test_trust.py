@@ -1,8 +1,10 @@
 """A kernel that is wrong, or will not load, never sees the user's data."""
 
+import gc
 import sys
 import warnings
 from dataclasses import replace
+from weakref import ref
 
 import pytest
 import torch
@@ -191,3 +193,22 @@ def test_nothing_is_checked_or_raced_during_a_capture(monkeypatch, kernels):
         assert "no warm-up" in str(fusedmlp.explain(cold, x))
         assert fusedmlp.explain(warm, randn(1100, 5)).path == KERNEL_PATH
     assert fusedmlp.explain(cold, x).path == KERNEL_PATH and not recorders
+
+
+def test_annealing_a_constant_builds_nothing_and_keeps_nothing(strict, untrusted, monkeypatch):
+    model, x = network(activation=nn.Softplus), randn(4, 5)
+    fused = fused_copy(model)
+    results(fused, x)
+    monkeypatch.setattr(Launch, "load", None)
+    monkeypatch.setattr(admission, "check", None)
+    programs, forward = [], Program.forward
+    monkeypatch.setattr(
+        Program, "forward", lambda self, *given: programs.append(ref(self)) or forward(self, *given)
+    )
+    for beta in (2, 3.5, 50, 100):
+        model[1].beta = fused[1].beta = beta
+        assert_same(results(fused, x), results(model, x))
+    assert strict == ["forward", "backward"] * 5
+    assert [len(each.tried) for each in untrusted.values()] == [1]
+    gc.collect()
+    assert [each() for each in programs[:-2]] == [None] * 2
