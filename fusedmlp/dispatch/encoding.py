@@ -57,7 +57,7 @@ def decode(description: str) -> Call:
 
 def _digest(call: Call) -> str:
     """PyTorch's compile cache outlives an upgrade, and its graphs hold our sizes and offsets."""
-    training = layout.training_layout(call) if call.training else None
+    training = layout.training_layout(call.generic) if call.training else None
     buffers = training and (training.saved_columns, training.gradients)
     source = source_digest("kernels", "execution", "dispatch")
     return hashlib.sha256(f"{source} {buffers}".encode()).hexdigest()[:16]

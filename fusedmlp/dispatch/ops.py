@@ -61,7 +61,7 @@ def _forward_results(
 ) -> tuple[Tensor, Tensor]:
     call = decode(description)
     y = x.new_empty((*x.shape[:-1], call.chain.sizes[-1]), dtype=call.output_dtype)
-    columns = training_layout(call).saved_columns if call.training else 0
+    columns = training_layout(call.generic).saved_columns if call.training else 0
     return y, y.new_empty(y.numel() // call.chain.sizes[-1] * columns, dtype=call.dtype)
 
 
@@ -69,7 +69,7 @@ def _backward_results(
     x: Tensor, parameters: Sequence[Tensor], saved: Tensor, dy: Tensor, description: str
 ) -> tuple[Tensor, Tensor]:
     call = decode(description)
-    size = sum(size for _, size in training_layout(call).gradients)
+    size = sum(size for _, size in training_layout(call.generic).gradients)
     dx = x.new_empty(x.shape if call.input_gradient else 0)
     return dx, x.new_zeros(size, dtype=call.parameter_dtype)
 

@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fusedmlp import compat
@@ -124,17 +124,17 @@ class _Scriptable(Frozen):
         return self.model(input)
 
 
-def _traced_at_the_root(model: nn.Module, arguments: fx.Proxy, options: Any) -> Any:
+def _traced_at_the_root(model: nn.Module, arguments: Any, options: Any) -> Any:
     """torch.fx stands one proxy in for all of `*arguments`, and one for `**options`."""
     parameters = inspect.signature(model.forward).parameters.values()
     count = sum(
         each.default is each.empty and each.kind < each.VAR_POSITIONAL for each in parameters
     )
     compat.assert_in_graph(
-        (arguments[count:] == ()) & (options == {}),  # type: ignore[index]
+        (arguments[count:] == ()) & (options == {}),
         f"this traced model takes {count} positional argument(s) and no others",
     )
-    return model(*[arguments[index] for index in range(count)])  # type: ignore[index]
+    return model(*[arguments[index] for index in range(count)])
 
 
 def _pack_again(frozen: Frozen, incompatible_keys: object) -> None:
