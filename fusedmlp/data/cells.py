@@ -102,13 +102,14 @@ def _plain(cells: pa.ChunkedArray) -> np.ndarray | None:
 def _bare(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Without what a spreadsheet puts around a number."""
     cells = pc.ascii_lower(cells)
-    dressed = matching(cells, r"[^\d.,e+-]")
+    dressed = matching(cells, r"[^\d.,e+-]|-$")
     if not dressed.any():
         return cells
     cells = pc.utf8_normalize(cells, "NFKC")
     changes = [
         ("^[−–]", "-"),
         (r"^\((.*)\)$", r"-\1"),
+        (r"^([\d.,]+)-$", r"-\1"),
         (" ?%$", ""),
         ("^true$", "1"),
         ("^false$", "0"),

@@ -89,7 +89,8 @@ class Reader:
                 self.notes.append(f"Left out {name!r}: it is empty.")
             return None
         remedy = f"--ignore {name!r} to leave the column out"
-        for read in (self.numbers, self._dates)[stored.dtype.kind == "M" :]:
+        dated = stored.dtype.kind == "M" or self._holds_compact_dates(place, filled)
+        for read in (self._dates,) if dated else (self.numbers, self._dates):
             column = read(place)
             if self._mostly_fits(place, column, filled):
                 if column.kind == NUMBER and self._is_identifier(place, column.values[filled]):
@@ -141,6 +142,12 @@ class Reader:
             )
         return replace(column, values=np.where(good, column.values, np.nan))
 
+    def _holds_compact_dates(self, place: int, filled: np.ndarray) -> bool:
+        """Such as 20240131, which would also pass for a number."""
+        if not re.match(r"(19|20)\d{6}\b", str(self.table.frame[place].iloc[filled.argmax()])):
+            return False
+        return bool(cells.matching(self.texts(place), dates.COMPACT)[filled].all())
+
     def _mostly_fits(self, place: int, column: Column, filled: np.ndarray) -> bool:
         fits = ~np.isnan(column.values)
         strays = filled & ~fits
@@ -166,7 +173,7 @@ class Reader:
         column = self.read(place, CATEGORY)
         filled = column.values[~self.missing(place)]
         distinct = len(pd.unique(filled))
-        if distinct > max(len(filled) / 2, 2) or (place == 0 and not self.table.names[0]):
+        if distinct > len(filled) / 2 or (place == 0 and not self.table.names[0]):
             return self._left_out(place, "an identifier or free text")
         if len(pd.unique(column.values)) == 1:
             return self._left_out(place, "the same text in every row")

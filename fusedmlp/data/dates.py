@@ -13,6 +13,7 @@ from pandas.tseries.api import guess_datetime_format
 from fusedmlp.data import cells as cell
 
 ISO = "ISO8601"
+COMPACT = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"
 _ISO = r"^\d{4}(-\d\d(-\d\d?)?|-\d-\d\d?|/\d\d?/\d\d?|\.\d\d?\.\d\d?)($|[ T]\d)"
 _NUMERIC = re.compile(
     r"\d\d?([-/.])\d\d?\1(\d{4}|\d\d)(?:(,? )\d\d?:\d\d(:\d\d)?( ?[ap]m)?)?", re.I
@@ -70,6 +71,8 @@ def _parse(distinct: pa.Array, form: str) -> np.ndarray:
 def _formats(text: str, order: str | None) -> list[str]:
     if re.match(_ISO, text):
         return [ISO]
+    if re.match(COMPACT, text):
+        return ["%Y%m%d"]
     if found := _CLOCK.fullmatch(text):
         return [_clock(found[1], found[2])]
     if found := _NUMERIC.fullmatch(text):

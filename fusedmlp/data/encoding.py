@@ -276,7 +276,7 @@ def _learn_number(column: Column) -> Number:
         return Number(**fields)
     # A cycle can be learned only if the dates go round it, in steps of under half a turn.
     step = np.median(np.diff(np.unique(seen))) if high > low else math.inf
-    cycles = [cycle for cycle, days in _DAYS.items() if 2 * step < days <= high - low]
+    cycles = [cycle for cycle, days in _DAYS.items() if 2 * step < days <= 1.1 * (high - low)]
     if high > low and "day" not in cycles and len(np.unique(np.round(seen % 1, 2))) > 4:
         cycles.append("day")  # times of day, however far apart their dates
     return Date(**fields, format=str(column.date_format), cycles=cycles)

@@ -1,4 +1,4 @@
-"""Any data that the user gives, as a Table. A file's content says what it is, not its name."""
+"""Any data that the user gives, as a Table. A file's content says most about what it is."""
 
 import bz2
 import gzip
@@ -123,7 +123,8 @@ def _read_text(source: str, file: IO[bytes], most: int, form: Form) -> Table:
     try:
         start = text.read(1000)
         text.seek(0)
-        if re.match(r'\s*(\[\s*[][{]|\{\s*["}])', start):
+        named = re.search(r"\.(nd)?jsonl?$", source, re.IGNORECASE) and start.strip()
+        if named or re.match(r'\s*(\[\s*[][{]|\{\s*["}])', start):
             table = formats.read_json(source, text.read())
         else:
             table = read_delimited(source, text, form.wanted)

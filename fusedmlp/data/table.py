@@ -97,7 +97,7 @@ class Table:
 
 def name_key(name: str) -> str:
     key = "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-    return key.removeprefix("#") or key  # np.savetxt puts one before the first name
+    return key.removeprefix("#").strip("'") or key  # np.savetxt puts one before the first name
 
 
 def listing(items: Sequence[object], most: int = 5) -> str:

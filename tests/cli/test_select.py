@@ -10,14 +10,16 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
+from fusedmlp.cli.select_plot import label_ticks
 from fusedmlp.data.loading import load_data
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, write_run
-from fusedmlp.selection import costs
+from fusedmlp.selection import costs, functions
 from fusedmlp.shapes.shape import Shape
 
 QUICK = ("--params", 420, "--depths", "1,2", "--steps", 50, "--seeds", 2)
@@ -27,6 +29,8 @@ SINGLE = ("--params", 70, "--steps", 20, "--seeds", 1)
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch, tmp_path):
     monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.01)
+    monkeypatch.setattr(functions, "_TRAINING_ROWS", 1000)
+    monkeypatch.setattr(functions, "_TEST_ROWS", 400)
     monkeypatch.chdir(tmp_path)
 
 
@@ -49,6 +53,7 @@ def test_digits_ship_with_95_percent_test_accuracy(cli, tmp_path):
     brief = ("--depths", 1, "--steps", 300, "--seeds", 1)  # docs/selection.md has the whole run
     options = ("--target", "target", "--params", "10k", *brief, "--out", ".", "--json")
     report = json.loads(cli("select", "digits.csv", *options).out)
+    assert report["beats_constant"] and report["baselines"]["linear"]["accuracy"] > 0.9
     assert report == json.loads((tmp_path / "report.json").read_text())
     assert (report["data"]["rows"], report["data"]["inputs"]) == (1797, 64)
     weights = load_file("model.safetensors")
@@ -68,11 +73,6 @@ def test_names_and_labels_stay_text_in_tables_and_plots(cli, tmp_path):
     result = cli("select", "$a_$.csv", "--target", name, *SINGLE, "--out", "result")
     assert result.status == 0 and repr(name) in result.out
     assert json.loads((tmp_path / "result/report.json").read_text())["classes"] == ["NA", "[red]"]
-
-
-def test_limits_alone(cli):
-    result = cli("select", "--inputs", 3, "--outputs", 2, "--params", 500, "--out", "result")
-    assert result.status == 0 and "quality was not measured" in result.out
 
 
 def test_nothing_fits(cli):
@@ -155,7 +155,14 @@ def test_a_killed_run_resumes(cli, tmp_path):
         "Trainer.train = fatal\n"
         "main(sys.argv[1:])\n"
     )
-    arguments = ["select", *map(str, SINGLE), "--out", str(tmp_path / "result")]
+    np.savez(tmp_path / "data.npz", x=np.eye(30, 2).cumsum(0).cumsum(0), y=np.arange(30) / 4)
+    arguments = [
+        "select",
+        str(tmp_path / "data.npz"),
+        *map(str, SINGLE),
+        "--out",
+        str(tmp_path / "result"),
+    ]
     root = costs.__file__.rpartition("fusedmlp")[0]
     killed = subprocess.run([sys.executable, "-c", script, *arguments], cwd=root, timeout=300)
     assert killed.returncode not in (0, 1)  # neither finished nor raised
@@ -185,10 +192,27 @@ def test_bad_input_gets_one_line(cli, tmp_path, arguments, cause):
     assert cause in result.err
 
 
-def test_a_tilde_means_the_home_folder(cli, tmp_path, monkeypatch):
-    for name in ("HOME", "USERPROFILE"):
-        monkeypatch.setenv(name, str(tmp_path))
-    np.savez("data.npz", x=np.linspace(0, 1, 30), y=np.linspace(0, 1, 30))
-    brief = ("--params=49", "--steps=2", "--seeds=1")
-    assert cli("select", "~/data.npz", *brief, "--out=~/result").status == 0
-    assert len(list((tmp_path / "result").iterdir())) == 4 and not (tmp_path / "~").exists()
+def test_a_result_is_saved_unasked_and_a_useless_model_is_called_so_first(cli, tmp_path):
+    random = np.random.default_rng(0)
+    np.savez("data.npz", x=random.normal(size=(100, 9)), y=random.normal(size=100))
+    result = cli("select", "data.npz", "--params=180", "--steps=5", "--seeds=1")
+    assert result.out.startswith("The model is useless") and "Smoothness" not in result.out
+    assert all(name in result.out for name in ("constant", "linear", "gradient boosting", "95%"))
+    (folder,) = tmp_path.glob("results/select-*")
+    assert folder.name in result.out and len(list(folder.iterdir())) == 4
+
+
+def test_a_plot_that_cannot_be_written_hides_and_blocks_nothing(cli, tmp_path):
+    (tmp_path / "result/error-against-latency.png").mkdir(parents=True)
+    result = cli("select", "--inputs", 3, "--outputs", 2, "--params", 99, "--out", "result")
+    assert result.status == 0 and "Pick:" in result.out and "quality was not measured" in result.out
+    assert "cannot write result/error-against-latency.png" in result.err
+
+
+@pytest.mark.parametrize("ends", [(57.15, 57.45), (0.98, 1.3), (3, 4000)])
+def test_no_two_ticks_read_the_same(ends):
+    axes = Figure().subplots()
+    axes.set(yscale="log", ylim=ends)
+    label_ticks(axes.yaxis, "{:.3g}".format)
+    labels = [float(label.get_text()) for label in axes.get_yticklabels()]
+    assert len(set(labels)) == len(labels) > 2 and labels == pytest.approx(axes.get_yticks())

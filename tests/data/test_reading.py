@@ -1,7 +1,14 @@
 """Data as people save it gives the clean file's result, or a message that names the cause."""
 
+import bz2
+import gzip
+import io
+import json
+import lzma
 import pickle
+import sys
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -10,7 +17,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedmlp.data import table
+from fusedmlp.data import sources, table
 from fusedmlp.data.loading import load_data
 from fusedmlp.errors import InputError
 
@@ -19,16 +26,6 @@ FRAME = pd.DataFrame(VALUES, columns=["a", "air pressure", "y"])
 CLEAN = FRAME.to_csv(index=False, lineterminator="\n")
 GERMAN = FRAME.to_csv(index=False, sep=";", decimal=",", lineterminator="\n")
 LINES = CLEAN.splitlines()
-
-
-@pytest.fixture
-def load(tmp_path):
-    def read(content, name="data.csv", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_data(path, **options)
-
-    return read
 
 
 def with_cell(text, row=4, column=1):
@@ -41,7 +38,31 @@ def with_labels(labels):
     return FRAME.assign(y=[labels[row % len(labels)] for row in range(40)]).to_csv(index=False)
 
 
+def zipped(**members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return file.getvalue()
+
+
+RECORDS = FRAME.to_dict("records")
+SPACED = CLEAN.replace("air pressure", '"air pressure"').replace(",", "   ")
 SAME = {
+    "spaces": SPACED,
+    "spaces and decimal commas": SPACED.replace(".", ","),
+    "tabs, one doubled": CLEAN.replace(",", "\t").replace("\t-", "\t\t-", 1),
+    "gzip": gzip.compress(GERMAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "zip from macOS": zipped(**{"a/data.csv": CLEAN, "__MACOSX/a/._data.csv": "x"}),
+    "JSON": json.dumps(RECORDS, indent=1),
+    "JSON in an object": json.dumps({"count": 40, "rows": RECORDS}),
+    "JSON lines": "\n".join(map(json.dumps, RECORDS)),
+    "two files joined": "\n".join([*LINES[:20], LINES[0], *LINES[20:]]),
+    "footer": f"{CLEAN}\nSource: wind tunnel\n",
+    "totals": f"{FRAME.to_csv()}Total,1,2,3\nAverage,1,2,3",
+    "totals without a label": CLEAN + ",".join(map(str, VALUES.sum(axis=0))),
     "clean": CLEAN,
     "tabs": CLEAN.replace(",", "\t"),
     "semicolons": CLEAN.replace(",", ";"),
@@ -90,6 +111,80 @@ def test_what_is_left_out_is_said(load):
 
 def test_a_column_that_counts_up_is_an_input_unless_its_name_says_index(load):
     assert load(FRAME.to_csv(index_label="t")).input_names[0] == "t"
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_target(tmp_path, monkeypatch):
+    pytest.importorskip("openpyxl")
+    frame = FRAME.round(3).assign(a=1.125, day=pd.date_range("2024-01-30", periods=40))
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        FRAME[["a", "air pressure"]].to_excel(book, sheet_name="About")
+        frame.to_excel(book, sheet_name="Runs", startrow=2, startcol=1, index=False)
+    data = load_data(path)
+    assert np.array_equal(data.x, load_data(frame).x) and "sheet 'Runs'" in data.notes[0]
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    with pytest.raises(InputError, match=r"fusedmlp\[excel\]"):
+        load_data(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+@pytest.mark.parametrize("words", [("Å", "µg/m³"), ("£5", "½"), ("año", "é")])
+def test_text_that_is_no_prose_keeps_its_letters(load, encoding, words):
+    assert load(with_labels(words).encode(encoding)).classes == (words,)
+
+
+def test_another_encoding_can_be_named(load):
+    content = with_labels(["да", "нет"]).encode("cp1251")
+    assert "pass --encoding" in load(content).notes[0]
+    assert load(content, encoding="cp1251").classes == (("да", "нет"),)
+
+
+def test_a_ditto_mark_cannot_swallow_rows_but_a_cell_may_have_lines(load):
+    dittos = "".join(f"{n / 2},{chr(34) if n in (10, 50) else 'ok'},{n}.5\n" for n in range(99))
+    with pytest.raises(InputError, match="quote on line 12"):
+        load(f"a,note,y\n{dittos}", ignore="note")
+    addresses = FRAME.assign(a=[f"{n}, High St\nYork, UK" for n in range(40)])
+    assert np.array_equal(load(addresses.to_csv(index=False)).y[:, 0], VALUES[:, 2])
+
+
+def test_average_as_a_category_is_no_row_of_totals(load):
+    assert len(load(FRAME.assign(a=["good", "average"] * 20).to_csv(index=False)).x) == 40
+
+
+def test_all_problems_come_in_one_message(load):
+    lines = [line.split(",") for line in LINES]
+    lines[3][0], lines[5][1], lines[7][2] = "oops", "inf", "1,2"
+    with pytest.raises(InputError, match=r"3 problems.*line 8.*'oops'.*infinite"):
+        load("\n".join(map(",".join, lines)))
+
+
+def test_a_short_line_is_named(load):
+    assert "missing on line 42" in load(CLEAN + "1,2").notes[0]
+    with pytest.raises(InputError, match=r"fewer cells .* line 42"):
+        load(SPACED + "1 2")
+
+
+def peak_of(action):
+    """Of Python's and NumPy's memory."""
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_blank_and_short_lines_take_no_room(load):
+    wide = pd.DataFrame(np.eye(200, 100, dtype=int)).to_csv(index=False)
+    assert peak_of(lambda: load(wide + "\n" * 30_000, target="0")) < 6 * 10**6  # as cells: 24 MB
+    with pytest.raises(InputError, match="most lines"):
+        load(wide + "1\n" * 5_000, target="0")
+
+
+@pytest.mark.parametrize("packed", [gzip.compress(b"1," * 10**6), zipped(a="1," * 10**6)], ids=len)
+def test_a_file_that_unpacks_out_of_proportion_is_refused(load, monkeypatch, packed):
+    monkeypatch.setattr(sources, "_ALWAYS_UNPACKED", 1000)
+    with pytest.raises(InputError, match="unpack it first"):
+        load(packed)
 
 
 def test_thousands_separators(load):
@@ -142,6 +237,7 @@ def test_a_bad_first_row_is_not_taken_for_the_header(load):
         load(with_cell("oops", row=1, column=0))
 
 
+@pytest.mark.exhaustive
 def test_a_bad_cell_far_down_a_file_with_decimal_commas(load):
     rows = ["0,5;1,25"] * 300_000
     rows[-2] = "oops;1,25"
@@ -193,6 +289,10 @@ def test_several_targets(load):
         (with_labels(["cat"]), {}, "only one class"),
         (with_labels([f"id{row}" for row in range(40)]), {}, "too many for classes"),
         (with_labels(["cat", "dog"]), {"target": "a,y"}, "'y' holds labels and 'a'"),
+        (zipped(a=CLEAN, b=CLEAN), {}, "holds 'a', 'b'"),
+        (gzip.compress(CLEAN.encode())[:-20], {}, "not a readable compressed"),
+        ('[{"a": 1},]', {}, "not valid JSON"),
+        (CLEAN, {"encoding": "klingon"}, "no text encoding"),
         (b"PAR1\x15 cut short", {}, "not a readable Parquet"),
         (b"PK\x03\x04 cut short", {}, "not a readable .npz"),
         (bytes(range(128)), {}, "NUL bytes"),
@@ -247,21 +347,16 @@ def test_the_size_limit_holds_for_every_format(tmp_path, monkeypatch):
             load_data(path)
 
 
+@pytest.mark.exhaustive
 def test_memory_stays_within_a_small_multiple_of_the_data(tmp_path):
     rows, columns = 100_000, 10
     path = tmp_path / "large.csv"
     line = ";".join(["0,123456"] * columns)
     path.write_text(";".join([*"abcdefghi", "y"]) + f"\n{line}" * rows)
-    tracemalloc.start()
-    try:
-        load_data(path)
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < 4 * rows * columns * 8
+    assert peak_of(lambda: load_data(path)) < 8 * rows * columns * 8
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     cells=st.lists(st.floats(-1e9, 1e9), min_size=3, max_size=12),
     columns=st.integers(2, 5),

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.selection import units
+from fusedmlp.selection import costs, units
+from fusedmlp.selection.activations import Activations
 from fusedmlp.selection.candidates import candidate_shapes
-from fusedmlp.selection.settings import Space
+from fusedmlp.selection.deadline import Deadline
+from fusedmlp.selection.settings import Limits, Space
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 
 
@@ -119,6 +121,19 @@ def test_without_a_budget_the_limits_alone_bound_the_size():
     assert 200_000 < select(max_latency="5ms").choice.parameters < 670_000
 
 
+def test_a_shape_that_cannot_fit_is_never_built(measured):
+    assert select(max_memory="100MB").choice.parameters > 10**7
+    assert max(4 * (shape.parameters + 512 * shape.sizes[1]) for shape in measured) <= 10**8
+
+
+def test_a_large_shape_is_not_timed_when_a_narrower_one_is_too_slow(measured):
+    narrow, wide = fusedmlp.Shape([2, 10**4, 1]), fusedmlp.Shape([2, 10**6, 1])
+    known = {narrow: costs.Cost(median_us=900, p99_us=900)}
+    conditions = costs.read_deployment(*[None] * 4), Limits(median_us=100), Deadline()
+    ((_, cost),) = costs.measure_costs([wide], *conditions, Activations(), known)
+    assert "2-10000-1 is already too slow" in cost.failure and not measured
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -131,6 +146,10 @@ def test_without_a_budget_the_limits_alone_bound_the_size():
         ({"params": "1T"}, "at most 100,000,000"),
         ({"depths": []}, "--depths is empty"),
         ({"depths": [0]}, "--depths must be at least 1"),
+        ({"shapes": "8-64-32-1"}, "as 2-64-32-1 does"),
+        ({"shapes": "2-999-1", "params": 500}, "past the limit of 500"),
+        ({"pick": "fastest"}, "needs a quality limit"),
+        ({"runtime": "onnx", "dtype": "bf16"}, "takes no --dtype"),
         ({"seeds": 0}, "--seeds"),
         ({"outputs": None}, "both --inputs and --outputs"),
         ({"max_error": 0.1}, "needs data"),

@@ -1,15 +1,18 @@
 """An interrupted run goes on where it stopped, and only if nothing has changed."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import fusedmlp
 from fusedmlp.errors import InputError
+from fusedmlp.selection.costs import Cost
 from fusedmlp.selection.journal import open_journal
-from fusedmlp.selection.training import Trainer
+from fusedmlp.selection.training import OUT_OF_MEMORY, Outcome, Trainer, Trial
 from fusedmlp.trust import verdicts
 
 SAMPLE = Path(__file__).parent / "samples" / "trials-v1"
@@ -80,6 +83,27 @@ def test_a_damaged_trial_runs_again(xy, single, tmp_path, damage):
     damage(next(tmp_path.glob("trials/trial-*")))
     notes = fusedmlp.select(xy, **single, out=tmp_path).report["notes"]
     assert "Resumed with 2 saved trials." in notes
+
+
+def test_latencies_from_another_thread_count_are_measured_again(xy, single, tmp_path, measured):
+    interrupt(xy, **single, out=tmp_path)
+    threads, first = torch.get_num_threads(), len(measured)
+    torch.set_num_threads(threads + 1)
+    try:
+        notes = fusedmlp.select(xy, **single, out=tmp_path).report["notes"]
+    finally:
+        torch.set_num_threads(threads)
+    assert len(measured) == 2 * first and "Resumed with 3 saved trials." in notes
+
+
+def test_running_out_of_memory_is_not_remembered(tmp_path):
+    shape = fusedmlp.Shape([2, 16, 1])
+    trial = Trial(shape, 0.01, 50, 0)
+    with open_journal(tmp_path, {}, overwrite=False) as journal:
+        journal.save_cost(shape, Cost(failure="out of memory"))
+        journal.save_trial(trial, Outcome(math.inf, math.inf, 1, failure=OUT_OF_MEMORY))
+    with open_journal(tmp_path, {}, overwrite=False) as journal:
+        assert not journal.costs and journal.load_trial(trial) is None
 
 
 def test_after_nothing_fits_looser_limits_can_use_the_same_folder(xy, single, tmp_path, trained):

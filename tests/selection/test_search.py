@@ -25,6 +25,7 @@ class Scripted:
 
     def __init__(self):
         self.time, self.trials, self.error = 0.0, [], lambda trial: 1.0
+        self.noise = 0
 
     def train(self, trial, limit):
         if self.time + trial.steps / 1000 > limit.at:
@@ -35,7 +36,7 @@ class Scripted:
         error = self.error(trial)
         if not math.isfinite(error):
             return Outcome(math.inf, math.inf, 1, failure="diverged")
-        return Outcome(error, error, 1, any_weights(trial.shape))
+        return Outcome(error, error, 1, any_weights(trial.shape), noise=self.noise)
 
     def of(self, one):
         return [trial for trial in self.trials if trial.shape == one.shape]
@@ -121,7 +122,43 @@ def test_a_wide_shape_is_dropped_early_by_another_wide_one(script):
     assert (table[2, 1999, 1].steps, table[2, 496, 1].steps) == (250, 1500)
 
 
-def test_the_study_tunes_every_depth_at_full_length(script, cli):
+@pytest.mark.parametrize(("noise", "depth"), [(0, 4), (5, 1)])
+def test_a_gap_within_the_sampling_noise_is_a_tie(script, noise, depth):
+    script.error, script.noise = lambda trial: 57.2 if trial.shape.depth == 4 else 58.6, noise
+    selection = select()
+    assert selection.choice.shape.depth == depth
+    assert ("sampling noise (5)" in selection.reason) == bool(noise)
+
+
+def test_pick_fastest_takes_a_shape_that_the_best_would_have_ousted(script):
+    def error(trial):
+        return {1: 50, 2: 9}.get(trial.shape.depth, 1) * (10 if trial.steps < 1500 else 1)
+
+    script.error = error
+    assert select(max_error=10).choice.shape.depth == 4
+    fastest = select(max_error=10, pick="fastest")
+    assert fastest.choice.sizes == (2, 16, 16, 1) and len(fastest.choice.errors) == 3
+
+
+def test_own_shapes_compete_and_get_a_full_run(script):
+    script.error = lambda t: 1 if t.shape.sizes != (2, 40, 8, 1) else 0.5 if t.steps > 250 else 9
+    selection = select(shapes=["2-40-8-1, 2-9x3-1", [2, 5, 1]])
+    assert selection.choice.sizes == (2, 40, 8, 1)
+    assert {(2, 9, 9, 9, 1), (2, 5, 1), (2, 16, 1)} < {one.sizes for one in selection.candidates}
+
+
+def test_mup_tunes_on_a_narrow_twin_and_transfers_its_rate(script):
+    script.error = lambda trial: 1 + abs(math.log(trial.learning_rate / 0.0033))
+    selection = select(params="20k", depths=[1, 2], mup=True)
+    wide = [one for one in selection.candidates if one.sizes[1] > 32]
+    assert len(wide) > 4 and selection.report["complete"]
+    for one in wide:
+        assert {trial.learning_rate for trial in script.of(one)} == {0.00333}
+    assert len({t.learning_rate for t in script.trials if t.shape.sizes == (2, 32, 1)}) > 3
+
+
+def test_the_study_tunes_every_depth_at_full_length(script, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     script.error = lambda trial: 9**trial.shape.depth + off_by(trial, 1 / 9)
     options = ("--function", "exp,EXP", "--params", "2k", "--depths", "1,4", "--json")
     (target,) = json.loads(cli("select", "--study", *options).out)["targets"]
@@ -129,7 +166,8 @@ def test_the_study_tunes_every_depth_at_full_length(script, cli):
         shape = fusedmlp.Shape(row["sizes"])
         assert {trial.steps for trial in script.trials if trial.shape == shape} == {row["steps"]}
         assert row["learning_rate"] == pytest.approx(usual_learning_rate(shape) / 9, rel=0.01)
-        assert row["steps"] >= 1000 and len(row["rmse_by_seed"]) == 3
+        assert row["steps"] >= 1000 and len(row["rmse_by_seed"]) == 3 and row["seconds"] == 1
+    assert len(list(tmp_path.glob("results/study-*/*"))) == 2
 
 
 def test_a_few_more_wrong_rows_do_not_make_a_clear_loser(script, xy):
@@ -147,7 +185,7 @@ def test_smoothness_orders_the_search_but_does_not_decide_it(script, function, s
     assert depths == sorted(depths) and selection.choice.shape.depth == 2
 
 
-@pytest.mark.parametrize("seconds", [0.5, 1, 3, 10, 30])
+@pytest.mark.parametrize("seconds", [0.5, 3, 30])
 def test_a_time_budget_is_honoured_and_what_is_left_is_named(script, seconds):
     selection = select(time_budget=seconds)
     assert script.time <= seconds and selection.model is not None

@@ -1,8 +1,11 @@
 """The saved folder, used as someone without this package would use it."""
 
+import errno
 import hashlib
 import itertools
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -114,6 +117,27 @@ def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, single, tm
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     other.save(tmp_path, overwrite=True)
     assert {p.name for p in tmp_path.iterdir()} == {"mine.txt", *FILES}
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+def test_a_save_that_fails_at_any_point_leaves_the_earlier_result(
+    xy, single, tmp_path, monkeypatch, step
+):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    selection, real = fusedmlp.select(xy, **single), getattr(os, step)
+    for failing in range(3 if step == "fsync" else 6):
+        calls = itertools.count()
+
+        def full_disk(*arguments, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            real(*arguments)
+
+        monkeypatch.setattr(os, step, full_disk)
+        with pytest.raises(OSError, match=r"No space.*(json|safetensors)'"):
+            selection.save(tmp_path, overwrite=True)
+        assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, single):

@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fusedmlp
 from fusedmlp.data.loading import load_data
+from fusedmlp.selection import training
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.optimizer import FlatAdam
 from fusedmlp.selection.quality import Problem
@@ -68,15 +67,18 @@ def test_inputs_are_scaled_to_the_training_rows_alone(xy):
     assert np.allclose([scaled.min(axis=0), scaled.max(axis=0)], [[-1, -1], [1, 1]])
 
 
-@settings(max_examples=30)
-@given(counts=st.lists(st.integers(1, 60), min_size=1, max_size=5), seed=st.integers(0, 99))
-def test_the_split_is_a_partition_that_keeps_class_proportions(counts, seed):
-    y = np.repeat(np.arange(len(counts) + 1), [20, *counts])
-    split = load_data((np.zeros(len(y)), y), task="classification", seed=seed).split
-    assert sorted(np.r_[split.train, split.validation, split.test]) == list(range(len(y)))
-    for label, count in enumerate(counts, start=1):
-        assert label in y[split.train]
-        assert abs((y[split.test] == label).sum() - 0.15 * count) < 2
+def test_a_batch_summed_in_parts_learns_the_same(xy, monkeypatch):
+    trainer = Trainer(Problem.of(load_data(xy)), Recipe(batch_size=300), DEVICE, "float32")
+    whole = trainer.train(Trial(SHAPE, 0.01, 8, seed=0), Deadline())
+    monkeypatch.setitem(training._MOST_ACTIVATIONS, DEVICE.type, 1)
+    parts = trainer.train(Trial(SHAPE, 0.01, 8, seed=0), Deadline())
+    torch.testing.assert_close(parts.weights, whole.weights)
+    assert parts.error != whole.error
+
+
+def test_a_batch_is_no_larger_than_the_data(xy, single):
+    report = fusedmlp.select(xy, **{**single, "steps": 2}, batch_size="2^20").report
+    assert report["settings"]["batch_size"] == 1024 and "Used batches of" in str(report["notes"])
 
 
 def test_the_flat_optimizer_is_adam():

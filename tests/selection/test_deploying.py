@@ -1,0 +1,200 @@
+"""From a saved folder to answers for raw rows: load, predict and export."""
+
+import csv
+import io
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.selection import costs, exporting
+
+pytestmark = pytest.mark.filterwarnings("error::fusedmlp.selection.saved.PredictionWarning")
+
+RELEASED = Path(__file__).parent / "samples" / "result-v1"
+FORMULA = "=SUM(A1)"
+_trained = {}
+
+
+def orders(rows, seed):
+    """The label depends on a category, a date and a gap."""
+    random = np.random.default_rng(seed)
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(0, 100, rows) * 7, "D")
+    frame = pd.DataFrame(
+        {
+            "id": [f"@order {seed}-{n}" for n in range(rows)],
+            "shop": random.choice(["007", "Köln", "NA"], rows),
+            "day": days.strftime("%d/%m/%Y"),
+            "size": np.where(random.random(rows) < 0.2, np.nan, random.random(rows).round(4)),
+        }
+    )
+    late = np.where(days.year > 2024, "late", "early")
+    label = np.where(frame["size"].isna(), FORMULA, np.where(frame["shop"] == "007", "spy", late))
+    return frame.assign(label=label)
+
+
+NEW = orders(60, seed=1)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    if not _trained:
+        options = {"params": 230, "depths": [1], "steps": 200, "seeds": 1, "device": "cpu"}
+        _trained["orders"] = fusedmlp.select(orders(400, seed=0), **options)
+    _trained["orders"].save(tmp_path / "result")
+    return tmp_path / "result"
+
+
+def test_unseen_raw_rows_in_any_form_get_their_labels(folder, tmp_path):
+    saved, inputs = fusedmlp.load(folder), NEW.drop(columns="label")
+    labels = saved.predict(NEW)
+    assert (labels == NEW["label"]).mean() > 0.9
+    assert saved.report["choice"]["sizes"][0] == saved.encode(NEW).shape[1] == 8
+    inputs.iloc[:, ::-1].rename(columns=str.upper).to_csv(tmp_path / "a.csv", sep=";", decimal=",")
+    forms = [
+        *(tmp_path / "a.csv", inputs.to_dict("records"), inputs.to_dict("list")),
+        *(inputs.to_numpy(), inputs.drop(columns="id").to_numpy().tolist()),
+        inputs.assign(day=pd.to_datetime(inputs["day"], dayfirst=True)),
+        inputs.replace({"shop": {"007": 7, "NA": None}}),  # as pandas would read them
+    ]
+    for rows in forms:
+        assert np.array_equal(saved.predict(rows), labels)
+    for row in (inputs.iloc[0], inputs.iloc[0].to_dict(), inputs.iloc[0].tolist()):
+        assert saved.predict(row).tolist() == [labels[0]]
+    assert np.array_equal(_trained["orders"].predict(NEW), labels)
+    assert saved.predict(NEW[:0]).shape == (0,)
+
+
+def test_a_doubtful_date_is_read_as_in_training(folder):
+    saved, row = fusedmlp.load(folder), {"shop": "NA", "size": 0.5}
+    assert saved.encode({**row, "day": "02/12/2024"}).equal(
+        saved.encode({**row, "day": "2024-12-02"})
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"shop": "Oslo"}, "'shop' has values that training never saw, in 60 rows: 'Oslo'"),
+        ({"size": 250}, r"'size' is far outside the training range \(0.0\d+ to 0.9\d+\)"),
+        ({"day": "2031-05-01"}, r"\(2024-01-01 to 2025-11-24\) in 60 rows, such as 2031-05-01"),
+        ({"day": None}, "'day' is missing in 60 rows, but never was in training"),
+    ],
+)
+def test_rows_unlike_those_in_training_get_a_warning(folder, change, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert len(fusedmlp.load(folder).predict(NEW.assign(**change))) == 60
+
+
+def test_all_that_is_wrong_with_the_rows_comes_in_one_message(folder):
+    with pytest.raises(InputError, match=r"2 problems.*'big'.*no column 'shop'"):
+        fusedmlp.load(folder).predict(NEW.drop(columns="shop").assign(size="big"))
+    with pytest.raises(InputError, match="2 columns without names, and the model takes 3"):
+        fusedmlp.load(folder).predict(np.ones((5, 2)))
+
+
+def test_columns_without_names_keep_their_meaning_when_the_target_is_gone(xy, single, tmp_path):
+    np.savetxt(tmp_path / "all.txt", np.c_[xy[1], xy[0]])
+    np.savetxt(tmp_path / "inputs.txt", xy[0])
+    selection = fusedmlp.select(tmp_path / "all.txt", target=1, **single)
+    for name in ("all.txt", "inputs.txt"):
+        with pytest.warns(UserWarning, match="no header"):
+            assert np.abs(selection.predict(tmp_path / name) - xy[1]).mean() < 0.1
+
+
+def test_a_released_folder_loads_predicts_and_pickles(xy):
+    saved = fusedmlp.load(RELEASED)
+    values = saved.predict(pd.DataFrame({"x1": xy[0][:, 1], "x0": xy[0][:, 0] + 1e9}))
+    assert np.abs(values - xy[1]).mean() < 0.1
+    assert b"fusedmlp.selection.shipping" in pickle.dumps(saved.model)
+    with pytest.raises(InputError, match="'x0' has missing values"):
+        saved.predict([np.nan, 0])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("model.safetensors", lambda old: old[:-8] + bytes(8), "model.safetensors .* damaged"),
+        ("encoding.json", lambda old: old.replace(b"007", b"008"), "encoding.json .* damaged"),
+        ("report.json", lambda old: old[:99], "report.json .* damaged"),
+        ("report.json", lambda old: old.replace(b'"sizes"', b'"size"'), "damaged"),
+        ("report.json", lambda old: old.replace(b'version": 1', b'version": 9'), "newer release"),
+    ],
+)
+def test_a_damaged_folder_is_refused(folder, name, change, message):
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
+    with pytest.raises(InputError, match=message):
+        fusedmlp.load(folder)
+
+
+def test_the_command_writes_text_that_a_spreadsheet_will_not_run(cli, folder, tmp_path):
+    NEW.to_csv(rows := tmp_path / "new.csv", index=False)
+    labels, out = fusedmlp.load(folder).predict(NEW).tolist(), tmp_path / "out.csv"
+    assert FORMULA in labels
+    assert json.loads(cli("predict", folder, rows, "--json").out)["predictions"] == labels
+    arguments = ("predict", folder, rows, "--keep", "id,label", "--probabilities")
+    assert cli(*arguments, "--out", out).status == 0
+    text = cli(*arguments).out
+    assert out.read_text("utf-8-sig") == text
+    header, *body = csv.reader(io.StringIO(text))
+    assert header[:4] == ["id", "label", "predicted label", f"P(label={FORMULA})"]
+    assert [row[2] for row in body] == [label.replace("=", "'=") for label in labels]
+    assert body[0][0] == "'@order 1-0" and sum(map(float, body[0][3:])) == pytest.approx(1)
+    assert "--overwrite" in cli(*arguments, "--out", out).err
+    assert "itself" in cli(*arguments, "--out", rows, "--overwrite").err
+    assert "give the folder" in cli("predict", tmp_path, rows).err
+
+
+@pytest.mark.exhaustive
+def test_a_torch_export_file_gives_the_models_outputs(cli, folder):
+    result = cli("export", folder, "--format", "pt2", "--json")
+    saved, program = fusedmlp.load(folder), torch.export.load(json.loads(result.out)["file"])
+    torch.testing.assert_close(program.module()(saved.encode(NEW)), saved.model(saved.encode(NEW)))
+    assert "--overwrite" in cli("export", folder, "--format", "pt2").err
+
+
+def test_an_export_that_disagrees_is_not_written(cli, folder, monkeypatch):
+    model = fusedmlp.load(folder).model
+    monkeypatch.setattr(exporting, "_program_bytes", lambda *_: b"")
+    monkeypatch.setattr(exporting, "_program_function", lambda _: lambda x: model(x) * 1.0001)
+    assert "differs from the model" in cli("export", folder, "--format", "pt2").err
+    assert not (folder / "model.pt2").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["released", "float32", "float16", "bfloat16"])
+def test_an_onnx_file_gives_the_models_answers(cli, xy, single, tmp_path, dtype):
+    runtime = pytest.importorskip("onnxruntime")
+    x = xy[0] + [1e9 * (dtype == "released"), 0]
+    if dtype == "released":
+        shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    else:
+        fusedmlp.select(xy, **single, dtype=dtype, out=tmp_path)
+    described = json.loads(cli("export", tmp_path, "--json").out)
+    session = runtime.InferenceSession(tmp_path / "model.onnx", providers=["CPUExecutionProvider"])
+    (y,) = session.run(None, {"inputs": x.astype(described["dtype"])})
+    precision = {"float16": 5e-3, "bfloat16": 4e-2}.get(dtype, 1e-5)
+    assert y[:, 0] == pytest.approx(fusedmlp.load(tmp_path).predict(x), abs=precision)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["outputs.json"]) == ["y"]
+
+
+@pytest.mark.exhaustive
+def test_runtime_onnx_times_onnx_runtime(xy, single, measured, monkeypatch):
+    runtime = pytest.importorskip("onnxruntime")
+    shapes, run = set(), runtime.InferenceSession.run
+
+    def watched(self, names, feed):
+        shapes.add(feed["inputs"].shape)
+        return run(self, names, feed)
+
+    monkeypatch.setattr(runtime.InferenceSession, "run", watched)
+    monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.01)
+    assert fusedmlp.select(xy, **single, runtime="onnx", rows=1).choice.path == "onnxruntime"
+    assert shapes == {(1, 2)} and not measured
