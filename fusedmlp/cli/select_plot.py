@@ -1,7 +1,6 @@
 """The plot of `fusedmlp select`, drawn from its report alone."""
 
 import io
-import itertools
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -82,17 +81,18 @@ def _title(report: Record) -> str:
 
 
 def label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
-    """Only ticks that their labels give exactly, so that no two read the same."""
+    """No finer than their labels, so that no two read the same."""
     low, high = axis.get_view_interval()
     if axis.get_scale() == "log" and high > 4 * low:
         ticks = LogLocator(subs=(1,) if high > 500 * low else (1, 2, 5)).tick_values(low, high)
     else:
-        ticks = MaxNLocator(7, steps=[1, 2, 5, 10]).tick_values(low, high)
+        for most in (7, 5, 3, 2):
+            ticks = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+            if len(set(map(show, ticks))) == len(ticks):
+                break
     # Nothing here is negative, though a margin may reach below zero.
-    ticks = [tick for tick in ticks if max(low, 0) <= tick <= high]
-    alike = {label: list(run) for label, run in itertools.groupby(ticks, show)}
-    ticks = [min(run, key=lambda tick: len(f"{tick:.9g}")) for run in alike.values()]
-    axis.set_ticks(ticks, list(alike))
+    labelled = {show(tick): tick for tick in ticks if max(low, 0) <= tick <= high}
+    axis.set_ticks(list(labelled.values()), list(labelled))
     axis.set_minor_locator(NullLocator())
 
 

@@ -1,6 +1,6 @@
 """The affine maps around a network, and folding them into its first and last layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,11 @@ from torch import Tensor
 from fusedmlp.data.dataset import Dataset, blocks
 
 Weights = dict[str, Tensor]  # the state_dict of an nn.Sequential of Linear and ReLU
+
+# Standard deviations of a column that spans [−1, 1].
+_UNIFORM_SPREAD = 3**-0.5
+_LONG_TAIL = 0.25
+_MOST_STRETCH = 8  # a column that is nearly always the same must not shout when it is not
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Scaling:
 
 
 def fit_scaling(data: Dataset, rows: np.ndarray) -> Scaling:
-    """Inputs to [−1, 1] and regression targets to unit variance, from the given rows alone."""
+    """Inputs to about [−1, 1] and regression targets to unit variance, from these rows alone."""
     low, high = np.full(data.inputs, np.inf), np.full(data.inputs, -np.inf)
     for block in blocks(len(rows), data.inputs):
         x = data.x[rows[block]]
@@ -55,7 +60,28 @@ def fit_scaling(data: Dataset, rows: np.ndarray) -> Scaling:
             mean[place] = y.mean()
             if y.max() > y.min() and y.std() > 0:
                 deviation[place] = y.std()
-    return Scaling((low + high) / 2, input_scale, deviation, mean)
+    by_range = Scaling((low + high) / 2, input_scale, deviation, mean)
+    return _centred_where_lopsided(by_range, data, rows)
+
+
+def _centred_where_lopsided(by_range: Scaling, data: Dataset, rows: np.ndarray) -> Scaling:
+    """By its range alone, a flag or a column with a long tail would sit near −1 in most rows."""
+    mean, square = np.zeros((2, data.inputs))
+    for block in blocks(len(rows), data.inputs):
+        x = by_range.inputs(data.x[rows[block]])
+        mean, square = mean + x.sum(axis=0) / len(rows), square + (x**2).sum(axis=0) / len(rows)
+    spread = np.sqrt(np.maximum(square - mean**2, 0))
+    two_valued = square > 1 - 1e-9
+    tailed = (spread < _LONG_TAIL) & (by_range.input_scale > 0)
+    stretch = _UNIFORM_SPREAD / np.maximum(spread, _UNIFORM_SPREAD / _MOST_STRETCH)
+    shift = np.divide(
+        mean, by_range.input_scale, out=np.zeros(data.inputs), where=two_valued | tailed
+    )
+    return replace(
+        by_range,
+        input_offset=by_range.input_offset + shift,
+        input_scale=by_range.input_scale * np.select([two_valued, tailed], [0.5, stretch], 1),
+    )
 
 
 def fold(weights: Weights, scaling: Scaling) -> Weights:

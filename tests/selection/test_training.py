@@ -67,6 +67,12 @@ def test_inputs_are_scaled_to_the_training_rows_alone(xy):
     assert np.allclose([scaled.min(axis=0), scaled.max(axis=0)], [[-1, -1], [1, 1]])
 
 
+def test_flags_and_long_tails_are_centred(xy):
+    problem = Problem.of(load_data((np.c_[xy[0][:, 0] > 0.8, np.exp(5 * xy[0].sum(1))], xy[1])))
+    flag, tail = problem.scaling.inputs(problem.data.x[problem.split.train]).T
+    assert (flag.mean(), np.ptp(flag), tail.mean(), tail.std()) == pytest.approx((0, 1, 0, 3**-0.5))
+
+
 def test_a_batch_summed_in_parts_learns_the_same(xy, monkeypatch):
     trainer = Trainer(Problem.of(load_data(xy)), Recipe(batch_size=300), DEVICE, "float32")
     whole = trainer.train(Trial(SHAPE, 0.01, 8, seed=0), Deadline())
