@@ -105,7 +105,8 @@ def read(
     if work and weight_bytes == work.weight_bytes(2 * _ROWS, _MULTIPROCESSORS):
         weights = "resident" if weight_bytes else None
     elif work:
-        weights = "ahead" if ahead > when_needed else "when needed"
+        # Eight bytes are only the address of the next weights.
+        weights = "ahead" if ahead > max(when_needed, 8) else "when needed"
     return MachineCode(
         kernel=compiled.metadata.name,
         seconds=round(seconds, 2),

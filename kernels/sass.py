@@ -85,7 +85,8 @@ def _registers(operand: str, count: int) -> frozenset[int]:
 def hot_loop(code: Code) -> Code:
     """The loop that multiplies most in one turn, not counting the products of loops within it.
 
-    Among equals it is the longest. A loop within it is included as if it ran once.
+    Among equals it is the most deeply nested, then the longest. A loop within it is included as
+    if it ran once.
     """
     loops = []
     for last in code:
@@ -95,14 +96,16 @@ def hot_loop(code: Code) -> Code:
             if not any(each.name == "EXIT" and not each.predicate for each in body):
                 loops.append(body)
 
-    def rank(body: Code) -> tuple[float, int, int]:
+    def rank(body: Code) -> tuple[float, int, int, int]:
         own = set(body)
         for other in loops:
             if body[0] <= other[0] and other[-1] <= body[-1] and other is not body:
                 own -= set(other)
         products = sum(each.uses_tensor_cores for each in own)
         clocks = sum(each.tensor_clocks for each in own) or products
-        return clocks, 0 if products else sum(each.name == "FFMA" for each in own), len(body)
+        plain_products = 0 if products else sum(each.name == "FFMA" for each in own)
+        depth = sum(other[0] <= body[0] and body[-1] <= other[-1] for other in loops)
+        return clocks, plain_products, depth, len(body)
 
     return max((body for body in loops if any(rank(body)[:2])), key=rank, default=[])
 
@@ -111,13 +114,15 @@ def loads(loop: Code) -> tuple[int, int]:
     """Bytes that a thread reads from memory in a turn: those loaded ahead, and the others.
 
     A load is ahead if a quarter of a turn's products are issued before anything waits for it.
+    Loads of 4 and 8 bytes into registers are left out: biases and addresses come that way.
     """
     products = [each.uses_tensor_cores for each in loop]
     if not any(products):
         products = [each.name == "FFMA" for each in loop]
     ahead = when_needed = 0
     for index, load in enumerate(loop):
-        if load.name in ("LDG", "LDGSTS") and load.predicate != "@!PT":
+        counts = load.name == "LDGSTS" or (load.name == "LDG" and load.bytes_moved not in (4, 8))
+        if counts and load.predicate != "@!PT":
             overlapped = sum(products[later] for later in _until_awaited(loop, index))
             if 4 * overlapped >= sum(products):
                 ahead += load.bytes_moved

@@ -64,6 +64,12 @@ def test_a_small_loop_inside_does_not_hide_the_hot_one():
     assert len(sass.hot_loop(code(*[PRODUCT] * 3, "@P0 BRA 0x20", "@P1 BRA 0x0", "EXIT"))) == 5
 
 
+def test_among_equals_the_inner_loop_is_the_hot_one():
+    longer = PRODUCT, "MOV R1, R2", "@P0 BRA 0x0"
+    nested = "MOV R1, R2", PRODUCT, "@P0 BRA 0x40", "@P1 BRA 0x30"
+    assert sass.hot_loop(code(*longer, *nested, "EXIT"))[0].address == 0x40
+
+
 def test_straight_code_has_no_hot_loop():
     assert not sass.hot_loop(code(PRODUCT, WAIT, "EXIT", "BRA 0x30"))
 
@@ -75,6 +81,7 @@ def test_a_copy_is_ahead_only_if_products_run_before_its_wait(left_running, expe
 
 
 def test_a_load_is_ahead_only_if_products_run_before_its_use():
-    load, use = "LDG.E.64 R2, desc[UR4][R8.64]", "STS [R1], R3"
-    assert sass.loads(code(load, use, PRODUCT, "BRA 0x0")) == (0, 8)
-    assert sass.loads(code(use, load, PRODUCT, "BRA 0x0")) == (8, 0)
+    load, use = "LDG.E.128 R0, desc[UR4][R8.64]", "STS [R1], R3"
+    assert sass.loads(code(load, use, PRODUCT, "BRA 0x0")) == (0, 16)
+    assert sass.loads(code(use, load, PRODUCT, "BRA 0x0")) == (16, 0)
+    assert sass.loads(code(load.replace("128", "64"), use, PRODUCT, "BRA 0x0")) == (0, 0)
