@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from fusedmlp.counting.modules import count
     from fusedmlp.dispatch.backend import backend
     from fusedmlp.execution.activations import Sine
-    from fusedmlp.nn.explanation import explain
+    from fusedmlp.explanation import explain
+    from fusedmlp.graph.compiling import compile
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
     from fusedmlp.nn.module import FusedMLP
@@ -22,6 +23,7 @@ __all__ = [
     "Shape",
     "Sine",
     "backend",
+    "compile",
     "count",
     "explain",
     "freeze",
@@ -38,8 +40,9 @@ _HOMES = {
     "Shape": "shapes.shape",
     "Sine": "execution.activations",
     "backend": "dispatch.backend",
+    "compile": "graph.compiling",
     "count": "counting.modules",
-    "explain": "nn.explanation",
+    "explain": "explanation",
     "freeze": "nn.freezing",
     "fuse": "nn.fusing",
     "load": "selection.saved",

@@ -204,6 +204,29 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+def finds_chains(backend: Function) -> Function:
+    """Marks a backend for torch.compile that wants to see each Linear, and fuses them itself."""
+    backend.finds_chains = True  # type: ignore[attr-defined]
+    return backend
+
+
+def backend_of(callback: Any) -> Any:
+    """The backend inside the wrappers that Dynamo and torch.compile put around it."""
+    from torch._dynamo.eval_frame import innermost_backend
+
+    backend = innermost_backend(callback)
+    return getattr(backend, "compiler_fn", backend)
+
+
+@constant_when_traced
+def backend_finds_chains() -> bool:
+    """While Dynamo traces. It needs no guard, as each backend has graphs of its own."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend = backend_of(InstructionTranslator.current_tx().output.compiler_fn)
+    return hasattr(backend, "finds_chains")
+
+
 assert_in_graph: Callable[[Any, str], None] = torch._assert
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 # torch.backends.cuda.matmul.fp32_precision without its microsecond. It follows all three ways

@@ -25,6 +25,7 @@ def wants_plain_chain() -> bool:
     return (
         compat.exporting()
         or not torch.compiler.is_dynamo_compiling()
+        or compat.backend_finds_chains()
         or settings.now.name == "torch"
     )
 

@@ -10,8 +10,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fusedmlp import compat
-from fusedmlp.nn import sequential
-from fusedmlp.nn.chains import FUSED, flatten, is_fused
+from fusedmlp.dispatch.cutting import cut
+from fusedmlp.errors import Refusal
+from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.nn import forwards, sequential
+from fusedmlp.nn.chains import FUSED, Run, find_steps, flatten, is_fused
 from fusedmlp.nn.module import FusedMLP
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,45 +26,88 @@ def fuse(model: Model, *, trust: Iterable[type] = ()) -> Model:
 
     `trust` names subclasses of Sequential whose own `forward` is a plain loop over the children.
     """
-    if not fuse_quietly(model, trust):
-        unknown = {type(m).__name__ for m in model.modules() if _holds_linear(m)}
+    doubted = fuse_quietly(model, trust)
+    sentences = [
+        f"The forward of {name} may be more than a plain loop, so fuse left it as it is."
+        for name in doubted
+    ]
+    sentences += _shortfall(model, doubted)
+    if sentences:
         advice = (
-            f"If the forward of {', '.join(sorted(unknown))} is a plain loop, pass it as trust=. "
-            if unknown
-            else ""
+            "fusedmlp.compile(model) reaches layers in any forward, and so does "
+            'fusedmlp.functional.mlp by hand. fusedmlp.explain(model, x, gpu="sm_90") says what '
+            "stops each layer."
         )
-        warnings.warn(
-            f"fuse found no chain of Linear layers in a plain nn.Sequential. {advice}"
-            "Layers that your own code calls can go through fusedmlp.functional.mlp.",
-            stacklevel=2,
-        )
+        warnings.warn(" ".join([*sentences, advice]), stacklevel=2)
     return model
 
 
-def fuse_quietly(model: nn.Module, trust: Iterable[type] = ()) -> bool:
-    """Whether anything is fused afterwards."""
+def fuse_quietly(model: nn.Module, trust: Iterable[type] = ()) -> list[str]:
+    """Returns the names of the trusted classes that could not be proved to be plain loops."""
     require_module(model)
     trusted = (trust,) if isinstance(trust, type) else tuple(trust)
     for each in trusted:
         if not (isinstance(each, type) and issubclass(each, nn.Sequential)):
             raise TypeError(f"trust takes subclasses of nn.Sequential, not {each!r}")
-    loops = {nn.Sequential.forward, *(each.forward for each in trusted)}  # type: ignore[attr-defined]
-    found = False
+    loops = {each.forward for each in trusted}  # type: ignore[attr-defined]
+    doubted = set()
     for module in reversed(list(model.modules())):  # inner ones first
         module.__dict__.pop(FUSED, None)
-        # Quantisation finds its own Sequentials, such as LinearReLU, by their exact class.
-        if not _holds_linear(module) or type(module).__module__.startswith("torch.ao."):
-            continue
         kind: Any = type(module)
-        if (
-            kind.forward in loops
-            and kind.__iter__ is nn.Sequential.__iter__
-            and not is_fused(module)
+        # Quantisation finds its own Sequentials, such as LinearReLU, by their exact class.
+        if not _holds_linear(module) or kind.__module__.startswith("torch.ao."):
+            continue
+        if _reaches_kernels(module):
+            continue
+        plain = kind.__iter__ is nn.Sequential.__iter__
+        if plain and forwards.calls_sequentials_forward(kind):
+            module.__class__ = _fused_class(kind, own_forward=True)
+        elif plain and (
+            kind.forward is nn.Sequential.forward
+            or (kind.forward in loops and forwards.is_plain_loop(module))
         ):
-            module.__class__ = _fused_class(kind)
-        # A subclass of FusedMLP gets the kernels through super().forward.
-        found |= is_fused(module) or isinstance(module, FusedMLP)
-    return found
+            module.__class__ = _fused_class(kind, own_forward=False)
+        elif kind.forward in loops - {nn.Sequential.forward}:
+            doubted.add(kind.__name__)
+    return sorted(doubted)
+
+
+def _reaches_kernels(module: nn.Module) -> bool:
+    """A subclass with a forward of its own gets them through `super().forward`."""
+    return is_fused(module) or isinstance(module, FusedMLP | _FusedBelow)
+
+
+def _shortfall(model: nn.Module, doubted: list[str]) -> list[str]:
+    """What to say if most Linear layers would stay with PyTorch on a GPU."""
+    sequentials = list(filter(_holds_linear, model.modules()))
+    linears = {each for each in model.modules() if isinstance(each, nn.Linear)}
+    fused = {each for outer in filter(_reaches_kernels, sequentials) for each in _fused_in(outer)}
+    if fused and 2 * len(fused) >= len(linears):
+        return []
+    count = f"{len(linears - fused)} of {len(linears)} Linear layers stay unfused"
+    sentences = [f"{count}." if fused else f"fuse found no chain to fuse: {count}."]
+    if not linears:
+        sentences = ["fuse found no chain to fuse: the model has no nn.Linear."]
+    others = (each for each in sequentials if not _reaches_kernels(each))
+    others = (each for each in others if type(each).forward is not nn.Sequential.forward)
+    loops = {type(each).__name__ for each in others if forwards.is_plain_loop(each)}
+    return sentences + [
+        f"The forward of {name} is a plain loop, pass it as trust=."
+        for name in sorted(loops.difference(doubted))
+    ]
+
+
+def _fused_in(sequential: nn.Module) -> Iterator[nn.Module]:
+    for step in find_steps(compat.children(sequential)):
+        if isinstance(step, nn.LazyLinear):  # it joins a chain once it has run
+            yield step
+        elif isinstance(step, Run):
+            weights: list[Any] = [linear.weight for linear in step.linears]
+            sizes = (weights[0].shape[-1], *(len(weight) for weight in weights))
+            call = uniform_call(sizes, weights[0].dtype)
+            for piece in cut(call, autocast=False, for_speed=True):
+                if not isinstance(piece.call, Refusal):
+                    yield from step.linears[piece.start : piece.stop]
 
 
 def unfuse(model: Model) -> Model:
@@ -88,8 +134,14 @@ def _holds_linear(module: nn.Module) -> bool:
     )
 
 
+class _FusedBelow(nn.Sequential):
+    """Stands between a subclass and nn.Sequential, where the subclass's `super()` finds it."""
+
+    forward = sequential.forward
+
+
 @cache
-def _fused_class(original: Any) -> type:
+def _fused_class(original: Any, *, own_forward: bool) -> type:
     def reduce(self: Any, protocol: Any) -> Any:
         """Pickles as the original class, so that it loads without this package."""
         if original.__reduce_ex__ is not object.__reduce_ex__:
@@ -110,18 +162,16 @@ def _fused_class(original: Any) -> type:
             made.__class__ = kind
         return made
 
-    members = {
-        _ORIGINAL: original,
-        "__module__": __name__,
-        "__reduce_ex__": reduce,
-        "forward": sequential.forward_like(original.forward),
-    }
+    members = {_ORIGINAL: original, "__module__": __name__, "__reduce_ex__": reduce}
+    if not own_forward:
+        members["forward"] = sequential.forward_like(original.forward)
     for name, method in (("__copy__", _copy), ("__deepcopy__", _deepcopy)):
         if not hasattr(original, name):
             members[name] = method
     if original.__new__ is not object.__new__:
         members["__new__"] = new
-    return type(original)(original.__name__, (original,), members)
+    bases = (original, _FusedBelow) if own_forward else (original,)
+    return type(original)(original.__name__, bases, members)
 
 
 def _briefly_as(module: Any, kind: type) -> Iterator[None]:

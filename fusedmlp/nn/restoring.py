@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ _open: dict[Hashable, tuple[int, ExitStack]] = {}  # with the number of blocks t
 
 
 @contextmanager
-def _shared(key: Hashable, make: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+def shared(key: Hashable, make: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
     """The first block with this key enters the context, and the last to end leaves it.
 
     If each saved and restored for itself, the later one would restore what the earlier changed.
@@ -38,12 +38,6 @@ def _shared(key: Hashable, make: Callable[[], AbstractContextManager[Any]]) -> I
                 stack.close()
 
 
-def uncompiled() -> AbstractContextManager[None]:
-    if not compat.dynamo_is_loaded():
-        return nullcontext()
-    return _shared("stance", lambda: torch.compiler.set_stance("force_eager"))
-
-
 @contextmanager
 def left_as_found(model: nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
     """Afterwards the model's buffers, the inputs and the random state are as they were."""
@@ -57,7 +51,7 @@ def left_as_found(model: nn.Module, inputs: Sequence[Any]) -> Iterator[None]:
     ]
     with ExitStack() as stack:
         for keep, what in kept:
-            stack.enter_context(_shared(id(what), partial(keep, what)))
+            stack.enter_context(shared(id(what), partial(keep, what)))
         yield
 
 

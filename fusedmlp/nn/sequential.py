@@ -168,9 +168,17 @@ def forward(self, input):  # type: ignore[no-untyped-def]
 
 
 def forward_like(original: Callable[..., Any]) -> Callable[..., Any]:
-    """`forward`, with the name that a trusted subclass gave its argument."""
+    """`forward`, with the arguments that a trusted subclass gave its own."""
     names = list(forward.__code__.co_varnames)
-    given = list(inspect.signature(original).parameters)[1:2]
+    given = list(inspect.signature(original).parameters)[1:]
+    if len(given) > 1:
+
+        def forward_with_more(self: Any, *arguments: Any, **options: Any) -> Any:
+            if len(arguments) == 1 and not options:
+                return run(self, *arguments)
+            return original(self, *arguments, **options)
+
+        return _marked(forward_with_more)
     if not given or given[0] in names:
         return forward
     code = forward.__code__.replace(co_varnames=(names[0], *given, *names[2:]))

@@ -90,7 +90,8 @@ def test_explain_names_each_chain_its_path_and_the_reason(strict):
         ((300, 16, 3), KERNEL_PATH),
         ((3, 4, 2), "torch"),
     ]
-    wide, fused, unfused = str(explanation).splitlines()
+    count, wide, fused, unfused = str(explanation).splitlines()
+    assert count == "2 of 6 layers fused"
     assert wide.startswith("5-300-300 (layers trunk.0 to trunk.2): torch") and "up to 256" in wide
     assert "passed its check" in fused and "call fusedmlp.fuse" in unfused
     assert explanation.path == f"torch+{KERNEL_PATH}" and strict == ["forward"]
@@ -103,7 +104,7 @@ def test_explain_leaves_no_trace():
     with fusedmlp.backend("torch"):
         assert (
             str(fusedmlp.explain(model, x))
-            == "5-16-16-3 (layers 1.0 to 1.4): torch, the backend is 'torch'"
+            == "0 of 3 layers fused\n5-16-16-3 (layers 1.0 to 1.4): torch, the backend is 'torch'"
         )
     assert_equal((model.state_dict(), x, torch.get_rng_state()), before)
 

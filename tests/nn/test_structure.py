@@ -321,9 +321,9 @@ class Loop(nn.Sequential):
 def test_an_unknown_forward_is_never_overridden(kernels):
     model, x = nn.Sequential(linear(), Residual(linear(), nn.ReLU(), linear())), randn(4, 16)
     fused = fused_copy(model)
-    assert type(fused[1]) is Residual
+    assert type(fused[1]).forward is Residual.forward
     assert_same(fused(x), model(x))
-    assert kernels == ["forward"]
+    assert kernels == ["forward"] * 2  # it calls super().forward
 
 
 @torch.no_grad()

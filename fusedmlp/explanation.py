@@ -1,0 +1,167 @@
+"""`explain`: which dense layers of a call are fused, which are not, and why."""
+
+import itertools
+import re
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusedmlp import compat
+from fusedmlp.dispatch.backend import standing_in
+from fusedmlp.dispatch.reports import recording
+from fusedmlp.errors import InputError
+from fusedmlp.graph import accounts, survey
+from fusedmlp.graph.compat import compiling_only_for
+from fusedmlp.graph.survey import KERNEL_PATHS, Survey, identity
+from fusedmlp.kernels import devices
+from fusedmlp.nn.restoring import left_as_found, shared
+from fusedmlp.shapes.shape import Shape
+
+_NOTHING: Any = object()
+
+
+@dataclass(frozen=True)
+class ChainReport:
+    layers: tuple[str, ...]  # the names of its Linear layers, where the model has names for them
+    sizes: tuple[int, ...]
+    path: str  # "triton", "interpreter", "cpu-blocked" or "torch"
+    reason: str
+
+    def __str__(self) -> str:
+        is_shape = len(self.sizes) > 1 and min(self.sizes) > 0
+        shape = str(Shape(self.sizes)) if is_shape else "-".join(map(str, self.sizes))
+        ends = " to ".join(dict.fromkeys(self.layers[:1] + self.layers[-1:]))
+        where = f" (layer{'s' * (len(self.layers) > 1)} {ends})" if ends else ""
+        return f"{shape}{where}: {self.path}, {self.reason}"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    chains: tuple[ChainReport, ...]
+    fused_layers: int
+    total_layers: int
+
+    @property
+    def path(self) -> str:
+        """Every path that was taken, joined by "+"."""
+        return "+".join(dict.fromkeys(chain.path for chain in self.chains)) or "torch"
+
+    def __repr__(self) -> str:
+        count = f"{self.fused_layers} of {self.total_layers} layers fused"
+        return "\n".join([count, *map(str, self.chains)])
+
+
+def explain(
+    model: Callable[..., Any], x: Any = _NOTHING, *more: Any, gpu: str | None = None, **options: Any
+) -> Explanation:
+    """Call `model(x, *more)` in the present grad mode, autocast state and backend, and report.
+
+    With `gpu`, such as "sm_90", CPU tensors are planned for as if they were on that card.
+    Buffers, inputs and the random state are left as they were.
+    """
+    if not callable(model):
+        raise TypeError(f"explain takes a module or another callable, not {type(model).__name__}")
+    call = _Call(model, () if x is _NOTHING else (x, *more), options)
+    with _planning_for(gpu, call.inputs), recording() as notes:
+        eager, graphs = Survey(notes, call.keep), Survey(notes, call.keep)
+        with _compiling(None) as met:
+            call.run(eager)
+        if met:
+            with _compiling(graphs):
+                call.run(nullcontext())
+    names, chains, fused, total = call.names(), [], 0, 0
+    for account in accounts.accounts_of(eager, graphs if met else None):
+        known = (names.get(weight.parameter) for weight in account.weights)
+        layers = tuple(filter(None, known))
+        chains.append(ChainReport(layers, account.sizes, account.path, account.reason))
+        fused += account.count * (account.path in KERNEL_PATHS)
+        total += account.count
+    return Explanation(tuple(chains), fused, total)
+
+
+class _Call:
+    """Runs without a trace. A function does not say which modules it uses, so they turn up."""
+
+    def __init__(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        self._function, self._arguments, self._options = function, arguments, options
+        self.inputs: list[Any] = []
+        torch.fx.node.map_aggregate((arguments, options), self.inputs.append)
+        inner = getattr(function, "__wrapped__", function)
+        owners = [getattr(each, "__self__", each) for each in (function, inner, *self.inputs)]
+        self._models = {id(each): each for each in owners if isinstance(each, nn.Module)}
+        self._kept = ExitStack()
+
+    def run(self, watcher: AbstractContextManager[Any]) -> None:
+        with self._kept:
+            for model in (nn.Module(), *self._models.values()):
+                self._kept.enter_context(left_as_found(model, self.inputs))
+            with watcher:
+                self._function(*self._arguments, **self._options)
+
+    def keep(self, model: nn.Module) -> None:
+        if id(model) not in self._models:
+            self._models[id(model)] = model
+            self._kept.enter_context(left_as_found(model, []))
+
+    def names(self) -> dict[Hashable, str]:
+        """Of layers, by their parameters."""
+        names: dict[Hashable, str] = {}
+        for model in self._models.values():
+            for name, parameter in itertools.chain(model.named_parameters(), model.named_buffers()):
+                if not nn.parameter.is_lazy(parameter):
+                    names.setdefault(identity(parameter), _layer_name(name))
+        return names
+
+
+def _layer_name(parameter: str) -> str:
+    """Without what torch.compile, weight_norm, pruning and parametrizations add to a name."""
+    weight = r"(^|\.)(parametrizations\.weight\.original\d*|weight(_[gv]|_orig)?)$"
+    return re.sub(weight, "", parameter.replace("_orig_mod.", ""))
+
+
+def _planning_for(gpu: str | None, inputs: list[Any]) -> AbstractContextManager[None]:
+    if gpu is None:
+        return nullcontext()
+    known = {f"sm_{architecture}": architecture for architecture in devices.SHARED_KB}
+    if not isinstance(gpu, str) or gpu not in known:
+        raise InputError(f"gpu must be one of {', '.join(known)}, not {gpu!r}")
+    if any(isinstance(each, torch.Tensor) and not each.is_cpu for each in inputs):
+        raise InputError("gpu= plans for a card that is absent: give it a model on the CPU")
+    return standing_in(devices.absent(known[gpu]))
+
+
+# By thread: the backends of ours that its `explain` has met.
+_met: dict[int, list[object]] = {}
+
+
+@contextmanager
+def _compiling(graphs: Survey | None) -> Iterator[list[object]]:
+    """This thread runs compiled code in eager. With `graphs`, ours runs compiled, and watched."""
+    thread = threading.get_ident()
+    _met[thread] = []
+    if graphs:
+        survey.of_graphs[thread] = graphs
+    stance = shared("stance", lambda: compiling_only_for(_may_compile))
+    try:
+        with stance if compat.dynamo_is_loaded() else nullcontext():
+            yield _met[thread]
+    finally:
+        _met.pop(thread, None)
+        survey.of_graphs.pop(thread, None)
+
+
+def _may_compile(backend: object) -> bool:
+    thread = threading.get_ident()
+    if thread not in _met:
+        return True
+    if not hasattr(backend, "finds_chains"):
+        return False
+    _met[thread].append(backend)
+    return thread in survey.of_graphs

@@ -1,0 +1,141 @@
+"""Accounting for each dense layer of a surveyed call: by dispatch's notes, or by the matcher."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+from torch import fx, nn
+
+from fusedmlp.dispatch.cutting import SINGLE_LINEAR
+from fusedmlp.graph import spellings
+from fusedmlp.graph.blockers import Blockers
+from fusedmlp.graph.matching import Match, dense_layers, find_chains
+from fusedmlp.graph.nodes import value
+from fusedmlp.graph.survey import Noted, Survey, Weight
+
+
+@dataclass(frozen=True)
+class Account:
+    weights: list[Weight]
+    sizes: tuple[int, ...]
+    path: str
+    reason: str
+    count: int  # of its layers that no earlier account has
+
+
+def accounts_of(eager: Survey, graphs: Survey | None) -> list[Account]:
+    """`eager` has watched the whole call uncompiled, and `graphs` its compiled parts."""
+    layers = _Layers(eager)
+    noted = [(layers.recognised(each), True) for each in (graphs.noted if graphs else [])]
+    noted += [(each, False) for each in eager.noted]
+    found: list[tuple[int, Account]] = []
+    counted: set[Hashable] = set()
+    for each, compiled in itertools.chain(noted, ((run, False) for run in layers.rest(counted))):
+        # A chain may be called twice, and an inner Sequential reports what the outer one has.
+        if new := {weight.key for weight in each.weights} - counted:
+            counted |= new
+            reason = layers.with_blocker(each, compiled)
+            account = Account(each.weights, each.sizes, each.path, reason, len(new))
+            found.append((layers.time(each), account))
+    return [account for _, account in sorted(found, key=lambda pair: pair[0])]
+
+
+class _Layers:
+    """What the uncompiled call showed."""
+
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._matches = survey, find_chains(survey.graph)
+        self._weights: dict[fx.Node, list[Weight]] = {}
+        for node in dense_layers(survey.graph):
+            product = spellings.any_product(node)
+            assert product
+            shape = tuple(value(product.weight).shape[-2:])
+            shape = shape[::-1] if product.transposed else shape
+            self._weights[node] = survey.weights(product.weight, shape)
+        self._blockers = Blockers(survey.graph, self._weights)
+        sightings = [(node.meta["time"], own) for node, own in self._weights.items()]
+        sightings += [(each.time, each.weights) for each in survey.noted]
+        self._first: dict[Hashable, tuple[int, Weight]] = {}
+        for time, weights in sorted(sightings, key=lambda pair: pair[0]):
+            for weight in weights:
+                self._first.setdefault(weight.key, (time, weight))
+        self._nodes = {own.key: node for node, each in self._weights.items() for own in each}
+        self._match_of = {
+            layer.nodes[0]: match for match in self._matches for layer in match.layers + match.heads
+        }
+        self._recognised: set[Hashable] = set()
+
+    def time(self, noted: Noted) -> int:
+        return min(self._first.get(each.key, (0, each))[0] for each in noted.weights)
+
+    def recognised(self, noted: Noted) -> Noted:
+        """A weight that was made anew for this run is known only by its shape and its turn."""
+        weights = []
+        for weight in noted.weights:
+            if weight.key not in self._first:
+                known = (each for _, each in self._first.values())
+                free = [each for each in known if each.key not in self._recognised]
+                alike = [each for each in free if each.shape == weight.shape]
+                weight = min(alike, key=lambda each: each.parameter is not None, default=weight)
+            self._recognised.add(weight.key)
+            weights.append(weight)
+        return replace(noted, weights=weights)
+
+    def rest(self, counted: set[Hashable]) -> Iterator[Noted]:
+        """The layers that never reached dispatch, in the runs that the matcher would join."""
+        # Something that watches the call has said why, without naming layers.
+        excuses = [each.reason for each in self._survey.noted if not each.weights]
+        for match in self._matches:
+            rows = [[layer.nodes[0]] for layer in match.layers]
+            rows += [[head.nodes[0] for head in match.heads]] if match.heads else []
+            weights = [[each for node in row for each in self._weights[node]] for row in rows]
+            for done, run in itertools.groupby(weights, lambda own: own[0].key in counted):
+                if not done:
+                    yield Noted.of(list(run), "torch", excuses[0] if excuses else _remedy(match))
+        for node, own in self._weights.items():
+            if node not in self._match_of:
+                yield Noted.of([own], "torch", _why_unmatched(node))
+
+    def with_blocker(self, noted: Noted, compiled: bool) -> str:
+        last = self._nodes.get(noted.weights[-1].key)
+        match = self._match_of.get(last) if last else None
+        if match is None:
+            results = [] if compiled else noted.results
+        else:
+            ends = match.heads or match.layers[-1:]
+            results = [each.result for each in ends] if any(last in e.nodes for e in ends) else []
+        blocker = self._blockers.after(results)
+        if noted.reason != SINGLE_LINEAR:
+            return f"{noted.reason}; ends at {blocker}" if blocker else noted.reason
+        return self._why_alone(match, blocker, compiled) if match else noted.reason
+
+    def _why_alone(self, match: Match, blocker: str, compiled: bool) -> str:
+        beside = (match.x, *match.layers[-1].result.users)
+        if len(match.layers + match.heads) > 1 or any(each.meta.get("kernel") for each in beside):
+            if compiled:
+                return "a graph break or a write in place parts it from the layer beside it"
+            return "fuse cannot join it to the layer beside it: call fusedmlp.compile"
+        if blocker:
+            return f"it is parted from the next layer by {blocker}"
+        if blocker := self._blockers.before(match.x):
+            return f"{blocker}, and no layer follows it"
+        return SINGLE_LINEAR
+
+
+def _remedy(match: Match) -> str:
+    if len(match.layers + match.heads) == 1:
+        return SINGLE_LINEAR
+    # Each layer's own class, and the forward that called it.
+    places = {
+        tuple(type(module).forward for module in layer.nodes[0].meta["modules"])
+        for layer in match.layers + match.heads
+    }
+    in_sequential = places == {(nn.Linear.forward, nn.Sequential.forward)}
+    return f"it is not fused: call {'fusedmlp.fuse or ' * in_sequential}fusedmlp.compile"
+
+
+def _why_unmatched(node: fx.Node) -> str:
+    product = spellings.any_product(node)
+    if product and value(product.weight).dim() > 2:
+        return "its weight is a stack of matrices, as in an ensemble"
+    return "it runs under torch.func, or on tensors that are not ordinary ones"

@@ -1,0 +1,176 @@
+"""The graph front end's uses of PyTorch's private names.
+
+tests/graph/ runs them on the oldest and newest versions that are supported. Dynamo is imported
+inside the functions, since that takes a second.
+"""
+
+import collections
+import contextlib
+import inspect
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+from fusedmlp.compat import backend_of
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+_C: Any = torch._C
+BOUND_NAMESPACES = (_C._nn, _C._linalg, _C._special)
+# Dynamo allows 8 for all instances of a class together. Row counts, grad mode, autocast and
+# `training` each double what one model needs.
+MOST_VARIANTS = 64
+
+
+def is_ordinary(value: Any) -> bool:
+    """A dense tensor, real or traced, that is no subclass and not inside torch.func."""
+    return (
+        type(value) in (FakeTensor, Tensor, nn.Parameter)
+        and value.layout is torch.strided
+        and not value.is_nested
+        and _C._has_storage(value)
+        and not _C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def outside_torch_func() -> contextlib.AbstractContextManager[None]:
+    return _C._DisableFuncTorch()
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def changes_shape_in_place(method: str) -> bool:
+    packet = getattr(torch.ops.aten, method, None) if method.endswith("_") else None
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def checkpoints(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]:
+    """Each call of torch.utils.checkpoint, and the graph of its region."""
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+            yield node, getattr(module, node.args[0].target)
+
+
+def checkpoint_options(body: fx.GraphModule) -> dict[str, Any]:
+    """Those that Dynamo took off the call."""
+    context = body.meta.get("_checkpoint_context_fn")
+    return {"context_fn": context} if context else {}
+
+
+def leave_custom_functions_to_eager(module: fx.GraphModule) -> None:
+    """Dynamo records an autograd.Function's backward without gradients, so a second derivative
+    through it is silently wrong. The frames that this one calls are still compiled."""
+    from torch._dynamo.exc import SkipFrame
+
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if getattr(node.target, "__name__", "") == "autograd_function_apply":
+            raise SkipFrame("fusedmlp runs a custom autograd.Function in eager")
+
+
+def notice_later_hooks() -> None:
+    """Dynamo would not look again whether a module that had no hooks has one now."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    context = torch._guards.TracingContext.try_get()
+    for guard in list(context.guards_context.dynamo_guards) if context else ():
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    from torch._dynamo.backends.registry import lookup_backend
+
+    return lookup_backend("inductor")(module, list(inputs))
+
+
+def traced(function: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
+    """As torch.compile, with Dynamo set up so that the function behaves as it does in eager."""
+    context: Any = torch._dynamo.optimize(backend)
+    if hasattr(context, "callback"):  # it has none if Dynamo is switched off
+        context.callback = _careful(context.callback)
+    return context(function)
+
+
+def _careful(convert: Any) -> Any:
+    """Dynamo calls this only for a frame that it has no graph for, so it costs a call nothing."""
+    from torch._dynamo import config
+    from torch._dynamo.exc import TorchRuntimeError
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+    variants = collections.Counter[CodeType]()
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+
+    def convert_carefully(frame: Any, *arguments: Any) -> Any:
+        variants[frame.f_code] += 1
+        if variants[frame.f_code] <= MOST_VARIANTS:
+            with (
+                # Traced NumPy would draw its random numbers from PyTorch's generator.
+                config.patch(
+                    recompile_limit=2**30, accumulated_recompile_limit=2**30, trace_numpy=False
+                ),
+                mock.patch.object(AutogradFunctionVariable, "call_apply", _break_the_graph),
+                # A call that fails runs in eager, which raises the error that the user knows.
+                contextlib.suppress(TorchRuntimeError),
+                mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
+            ):
+                return convert(frame, *arguments)
+        elif variants[frame.f_code] == MOST_VARIANTS + 1:
+            warnings.warn(
+                f"fusedmlp.compile has traced {frame.f_code.co_name} {MOST_VARIANTS} times, and "
+                "runs further variants unfused. TORCH_LOGS=recompiles shows what keeps changing.",
+                stacklevel=2,
+            )
+        return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
+
+    convert_carefully._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
+    return convert_carefully
+
+
+def _break_the_graph(*_: Any, **__: Any) -> None:
+    from torch._dynamo.exc import unimplemented
+
+    unimplemented(
+        gb_type="custom autograd.Function",
+        context="",
+        explanation="fusedmlp runs it in eager, where its second derivatives are right.",
+        hints=[],
+    )
+
+
+@contextlib.contextmanager
+def compiling_only_for(wanted: Callable[[Any], bool]) -> Iterator[None]:
+    """Compiled functions run in eager, unless `wanted` accepts their backend."""
+    from torch._dynamo import eval_frame
+
+    switched_off = eval_frame._stance.stance == "force_eager"
+
+    def filtered(callback: Any) -> Any:
+        return None if switched_off or (callback and not wanted(backend_of(callback))) else callback
+
+    # The stance is what keeps `fullgraph=True` from objecting that nothing was compiled.
+    with (
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(eval_frame, "_callback_from_stance", filtered),
+    ):
+        yield
+
+
+def running_modules() -> list[nn.Module]:
+    """Those whose call this thread is inside, the innermost first."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    call = nn.Module._call_impl.__code__
+    return [frame.f_locals["self"] for frame in frames if frame.f_code is call]

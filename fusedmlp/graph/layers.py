@@ -1,0 +1,175 @@
+"""Reading one layer of a graph: a product, and then one step at a time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from fusedmlp.graph import spellings
+from fusedmlp.graph.nodes import operation, returns_its_argument, value
+from fusedmlp.graph.spellings import Factor, Normalisation, Product
+from fusedmlp.kernels.chain import IDENTITY, WIDEST_HIDDEN, Activation, Layer
+
+# A factor moves into a weight only where that cannot overflow or vanish in the weight's dtype.
+_LARGEST_FACTOR = 2.0**20
+_LARGEST_FACTOR_IN_FP16 = 64.0
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A value that is set aside, and the node that will add it."""
+
+    source: fx.Node
+    sum: fx.Node
+    dtype_kept: bool
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A layer, as far as its nodes have been read."""
+
+    nodes: tuple[fx.Node, ...]
+    product: Product
+    bias: fx.Node | None
+    weight_factors: tuple[Factor, ...] = ()
+    bias_factors: tuple[Factor, ...] = ()
+    pending: tuple[Factor, ...] = ()  # read, and waiting for something to take them
+    steps: tuple[str, ...] = ()  # as in Layer
+    activation: Activation = IDENTITY
+    normalisation: Normalisation | None = None
+    skip: Skip | None = None  # the one that is live
+    # Under autocast, a bias that is added by hand gives fp32, where a Linear gives half.
+    dtype_kept: bool = True
+
+    @property
+    def result(self) -> fx.Node:
+        return self.nodes[-1]
+
+    @property
+    def can_be_last(self) -> bool:
+        return self.dtype_kept and not self.pending and not self.skip
+
+    @property
+    def is_narrow(self) -> bool:
+        outputs = self.product.sizes[1]
+        return isinstance(outputs, int) and outputs <= WIDEST_HIDDEN
+
+    @property
+    def can_fold(self) -> bool:
+        """Whether the pending factors may move into a weight."""
+        constants = [each for each in self.pending if isinstance(each.by, float)]
+        size = abs(constant_product(constants) or 0)
+        if value(self.nodes[0]).dtype != torch.float16:
+            return 1 / _LARGEST_FACTOR <= size <= _LARGEST_FACTOR
+        known = len(constants) == len(self.pending)
+        return known and 1 / _LARGEST_FACTOR_IN_FP16 <= size <= _LARGEST_FACTOR_IN_FP16
+
+    @property
+    def operands(self) -> list[fx.Node]:
+        factors = [each.by for each in self.weight_factors + self.pending]
+        affine = self.normalisation.parameters if self.normalisation else []
+        given = (self.product.weight, self.bias, *affine, *factors)
+        return [each for each in given if isinstance(each, fx.Node)]
+
+    def layer(self) -> Layer:
+        """For dispatch, which reads the sizes from each call's weights."""
+        steps = self.steps if "activation" in self.steps else (*self.steps, "activation")
+        norm = self.normalisation.norm if self.normalisation else None
+        return Layer(0, 0, self.bias is not None, self.activation, norm, steps)
+
+    def readers(self) -> list[fx.Node]:
+        """Of the result, apart from the sum that it was set aside for."""
+        waiting = self.skip.sum if self.skip and self.skip.source is self.result else None
+        return [each for each in self.result.users if each is not waiting]
+
+
+def constant_product(factors: Sequence[Factor]) -> float | None:
+    """None if one of them is zero or is known only at run time."""
+    numbers = [(each.by, each.divides) for each in factors if isinstance(each.by, float)]
+    if len(numbers) < len(factors) or any(by == 0 for by, _ in numbers):
+        return None
+    return math.prod(1 / by if divides else by for by, divides in numbers)
+
+
+def extended(reading: Reading) -> Reading | None:
+    """With the step that follows, if the kernels can take it."""
+    z, readers = reading.result, reading.readers()
+    if gated := spellings.gated_activation(z, readers):
+        return _activated(_by_hand(reading, *gated[1]), gated[0])
+    if len(readers) != 1:
+        return _set_aside(reading, readers)
+    (node,) = readers
+    longer = replace(reading, nodes=(*reading.nodes, node))
+    if spellings.is_idle(node, z):
+        return longer
+    if reading.skip and node is reading.skip.sum:
+        return _added(longer, reading.skip, z)
+    if reading.steps[-1:] == ("skip",) and returns_its_argument(node):
+        return None  # an idle dropout hands on the very tensor that was set aside
+    if activation := spellings.activation(node):
+        return _activated(longer, activation)
+    if found := spellings.normalisation(node, z, reading.product):
+        return _with_step(replace(longer, normalisation=found), "norm")
+    if factor := spellings.factor(node, z):
+        pending = reading.pending if factor.by == 1 else (*reading.pending, factor)
+        return replace(_by_hand(reading, node), pending=pending)
+    bias = spellings.added(node, z)
+    if reading.bias is None and not reading.steps and spellings.is_bias(bias, reading.product, z):
+        folded = _folded(_by_hand(reading, node))
+        return folded and replace(folded, bias=bias, bias_factors=())
+    return None
+
+
+def _by_hand(reading: Reading, *nodes: fx.Node) -> Reading:
+    """With nodes that the chain will compute in another way."""
+    kept = reading.dtype_kept and value(nodes[-1]).dtype == value(reading.result).dtype
+    return replace(reading, nodes=(*reading.nodes, *nodes), dtype_kept=kept)
+
+
+def _folded(reading: Reading) -> Reading | None:
+    """With the pending factors in its weight and bias."""
+    if not reading.pending:
+        return reading
+    if reading.steps or not reading.can_fold:
+        return None
+    return replace(
+        reading,
+        weight_factors=reading.weight_factors + reading.pending,
+        bias_factors=reading.bias_factors + reading.pending,
+        pending=(),
+    )
+
+
+def _with_step(reading: Reading, step: str) -> Reading | None:
+    folded = _folded(reading)
+    if not folded or step in reading.steps or not (step == "activation" or reading.is_narrow):
+        return None
+    return replace(folded, steps=(*reading.steps, step))
+
+
+def _activated(reading: Reading, activation: Activation) -> Reading | None:
+    frequency = constant_product(reading.pending)
+    if activation.name == "sine" and frequency is not None:
+        reading, activation = replace(reading, pending=()), Activation("sine", frequency)
+    return _with_step(replace(reading, activation=activation), "activation")
+
+
+def _set_aside(reading: Reading, readers: Sequence[fx.Node]) -> Reading | None:
+    """If this is where a residual block starts. The chain has to reach the sum, or end here."""
+    if len(readers) != 2 or reading.skip or operation(max(readers)) not in ("add", "add_"):
+        return None
+    skip = Skip(reading.result, max(readers), reading.dtype_kept)
+    return _with_step(replace(reading, skip=skip), "skip")
+
+
+def _added(reading: Reading, skip: Skip, z: fx.Node) -> Reading | None:
+    node = reading.result
+    is_sum = spellings.added(node, z) is skip.source or spellings.added(node, skip.source) is z
+    same_width = value(z).shape[-1] == value(skip.source).shape[-1]
+    if not (is_sum and same_width) or "skip" in reading.steps:
+        return None
+    promoted = torch.promote_types(value(z).dtype, value(skip.source).dtype)
+    kept = reading.dtype_kept and skip.dtype_kept and value(node).dtype == promoted
+    return _with_step(replace(reading, skip=None, dtype_kept=kept), "add")

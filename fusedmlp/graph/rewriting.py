@@ -1,0 +1,122 @@
+"""Replacing each chain of a graph by one call into dispatch."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils.checkpoint import checkpoint
+
+from fusedmlp.graph import compat, nodes, spellings
+from fusedmlp.graph.heads import run_heads
+from fusedmlp.graph.layers import Reading, constant_product
+from fusedmlp.graph.matching import Match, find_chains
+from fusedmlp.graph.nodes import operation, value
+from fusedmlp.graph.spellings import Factor
+from fusedmlp.kernels.chain import Chain
+
+Runner = Callable[[Tensor, list[Tensor]], Tensor]  # takes the input and the chain's parameters
+MakeRunner = Callable[[Chain], Runner]
+
+
+def rewrite(module: fx.GraphModule, make_runner: MakeRunner) -> None:
+    graph = module.graph
+    matches = find_chains(graph)
+    builder = _Builder(graph)
+    # One chain may read another's result, so nothing is replaced until every call is there.
+    results = [builder.call(match, make_runner) for match in matches]
+    for match, new in zip(matches, results, strict=True):
+        for layer, node in zip(match.heads or match.layers[-1:], new, strict=True):
+            layer.result.replace_all_uses_with(node)
+    for node in sorted([node for match in matches for node in match.nodes], reverse=True):
+        graph.erase_node(node)
+    for node in builder.bypassed:
+        graph.erase_node(node)
+    for _, body in compat.checkpoints(module):
+        rewrite(body, make_runner)
+    module.recompile()
+
+
+def restore_checkpoints(module: fx.GraphModule) -> None:
+    """Dynamo only marks a checkpointed region, and counts on a later stage to recompute it."""
+    for node, body in compat.checkpoints(module):
+        restore_checkpoints(body)
+        node.target = _checkpointed
+    module.recompile()
+
+
+def _checkpointed(body: fx.GraphModule, *arguments: Any, **options: Any) -> Any:
+    # The body takes the parameters as arguments, which only this kind of checkpoint allows for.
+    options = {**options, **compat.checkpoint_options(body), "use_reentrant": False}
+    return checkpoint(body, *arguments, **options)
+
+
+class _Builder:
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph, self._effects = graph, nodes.Effects(graph)
+        self._calls: set[fx.Node] = set()
+        self.bypassed: list[fx.Node] = []  # views that nothing needs any more
+
+    def call(self, match: Match, make_runner: MakeRunner) -> list[fx.Node]:
+        """Returns the node of the chain's result, or of each head's."""
+        layers = match.layers + match.heads[:1]
+        runner = make_runner(Chain(tuple(reading.layer() for reading in layers)))
+        assert match.place
+        with self._graph.inserting_before(match.place):
+            parameters = [each for layer in match.layers for each in self._parameters(layer)]
+            if not match.heads:
+                return [self._add(runner, match.x, parameters)]
+            by_role = list(zip(*map(self._parameters, match.heads), strict=True))
+            heads = self._add(_with_heads(runner), match.x, parameters, by_role)
+            return [self._add(operator.getitem, heads, head) for head in range(len(match.heads))]
+
+    def _add(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+        node = self._graph.call_function(function, arguments)
+        self._calls.add(node)
+        return node
+
+    def _parameters(self, layer: Reading) -> list[fx.Node]:
+        weight, bias = layer.product.weight, layer.bias
+        if layer.product.transposed:
+            weight = self._behind(weight, spellings.transposed_from(weight)) or self._add(
+                torch.t, weight
+            )
+        if bias is not None and value(bias).dim() > 1:
+            source = bias.args[0] if operation(bias) == "unsqueeze" and bias.args else None
+            flat = source if source is not None and value(source).dim() == 1 else None
+            bias = self._behind(bias, flat) or self._add(torch.flatten, bias)
+        parameters = [self._scaled(weight, layer.weight_factors)]
+        if bias is not None:
+            parameters.append(self._scaled(bias, layer.bias_factors))
+        return parameters + (layer.normalisation.parameters if layer.normalisation else [])
+
+    def _behind(self, view: fx.Node, source: Any) -> fx.Node | None:
+        """The source of a view that only this layer reads, which saves making the view twice."""
+        if source is None or len(view.users) != 1 or self._disturbed(view, source):
+            return None
+        self.bypassed.append(view)
+        return source
+
+    def _disturbed(self, view: fx.Node, source: fx.Node) -> bool:
+        (reader,) = view.users
+        others = (node for node in nodes.between(view, reader) if node not in self._calls)
+        return any(self._effects.disturbs(node, [source]) for node in others)
+
+    def _scaled(self, node: fx.Node, factors: Sequence[Factor]) -> fx.Node:
+        number = constant_product([each for each in factors if isinstance(each.by, float)])
+        if number != 1:
+            node = self._add(operator.mul, node, number)
+        for each in factors:
+            if isinstance(each.by, fx.Node):
+                node = self._add(operator.truediv if each.divides else operator.mul, node, each.by)
+        return node
+
+
+def _with_heads(runner: Runner) -> Callable[..., Sequence[Tensor]]:
+    def fused_chain_with_heads(
+        x: Tensor, parameters: list[Tensor], by_role: Sequence[Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        return run_heads(lambda last: runner(x, parameters + last), by_role)
+
+    return fused_chain_with_heads

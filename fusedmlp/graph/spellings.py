@@ -1,0 +1,239 @@
+"""The ways in which people write each part of a layer. Each function reads one node."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusedmlp.execution.reference import DEFAULT_EPS
+from fusedmlp.graph import nodes
+from fusedmlp.graph.nodes import arguments, operation, same_sizes, tensor, value
+from fusedmlp.kernels.chain import Activation, Norm
+
+_MATMULS = {"matmul": "other", "linalg_matmul": "other", "mm": "mat2"}  # the second one's keyword
+_EINSUM = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
+_GELUS = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}
+# The arguments that follow the input, with PyTorch's defaults.
+_ACTIVATIONS: dict[str, dict[str, Any]] = {
+    "relu": {},
+    "leaky_relu": {"negative_slope": 0.01},
+    "elu": {"alpha": 1.0},
+    "tanh": {},
+    "sigmoid": {},
+    "softplus": {"beta": 1.0, "threshold": 20.0},
+    "silu": {},
+    "mish": {},
+}
+
+
+@dataclass(frozen=True)
+class Product:
+    x: fx.Node
+    weight: fx.Node
+    transposed: bool  # the weight is [inputs, outputs]
+    bias: fx.Node | None = None
+
+    @property
+    def sizes(self) -> tuple[Any, Any]:
+        """Inputs and outputs."""
+        rows, columns = value(self.weight).shape
+        return (rows, columns) if self.transposed else (columns, rows)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A number that multiplies or divides every element. A node's is known only at run time."""
+
+    by: float | fx.Node
+    divides: bool = False
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    norm: Norm
+    parameters: list[fx.Node]  # its scale and its shift, if it has them
+
+
+def product(node: fx.Node) -> Product | None:
+    """Rows times one matrix, and perhaps a bias."""
+    found = any_product(node)
+    if found is None or any(tensor(each) is None for each in (node, found.x, found.weight)):
+        return None
+    fits = found.bias is None or is_bias(found.bias, found, node)
+    return found if fits and value(found.weight).dim() == 2 else None
+
+
+def any_product(node: fx.Node) -> Product | None:
+    """The same, whatever the tensors' classes and shapes."""
+    name = operation(node)
+    if name == "linear" and (given := arguments(node, "input", "weight", bias=None)):
+        return Product(given["input"], given["weight"], False, given["bias"])
+    if name in _MATMULS and (given := arguments(node, "input", _MATMULS[name])):
+        return Product(given["input"], given[_MATMULS[name]], True)
+    if name == "addmm" and (given := arguments(node, "input", "mat1", "mat2", beta=1, alpha=1)):
+        plain = given["beta"] == given["alpha"] == 1
+        return Product(given["mat1"], given["mat2"], True, given["input"]) if plain else None
+    return _einsum(node) if name == "einsum" else None
+
+
+def _einsum(node: fx.Node) -> Product | None:
+    given = arguments(node, "equation", "x", "weight")
+    match = given and _EINSUM.fullmatch(str(given["equation"]).replace(" ", ""))
+    if not (given and match):
+        return None
+    rows, inner, weight, outer = match.groups()
+    letters = rows.strip(".") + inner + outer
+    if len(set(letters)) < len(letters) or set(weight) != {inner, outer}:
+        return None
+    found = Product(given["x"], given["weight"], weight[0] == inner)
+    # einsum would broadcast a dimension of size 1.
+    return found if same_sizes(value(found.x).shape[-1:], found.sizes[:1]) else None
+
+
+def is_bias(node: Any, of: Product, z: fx.Node) -> bool:
+    """One value for each output, in the weight's dtype, that leaves the shape of `z` as it is."""
+    bias, weight = tensor(node), value(of.weight)
+    return (
+        bias is not None
+        and weight.dim() == 2
+        and (bias.dtype, bias.device) == (weight.dtype, weight.device)
+        and 0 < bias.dim() <= value(z).dim()
+        and same_sizes(bias.shape, [1] * (bias.dim() - 1) + [of.sizes[1]])
+    )
+
+
+def added(node: fx.Node, z: fx.Node) -> Any:
+    """What the node adds to `z`."""
+    given = arguments(node, "input", "other", alpha=1)
+    if operation(node) not in ("add", "add_") or not given or given["alpha"] != 1:
+        return None
+    return _other(node, z, given["input"], given["other"])
+
+
+def factor(node: fx.Node, z: fx.Node) -> Factor | None:
+    name, given = operation(node).removesuffix("_"), arguments(node, "input", "other")
+    if name == "neg" and arguments(node, "input"):
+        return Factor(-1.0)
+    divides = name in ("div", "truediv")
+    if not given or not (name == "mul" or (divides and given["input"] is z)):
+        return None
+    by = _other(node, z, given["input"], given["other"])
+    if isinstance(by, (int, float)):
+        return Factor(float(by), divides)
+    scalar = tensor(by)
+    if scalar is None:
+        is_number = isinstance(value(by), (torch.SymFloat, torch.SymInt))
+        return Factor(by, divides) if is_number else None
+    one = scalar.dim() == 0 or (same_sizes(scalar.shape, [1]) and scalar.dtype == value(z).dtype)
+    return Factor(by, divides) if one else None
+
+
+def _other(node: fx.Node, z: fx.Node, first: Any, second: Any) -> Any:
+    """The operand that is not `z`, unless the node writes to it."""
+    if first is z:
+        return None if second is z else second
+    return first if second is z and not operation(node).endswith("_") else None
+
+
+def activation(node: fx.Node) -> Activation | None:
+    name = operation(node).removesuffix("_")
+    if name == "sin":
+        return Activation("sine", 1.0) if arguments(node, "input") else None
+    if name == "gelu":
+        given = arguments(node, "input", approximate="none")
+        return _GELUS.get(given["approximate"]) if given else None
+    if name not in _ACTIVATIONS:
+        return None
+    given = arguments(node, "input", **_ACTIVATIONS[name], inplace=False)
+    # F.elu_ takes more constants in the place where F.elu takes a flag.
+    if given is None or not isinstance(given["inplace"], bool):
+        return None
+    constants = [constant(given[key]) for key in _ACTIVATIONS[name]]
+    return None if None in constants else Activation(name, *constants)
+
+
+def gated_activation(
+    z: fx.Node, readers: Sequence[fx.Node]
+) -> tuple[Activation, list[fx.Node]] | None:
+    """`z * sigmoid(z)` or `z * tanh(softplus(z))`, and its nodes."""
+    if len(readers) != 2:
+        return None
+    gate, last = sorted(readers)
+    path = [gate]
+    while len(path) < 3 and len(path[-1].users) == 1 and last not in path[-1].users:
+        path += path[-1].users
+    if list(path[-1].users) != [last] or operation(last) != "mul" or last.kwargs:
+        return None
+    if nodes.returns_its_argument(gate):
+        return None
+    gates = [activation(each) for each in path]
+    if gates == [Activation("sigmoid")]:
+        return Activation("silu"), [*path, last]
+    if gates == [Activation("softplus", 1.0, 20.0), Activation("tanh")]:
+        return Activation("mish"), [*path, last]
+    return None
+
+
+def normalisation(node: fx.Node, z: fx.Node, of: Product) -> Normalisation | None:
+    """LayerNorm or RMSNorm over the outputs of one row."""
+    name, given = operation(node), None
+    required = "input", "normalized_shape"
+    if name == "layer_norm":
+        given = arguments(node, *required, weight=None, bias=None, eps=1e-5, cudnn_enable=True)
+    elif name == "rms_norm":
+        given = arguments(node, *required, weight=None, eps=None)
+    if not given or given["input"] is not z or not isinstance(given["normalized_shape"], Sequence):
+        return None
+    scale, shift = given["weight"], given.get("bias")
+    parameters = [each for each in (scale, shift) if each is not None]
+    eps = DEFAULT_EPS if given["eps"] is None else constant(given["eps"])
+    fits = all(each is not z and is_bias(each, of, z) for each in parameters)
+    if len(given["normalized_shape"]) != 1 or not fits or not eps:
+        return None
+    norm = Norm(name.removesuffix("_norm"), eps, scale is not None, shift is not None)
+    return Normalisation(norm, parameters)
+
+
+def is_idle(node: fx.Node, z: fx.Node) -> bool:
+    """Whether the node gives back the values of `z`, in the same shape and dtype."""
+    name, result = operation(node), tensor(node)
+    if result is None or node.args[:1] != (z,):
+        return False
+    if name in nodes.DROPOUTS:
+        training = name == "dropout"  # alpha_dropout has the other default
+        given = arguments(node, "input", p=0.5, training=training, inplace=False)
+        return given is not None and (given["training"] is False or constant(given["p"]) == 0)
+    return (
+        name in {"clone", *nodes.CONVERSIONS, *nodes.RESHAPES}
+        and (result.dtype, result.device) == (value(z).dtype, value(z).device)
+        and same_sizes(result.shape, value(z).shape)
+    )
+
+
+def transposed_from(node: fx.Node) -> Any:
+    """The matrix that the node is the transpose of, or None."""
+    name, source = operation(node), node.args[0] if node.args else None
+    if tensor(source) is None or value(source).dim() != 2 or node.kwargs:
+        return None
+    dims: Any = node.args[1:]
+    dims = dims[0] if len(dims) == 1 and isinstance(dims[0], (tuple, list)) else dims
+    order = [dim % 2 for dim in dims if isinstance(dim, int)]
+    swaps = (
+        name in ("t", "T", "mT")
+        or (name == "transpose" and sorted(order) == [0, 1])
+        or (name == "permute" and order == [1, 0])
+    )
+    return source if swaps else None
+
+
+def constant(argument: Any) -> Any:
+    """A number as a float, or None. Dynamo traces again if one that it had left open changes."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
+
+    number = value(argument)
+    if isinstance(number, (torch.SymInt, torch.SymFloat)) and not has_free_unbacked_symbols(number):
+        number = guard_scalar(number)
+    return float(number) if isinstance(number, (int, float)) else None

@@ -1,0 +1,29 @@
+import logging
+
+import pytest
+
+from fusedmlp.graph import backend
+
+# pytest would give this logger a handler, and Dynamo would then spend its time describing graphs.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").disabled = True
+
+
+@pytest.fixture
+def chains(monkeypatch):
+    """Each chain that a compiled graph hands to dispatch, as "5-16-3", in the order of calls."""
+
+    class Calls(list):
+        layers: list  # of the last call
+
+    calls = Calls()
+
+    class Site(backend.Site):
+        def run(self, x, parameters):
+            weights = [own["weight"] for own in self.chain.by_layer(parameters)]
+            calls.append("-".join(map(str, [x.shape[-1], *map(len, weights)])))
+            calls.layers = self.chain.layers
+            return super().run(x, parameters)
+
+    monkeypatch.setattr(backend, "Site", Site)
+    return calls

@@ -1,0 +1,160 @@
+"""`explain` on any callable, compiled or not."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.graph.backend import fuse_graph
+from tests.graph.support import a, b, c, e
+from tests.graph.test_compile import Broken, Field
+from tests.support import DEVICE, KERNEL_PATH, assert_equal, network, randn
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*stay unfused")
+
+
+def lines(*arguments, **options):
+    return str(fusedmlp.explain(*arguments, **options)).splitlines()
+
+
+def test_layers_outside_sequentials_are_counted():
+    assert lines(Field(), randn(4, 5)) == [
+        "0 of 3 layers fused",
+        "5-16-16-3 (layers layers.0 to layers.2): torch, it is not fused: call fusedmlp.compile",
+    ]
+
+
+@pytest.mark.parametrize(
+    "compile",
+    [
+        fusedmlp.compile,
+        lambda model: fusedmlp.compile(model.act, inductor=True),
+        lambda model: torch.compile(model, backend=fuse_graph, fullgraph=True),
+    ],
+)
+@torch.no_grad()
+def test_it_sees_through_compile(compile, strict):
+    explanation = fusedmlp.explain(compile(Field()), randn(4, 5))
+    (chain,) = explanation.chains
+    assert (explanation.fused_layers, explanation.total_layers) == (3, 3)
+    assert chain.layers == ("layers.0", "layers.1", "layers.2") and chain.path == KERNEL_PATH
+    assert strict == ["forward"]
+
+
+@torch.no_grad()
+def test_a_function_of_several_arguments_that_is_compiled_in_part(strict):
+    field = fusedmlp.compile(Broken())
+
+    def function(x, y, *, gain):
+        return field(x) + gain * c(b(y).tanh())
+
+    explanation = fusedmlp.explain(function, randn(4, 5), randn(4, 16), gain=2)
+    assert [(each.sizes, each.path) for each in explanation.chains] == [
+        ((5, 16, 16, 3), KERNEL_PATH),
+        ((16, 16, 3), "torch"),
+    ]
+    assert str(explanation).startswith("3 of 5 layers fused\n")
+    assert lines(lambda: None) == ["0 of 0 layers fused"]
+
+
+def broken(x):
+    h = a(x).relu()
+    torch._dynamo.graph_break()
+    return c(h)
+
+
+def overwriting(x):
+    h = a(x).relu()
+    with torch.no_grad():
+        return c(h)
+
+
+def shared(x):
+    h = a(x).relu()
+    return c(h), h.sum()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="plans for an absent card")
+@pytest.mark.parametrize(
+    ("function", "blocker"),
+    [
+        (lambda x: c(F.dropout(a(x).relu())), "dropout in training mode"),
+        (lambda x: c(F.hardswish(2 * a(x))), "hardswish"),
+        (overwriting, "a change of grad mode"),
+        (shared, "2 readers of one value (a Linear and sum)"),
+        (broken, "a graph break"),
+    ],
+)
+def test_each_blocker_of_a_function_is_named(function, blocker):
+    count, first, _ = lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")
+    assert count == "0 of 2 layers fused" and blocker in first
+
+
+@pytest.mark.parametrize("front_end", [fusedmlp.fuse, fusedmlp.compile])
+def test_a_module_that_blocks_is_named(front_end):
+    model = front_end(nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2)))
+    for line in lines(model, torch.randn(4, 5), gpu="sm_90")[1:]:
+        assert "BatchNorm1d in training mode" in line and "single Linear" not in line
+    assert lines(model.eval(), torch.randn(4, 5), gpu="sm_90")[1].endswith("by BatchNorm1d")
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("front_end", [fusedmlp.fuse, fusedmlp.compile])
+def test_a_kernel_says_what_ends_it(front_end, strict):
+    model = nn.Sequential(network(), nn.Dropout(), nn.Linear(3, 5), nn.Softmax(-1)).to(DEVICE)
+    count, first, second = lines(front_end(model), randn(4, 5))
+    assert count == "4 of 4 layers fused" and first.endswith("; ends at Dropout in training mode")
+    assert "ends at" not in second
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="plans for an absent card")
+def test_heads_computed_weights_and_slices_of_one_parameter_count_once_each():
+    stacked = nn.Parameter(torch.randn(2, 16, 16))
+    hyper = nn.Linear(5, 32)
+
+    def function(x):
+        h = F.linear(x, a.weight / a.weight.norm()).relu()
+        for weight in stacked:
+            h = (h @ (2 * weight)).relu()
+        made = hyper(x[0]).view(2, 16)
+        return c(h), e(h), F.linear(a(x).relu(), made)
+
+    assert lines(function, randn(4, 5))[0] == "0 of 7 layers fused"
+    assert lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")[0] == "6 of 7 layers fused"
+
+
+def test_a_plan_for_an_absent_card_computes_the_real_results(launches):
+    model, x, seen = network().cpu(), torch.randn(4, 5), []
+    fused = fusedmlp.fuse(copy.deepcopy(model))
+    explanation = fusedmlp.explain(lambda x: seen.append(fused(x)), x, gpu="sm_80")
+    assert explanation.path == "triton" and "sm_80" in str(explanation) and not launches
+    assert_equal(seen, [model(x)])
+    assert fusedmlp.explain(fused, x).path == "torch"
+
+
+def test_modules_that_a_function_calls_are_left_as_they_were():
+    model = nn.Sequential(network(), nn.BatchNorm1d(3), nn.Dropout()).to(DEVICE)
+    compiled, x = fusedmlp.compile(model), randn(4, 5)
+    before = copy.deepcopy((model.state_dict(), x, torch.get_rng_state()))
+    fusedmlp.explain(lambda given: compiled(given["x"].mul_(2)), {"x": x})
+    assert_equal((model.state_dict(), x, torch.get_rng_state()), before)
+
+
+def test_lazy_layers_and_the_backend_torch():
+    model = fusedmlp.compile(nn.Sequential(nn.LazyLinear(4), nn.ReLU(), nn.LazyLinear(2)))
+    with fusedmlp.backend("torch"):
+        assert lines(model, torch.randn(4, 5))[0] == "0 of 2 layers fused"
+        assert lines(model, torch.randn(4, 5))[1:] == [
+            "5-4-2 (layers 0 to 2): torch, the backend is 'torch'",
+        ]
+
+
+def test_bad_arguments():
+    with pytest.raises(InputError, match=r"one of sm_80.*not 'H100'"):
+        fusedmlp.explain(network(), randn(4, 5), gpu="H100")
+    with pytest.raises(TypeError, match="callable"):
+        fusedmlp.explain("model.pt", randn(4, 5))

@@ -1,0 +1,213 @@
+"""Each way to write a chain is found, and gives eager's values and gradients."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils import parametrizations, prune
+
+import fusedmlp
+from fusedmlp.kernels.chain import Activation
+from tests.graph.support import a, assert_as_eager, b, c, e, gain, within
+from tests.support import DEVICE, assert_equal, network, randn
+
+
+def added_in_place(x, w, bias):
+    z = x.matmul(w.permute(-1, -2))
+    z += bias.unsqueeze(-2)
+    return z
+
+
+def statement(z):
+    z.relu_()
+    return z
+
+
+PRODUCTS = [
+    lambda x, w, bias: F.linear(x, w),
+    lambda x, w, bias: F.linear(input=x, weight=w, bias=bias),
+    lambda x, w, bias: bias + F.linear(x, w, None),
+    lambda x, w, bias: x @ w.T + bias,
+    lambda x, w, bias: torch.add(torch.matmul(x, w.t()), bias[None]),
+    lambda x, w, bias: x.mm(w.transpose(0, 1)).add_(bias),
+    lambda x, w, bias: x @ w.mT.contiguous() + bias.view(1, -1),
+    lambda x, w, bias: torch.addmm(bias, x, torch.t(w)),
+    lambda x, w, bias: torch.einsum("...i,oi->...o", x, w) + bias,
+    lambda x, w, bias: torch.einsum("bi, io -> bo", x, w.T),
+    lambda x, w, bias: x @ w.T / 3 + bias,
+    lambda x, w, bias: F.linear(x, w * (w > 0), 2 * bias),
+    added_in_place,
+]
+ACTIVATIONS = [
+    (nn.ReLU(inplace=True), Activation("relu")),
+    (torch.relu, Activation("relu")),
+    (torch.relu_, Activation("relu")),
+    (statement, Activation("relu")),
+    (lambda z: z.tanh(), Activation("tanh")),
+    (lambda z: z.sigmoid_(), Activation("sigmoid")),
+    (F.leaky_relu, Activation("leaky_relu", 0.01)),
+    (lambda z: F.leaky_relu_(z, 0.2), Activation("leaky_relu", 0.2)),
+    (nn.ELU(0.5), Activation("elu", 0.5)),
+    (lambda z: F.softplus(z, threshold=5, beta=3), Activation("softplus", 3, 5)),
+    (nn.GELU(), Activation("gelu")),
+    (nn.GELU("tanh"), Activation("gelu_tanh")),
+    (nn.SiLU(inplace=True), Activation("silu")),
+    (lambda z: torch.sigmoid(z) * z, Activation("silu")),
+    (F.mish, Activation("mish")),
+    (lambda z: z * torch.tanh(F.softplus(z)), Activation("mish")),
+    (torch.sin, Activation("sine", 1)),
+    (lambda z: torch.sin(3 * z / 2), Activation("sine", 1.5)),
+    (lambda z: F.silu(z).mul(1.679) * 1.0, Activation("silu")),
+    (lambda z: -torch.tanh(2 * gain * z), Activation("tanh")),
+    (lambda z: F.dropout(z.relu(), 0.5, training=False), Activation("relu")),
+    (lambda z: F.dropout(z, 0.0).float().contiguous().view(4, -1).relu(), Activation("relu")),
+    (nn.Identity(), Activation()),
+]
+
+
+def test_products(chains):
+    def every_one(x):
+        return [f(f(x, a.weight, a.bias).relu(), c.weight, c.bias) for f in PRODUCTS]
+
+    assert_as_eager(every_one)
+    assert chains == ["5-16-3"] * len(PRODUCTS)
+
+
+@pytest.mark.parametrize(("written", "found"), ACTIVATIONS, ids=range(len(ACTIVATIONS)))
+def test_activations(written, found, chains):
+    assert_as_eager(lambda x: c(written(a(x))))
+    assert chains == ["5-16-3"] and chains.layers[0].activation == found
+
+
+def test_what_only_looks_like_one(chains):
+    others = [
+        lambda z: z.clamp(min=0),  # it passes the gradient at 0
+        lambda z: F.elu_(z, 1.0, 2.0),
+        lambda z: z.relu().tanh(),
+        lambda z: z * torch.sigmoid(2 * z),
+        lambda z: 2 / (z.relu() + 1),
+        lambda z: z.relu() * 0,
+        lambda z: z.relu() * b.bias,
+        lambda z: torch.div(z, 0.1, rounding_mode="floor"),
+        lambda z: z + z,
+        lambda z: F.dropout(z, 0.5),
+        lambda z: z.relu().detach(),
+        lambda z: z.relu().view(2, 2, 16),
+    ]
+    assert_as_eager(lambda x: [c(other(a(x))) for other in others])
+    assert chains == ["5-16", "16-3"] * len(others)
+
+
+def test_a_sum_that_is_no_bias(chains):
+    def sums(x):
+        z = F.linear(x, a.weight)
+        rows = F.linear(x, a.weight) + z
+        scaled = torch.add(F.linear(x, a.weight), a.bias, alpha=2)
+        grown = F.linear(x, a.weight) + a.bias.view(1, 1, 16)
+        return c(rows), c(scaled), c(grown), c(torch.addmm(a.bias, x, a.weight.T, beta=2))
+
+    assert_as_eager(sums)
+    assert set(chains) == {"5-16", "16-3"}
+
+
+def test_products_that_are_no_layers(chains):
+    def attention(x):
+        h = a(x)
+        return (h @ h.T).relu() @ h, F.linear(x, b.weight @ a.weight)
+
+    assert_as_eager(attention)
+    assert chains == ["5-16", "5-16"]
+
+
+def old_weight_norm(linear):
+    with warnings.catch_warnings(action="ignore"):
+        nn.utils.weight_norm(linear)
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        old_weight_norm,
+        parametrizations.weight_norm,
+        lambda linear: prune.l1_unstructured(linear, "weight", 0.5),
+    ],
+)
+def test_computed_weights_are_computed_on_every_call(compute, strict):
+    model = network()
+    for linear in model[::2]:
+        compute(linear)
+    compiled = fusedmlp.compile(model)
+    for _ in range(2):
+        assert_as_eager(model, compiled, leaves=list(model.parameters()))
+        for parameter in model.parameters():
+            parameter.data.mul_(1.5)
+    assert strict == ["forward", "backward"] * 2
+
+
+def test_a_number_that_changes_from_call_to_call(chains):
+    def leaky(x, slope):
+        return c(F.leaky_relu(b(torch.tanh(slope * a(x))), slope))
+
+    compiled = fusedmlp.compile(leaky)
+    for slope in (0.1, 0.2, 0.3, 0.0):
+        assert_as_eager(lambda x, s=slope: leaky(x, s), lambda x, s=slope: compiled(x, s))
+    assert chains[:3] == ["5-16-16-3"] * 3
+
+
+def test_a_factor_that_fp16_cannot_hold_in_a_weight_stays_outside(chains):
+    def small(x):
+        with torch.autocast(DEVICE, torch.half):
+            return c((a(x * 3000).relu() / 30000).mul(1)), c(a(x).relu() / 2)
+
+    assert_as_eager(small, compare=within(1e-2))
+    assert chains == ["5-16", "16-3", "5-16-3"]
+
+
+def heads(x):
+    h = b(a(x).tanh()).tanh()
+    return c(h).sigmoid(), h @ e.weight.T + e.bias
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_heads_are_one_last_layer(order, chains, strict):
+    assert_as_eager(heads, order=order)
+    assert chains == ["5-16-16-5"] and strict[0] == "forward"
+
+
+@pytest.mark.parametrize("order", [0, 1])
+def test_a_head_that_no_loss_reads_gets_no_gradient(order, chains):
+    compiled = fusedmlp.compile(heads)
+    assert_as_eager(lambda x: heads(x)[1], lambda x: compiled(x)[1], order=order)
+    assert chains == ["5-16-16-5"]
+
+
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_each_head_is_a_tensor_of_its_own(grad_mode, chains):
+    def both(x):
+        h = a(x).relu()
+        return c(h), e(h)
+
+    with torch.set_grad_enabled(grad_mode):
+        first, second = fusedmlp.compile(both)(randn(4, 5))
+        before = second.clone()
+        first.view(-1).zero_()
+    assert_equal(second, before)
+    assert chains == ["5-16-5"]
+
+
+def test_heads_on_a_frozen_trunk_have_backward_passes_of_their_own(chains):
+    def both(x):
+        h = F.linear(x, a.weight.detach()).relu()
+        return c(h), e(h)
+
+    for y, head in zip(fusedmlp.compile(both)(randn(4, 5)), (c, e), strict=True):
+        torch.autograd.grad(y.sum(), head.weight)
+    assert chains == ["5-16", "16-3", "16-2"]
+
+
+def test_a_concatenated_skip_makes_two_chains(chains):
+    late = nn.Linear(21, 16, device=DEVICE)
+    assert_as_eager(lambda x: c(late(torch.cat([x, b(a(x).relu()).relu()], -1)).relu()))
+    assert chains == ["5-16-16", "21-16-3"]

@@ -1,0 +1,36 @@
+"""The zoo's networks: how much of each is fused, and that each gives eager's results."""
+
+import pytest
+
+import fusedmlp
+from tests.graph.support import within
+from tests.support import DEVICE, ROOT
+from tests.zoo import ZOO
+from tests.zoo.coverage import coverage_of, table
+
+exhaustive = pytest.mark.exhaustive
+QUICK = ("deepxde_fnn", "e3nn_radial", "sb3_ppo")
+MOSTLY_FUSED = [
+    *("nerf_pytorch", "siren", "deepxde_fnn", "e3nn_radial", "rsl_rl", "torchrl_mlp", "sb3_ppo"),
+    *("sb3_sac", "cleanrl_ppo", "meshgraphnet", "torchdiffeq", "pyg_gin", "dlrm", "bro_actor"),
+]
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=exhaustive) for name in ZOO]
+)
+def test_results(name, kernels, unchecked):
+    case = ZOO[name]()
+    compiled = fusedmlp.compile(case.model.to(DEVICE))
+    for order in sorted({0, case.order}):
+        within(1e-4)(case.step(compiled, order), case.step(case.model, order))
+    assert name not in MOSTLY_FUSED or {"forward", "backward"} <= set(kernels)
+
+
+@exhaustive
+def test_the_table_in_the_docs():
+    coverages = {name: coverage_of(name) for name in sorted(ZOO)}
+    for name, coverage in coverages.items():
+        assert coverage.layers == ZOO[name]().linears
+        assert name not in MOSTLY_FUSED or 3 * coverage.left_to_torch <= coverage.products
+    assert table(coverages) in (ROOT / "docs/compile.md").read_text()
