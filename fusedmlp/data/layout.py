@@ -136,7 +136,7 @@ def _header(records: list[Record], wanted: Sequence[str]) -> tuple[Record | None
     keys = set(map(name_key, wanted))
     named = [place for place in leading if keys & set(map(name_key, records[place].cells))]
     # Years or wavelengths as names: only the user's naming one tells them from data.
-    by_number = {str(place + 1) for place in range(len(first.cells))}
+    by_number = {str(place + 1) for place in range(len(first.cells) + len(keys) - 1)}
     called = (keys & set(map(name_key, first.cells))) - by_number
     if not leading and not called and (numeric or keys & by_number):
         start = next(p for p in range(full[0] + 1) if p == full[0] or _is_gappy(records[p]))

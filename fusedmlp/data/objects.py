@@ -17,9 +17,10 @@ def from_frame(frame: pd.DataFrame, source: str) -> Table:
     names = tuple(str(name).strip() for name in frame.columns)
     indexes = [name for name in frame.index.names if name is not None]
     notes = (f"Left out the index {listing(indexes)}.",) if indexes else ()
+    named = not frame.columns.identical(pd.RangeIndex(len(names)))
     frame = frame.copy(deep=False)
     frame.index, frame.columns = pd.RangeIndex(len(frame)), pd.RangeIndex(len(names))
-    return Table(source, names, frame, notes=notes)
+    return Table(source, names, frame, named=named, notes=notes)
 
 
 def from_records(records: Any, source: str) -> Table:
@@ -51,6 +52,7 @@ def from_pair(x: Any, y: Any, source: str) -> Table:
     return replace(
         from_frame(pd.concat([inputs.frame, targets.frame], axis=1), source),
         names=inputs.names + targets.names,
+        named=True,
         own_targets=len(targets.names),
         notes=inputs.notes + targets.notes,
     )

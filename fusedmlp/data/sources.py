@@ -1,6 +1,7 @@
 """Any data that the user gives, as a Table. A file's content says most about what it is."""
 
 import bz2
+import codecs
 import gzip
 import io
 import lzma
@@ -119,7 +120,8 @@ def _read_text(source: str, file: IO[bytes], most: int, form: Form) -> Table:
     content = file.read(most + 1)
     _check_bytes(source, len(content), most)
     encoding = form.encoding or _encoding(content)
-    text = io.TextIOWrapper(io.BytesIO(content), encoding.replace("utf_8", "utf-8-sig"))
+    with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    text = io.TextIOWrapper(io.BytesIO(content), with_mark)
     try:
         start = text.read(1000)
         text.seek(0)

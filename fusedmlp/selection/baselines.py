@@ -37,27 +37,29 @@ def baseline_answers(
         notes.append(
             "No gradient-boosting baseline: too many inputs and outputs to fit it quickly."
         )
-    answers = {CONSTANT: _answers(constant, problem, train, inputs=False)}
+    answers = {CONSTANT: _answers(CONSTANT, constant, problem, train)}
     most = min(max(_MOST_WORK // (data.inputs * data.outputs), _FEWEST_ROWS), _MOST_ROWS)
     if len(train) > most:
         train = np.sort(np.random.default_rng(seed).choice(train, most, replace=False))
-        notes.append(f"The baselines were fitted on {most:,} of the training rows.")
+        notes.append(f"The linear and boosting baselines saw {most:,} of the training rows.")
     # On a busy machine, boosting's threads wait for each other far longer than they work.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         for name, model in models.items():
             try:
                 if deadline.passed:
                     raise ValueError("the time budget ran short")
-                answers[name] = _answers(model, problem, train)
+                answers[name] = _answers(name, model, problem, train)
             except ValueError as error:  # such as a class of one row, which boosting cannot split
                 notes.append(f"No {name.replace('_', '-')} baseline: {str(error).split('.')[0]}.")
     return answers
 
 
-def _answers(model: Any, problem: Problem, train: np.ndarray, *, inputs: bool = True) -> np.ndarray:
+def _answers(name: str, model: Any, problem: Problem, train: np.ndarray) -> np.ndarray:
     data, scaling = problem.data, problem.scaling
     x, unseen = (
-        scaling.inputs(data.x[rows]) if inputs else np.empty((len(rows), 1))
+        scaling.inputs(data.x[rows]) if name != CONSTANT else np.empty((len(rows), 1))
         for rows in (train, problem.split.test)
     )
+    if not data.classes and name != BOOSTING:  # all targets in one fit
+        return np.asarray(model.fit(x, data.y[train]).predict(unseen)).reshape(len(unseen), -1)
     return np.stack([model.fit(x, y).predict(unseen) for y in data.y[train].T], axis=1)
