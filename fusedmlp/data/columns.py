@@ -95,6 +95,8 @@ class Reader:
             if self._mostly_fits(place, column, filled):
                 if column.kind == NUMBER and self._is_identifier(place, column.values[filled]):
                     return self._left_out(place, "an index")
+                if column.kind == NUMBER and stored.dtype.kind in "OU":
+                    self._note_codes(place)
                 return self.checked(place, column, f"{remedy}, or --categories {name!r}")
         return self._categories(place)
 
@@ -148,6 +150,11 @@ class Reader:
             return False
         return bool(cells.matching(self.texts(place), dates.COMPACT)[filled].all())
 
+    def _note_codes(self, place: int) -> None:
+        if cells.matching(self.texts(place)[:1000], r"^0\d{3,}$").any():
+            name = self.table.name(place)
+            self.notes.append(f"Took {name!r} as numbers, despite leading zeros: see --categories.")
+
     def _mostly_fits(self, place: int, column: Column, filled: np.ndarray) -> bool:
         fits = ~np.isnan(column.values)
         strays = filled & ~fits
@@ -177,6 +184,10 @@ class Reader:
             return self._left_out(place, "an identifier or free text")
         if len(pd.unique(column.values)) == 1:
             return self._left_out(place, "the same text in every row")
+        if sums := [text for text in pd.unique(filled) if re.search(r"(?i)total$", text)]:
+            self.notes.append(
+                f"Kept the rows whose {column.name!r} is {sums[0]!r}, though they may be sums."
+            )
         return column
 
     def _left_out(self, place: int, why: str) -> Column | None:

@@ -77,6 +77,8 @@ def _formats(text: str, order: str | None) -> list[str]:
         return [_clock(found[1], found[2])]
     if found := _NUMERIC.fullmatch(text):
         mark, year, gap = found[1], "%Y" if len(found[2]) == 4 else "%y", found[3]
+        if re.fullmatch(r"\d\.\d+\.\d\d", text):
+            return []  # a version
         fields = {"d": "%d", "m": "%m", "y": year}
         orders = [order] if order else ["dmy"] if mark == "." else ["dmy", "mdy", "ymd"]
         time = gap + _clock(found[4], found[5]) if gap else ""
@@ -84,9 +86,9 @@ def _formats(text: str, order: str | None) -> list[str]:
     if _WORDED.match(text):
         with warnings.catch_warnings(action="ignore"):
             guessed = guess_datetime_format(text)
-        # pandas guesses no year of two digits, and May is both a short and a long name.
-        short = (guessed or "%d-%b-%y").replace("%B", "%b")
-        return [short, short.replace("%b", "%B")]
+        # pandas guesses only whole dates with long years, and May is a short and a long name.
+        forms = [guessed.replace("%B", "%b")] if guessed else ["%d-%b-%y", "%b %Y", "%b-%y"]
+        return [*forms, *(form.replace("%b", "%B") for form in forms)]
     return []
 
 

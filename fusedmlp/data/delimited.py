@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,13 +10,14 @@ from typing import TextIO
 
 from fusedmlp.data import layout
 from fusedmlp.data.cells import MISSING
-from fusedmlp.data.layout import Record
+from fusedmlp.data.layout import Record, is_figures
 from fusedmlp.data.table import Table, name_key
 from fusedmlp.errors import InputError
 
 _SAMPLE_LETTERS = 2**20
 # Among equals the first wins: a semicolon file may have as many decimal commas in each row.
 _SEPARATORS = "\t;,| "
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 
 
 def read_delimited(source: str, file: TextIO, wanted: Sequence[str]) -> Table:
@@ -36,10 +38,7 @@ def read_delimited(source: str, file: TextIO, wanted: Sequence[str]) -> Table:
             "tabs or spaces between them"
         )
     spanning: list[Record] = []
-    try:
-        table = layout.build_table(source, _records(file, separator, spanning), wanted, separator)
-    except csv.Error as error:
-        raise InputError(f"cannot read {source}: {error}") from None
+    table = layout.build_table(source, _records(file, separator, spanning), wanted, separator)
     numeric = layout.numeric_places(samples[separator] or [Record(1, [])])
     for record in spanning:
         if _swallows_rows(record, separator, len(table.names), numeric):
@@ -47,9 +46,7 @@ def read_delimited(source: str, file: TextIO, wanted: Sequence[str]) -> Table:
                 f"cannot read {source}: a quote on line {record.line} is not closed there, and "
                 "swallows the rows below it; remove it, or write it twice within quotes"
             )
-    notes = [
-        f"A quoted cell runs over several lines, first on line {r.line}." for r in spanning[:1]
-    ]
+    notes = [f"A quoted cell spans lines, first at line {one.line}." for one in spanning[:1]]
     return replace(table, notes=(*table.notes, *notes))
 
 
@@ -66,44 +63,34 @@ def _records(lines: Iterable[str], separator: str, spanning: list[Record]) -> It
             if any(map(str.strip, cells)):
                 yield record
     except csv.Error:
-        most = f"{csv.field_size_limit():,} characters"
-        raise csv.Error(
-            f"a cell or an open quote on line {end + 1} is longer than {most}"
-        ) from None
+        raise ValueError(f"line {end + 1} has an open quote, or too long a cell") from None
 
 
 def _sample(lines: Sequence[str], separator: str) -> list[Record]:
-    records = []
+    records: list[Record] = []
     ends = itertools.accumulate(map(len, lines), initial=0)
     brief = (line for line, end in zip(lines, ends, strict=False) if end < _SAMPLE_LETTERS)
-    with suppress(csv.Error):  # an endless cell: the wrong separator, or a quote to be named later
-        for record in _records(brief, separator, []):
-            records.append(record)
+    with suppress(ValueError):  # an endless cell: the wrong separator, or a quote to be named later
+        records += _records(brief, separator, [])
     return records
 
 
 def _fitness(records: Sequence[Record], keys: set[str]) -> tuple[float, ...]:
-    """Best is the separator that shows the wanted names, and then gives rows of one width."""
+    """Best is the separator that shows the wanted names, then gives even rows, then numbers."""
     if not records or (width := layout.usual_width(records)) < 2:
         return ()
-    even = [record for record in records if len(record.cells) == width]
+    even = [record.cells for record in records if len(record.cells) == width]
     tops = (record.cells for record in records[:20] if abs(len(record.cells) - width) < 2)
-    named = any(
-        keys & set(map(name_key, cells)) for cells in tops if not layout.is_figures(cells[-1])
-    )
-    # Cut at its decimal commas, "1,5 2,5" gives the cell "5 2".
-    clean = all(layout.is_figures(cell) and " " not in cell.strip() for cell in even[-1].cells)
-    return named, min(len(even) / len(records), 0.8), clean
+    named = any(keys & set(map(name_key, top)) for top in tops if not is_figures(top[-1]))
+    numbers = sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in even[-1])
+    return named, min(len(even) / len(records), 0.8), numbers
 
 
 def _swallows_rows(record: Record, separator: str, width: int, numeric: set[int]) -> bool:
     """As a ditto mark does. The lines of an address or a comment do not look like rows."""
     lines = [line.split(separator) for line in separator.join(record.cells).splitlines()]
+    figures = ({p for p, c in enumerate(one) if is_figures(c) or c in MISSING} for one in lines)
     rows = sum(
-        len(cells) == width
-        and all(
-            layout.is_figures(cells[p]) or cells[p].lower() in MISSING for p in numeric if p < width
-        )
-        for cells in lines
+        len(one) == width and numeric <= own for one, own in zip(lines, figures, strict=True)
     )
     return rows > max(len(lines) / 2, 1 if numeric and width > 2 else 3)

@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -102,19 +103,10 @@ def build_table(
         problems.append(f"there are fewer cells than the header's {width} on {_lines(short)}")
     elif short:
         notes.append(f"Took the last cells as missing on {_lines(short)}, for lack of separators.")
-    columns = (
-        pd.arrays.ArrowExtensionArray(pa.chunked_array(c)) for c in zip(*chunks, strict=True)
-    )
-    return Table(
-        source,
-        names,
-        pd.DataFrame(dict(enumerate(columns)), copy=False),
-        named=header is not None,
-        separator=separator,
-        lines=np.array(lines),
-        notes=tuple(notes),
-        problems=tuple(problems),
-    )
+    columns = map(pa.chunked_array, zip(*chunks, strict=True))
+    frame = pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns))), copy=False)
+    table = Table(source, names, frame, notes=tuple(notes), problems=tuple(problems))
+    return replace(table, named=header is not None, separator=separator, lines=np.array(lines))
 
 
 def _columns(flat: list[str], width: int) -> list[pa.Array]:
@@ -141,7 +133,7 @@ def _header(records: list[Record], wanted: Sequence[str]) -> tuple[Record | None
     if not leading and not called and (numeric or keys & by_number):
         start = next(p for p in range(full[0] + 1) if p == full[0] or _is_gappy(records[p]))
         return None, records[start:]
-    place = max(named or leading or full[:1], key=lambda place: records[place].filled)
+    place = max(named[::-1] or leading or full[:1], key=lambda place: records[place].filled)
     return records[place], records[place + 1 :]
 
 

@@ -76,7 +76,9 @@ def load_data(
 
     reader = Reader(table, form, drop_bad_rows)
     inputs = _as_numbers(reader, roles) if as_numbers else _inputs(reader, roles, encoder)
-    if not inputs and not reader.problems:
+    if not len(table.frame):
+        reader.problems.append("there are no rows")
+    elif not inputs and not reader.problems:
         reader.problems.append(" ".join(["no column is left to use as an input.", *reader.notes]))
     targets = [read_target(reader, place, task) for place in roles.targets]
     keys = [] if roles.key is None else [_read_key(reader, roles.key, key[0])]

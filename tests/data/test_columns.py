@@ -119,6 +119,13 @@ def test_codes_are_categories_when_asked_or_mixed_with_words(load):
         load(table([*range(33), *["trace"] * 7]))
 
 
+@pytest.mark.parametrize(
+    ("cells", "note"), [(["01234", "90210"], "leading zeros"), (["p", "Subtotal"], "may be sums")]
+)
+def test_a_column_that_may_mislead_is_pointed_out(load, cells, note):
+    assert note in load(table(cells)).notes[0]
+
+
 def test_the_encoding_is_learned_on_the_training_rows_alone():
     frame = pd.DataFrame({"a": ["p", "q"] * 20, "b": Y, "y": Y})
     first = load_data(frame)

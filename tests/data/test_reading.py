@@ -157,6 +157,11 @@ def test_all_problems_come_in_one_message(load):
         load("\n".join(map(",".join, lines)))
 
 
+def test_spaces_part_the_cells_though_a_tab_stands_before_the_last(load):
+    rows = "".join(f'{n}.5   8   3504.\t"ford {n} torino"\n' for n in range(40))
+    assert load(rows, target=1).x[0].tolist() == [8, 3504]
+
+
 def test_a_short_line_is_named(load):
     assert "missing on line 42" in load(CLEAN + "1,2").notes[0]
     with pytest.raises(InputError, match=r"fewer cells .* line 42"):
