@@ -185,6 +185,19 @@ def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:
     return guards.check
 
 
+def will_run(node: Any) -> bool:
+    """Whether the backward pass under way needs this node, which must be no leaf's.
+
+    Compiled autograd calls a backward function with no pass under way.
+    """
+    return _C._current_graph_task_id() < 0 or _C._will_engine_execute_node(node)
+
+
+def saving_through_hooks() -> bool:
+    """As under activation checkpointing."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def dynamo_is_loaded() -> bool:
     """If not, nothing is compiled, and the second that it takes to import can be saved."""
     return "torch._dynamo" in sys.modules

@@ -129,6 +129,7 @@ class Call:
     input_gradient: bool
     wanted: tuple[bool, ...]  # for each slot, whether its gradient is asked for
     fp32_output: bool = False  # as CUDA's autocast makes it after a norm
+    order: int = 0  # of the derivatives with respect to the input that a loss depends on
 
     def __hash__(self) -> int:
         return self._hash

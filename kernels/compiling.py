@@ -69,10 +69,10 @@ def compile_program(call: Call, configuration: Configuration, architecture: int)
 def _launches(
     call: Call, configuration: Configuration, architecture: int
 ) -> Iterator[list["Launch"]]:
-    from fusedmlp.kernels.program import Program
+    from fusedmlp.kernels.derivative_program import program_of
 
     try:
-        yield Program(call, configuration, devices.absent(architecture)).launches
+        yield program_of(call, configuration, devices.absent(architecture)).launches
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:

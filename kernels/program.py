@@ -44,6 +44,8 @@ def operand(tensor: Tensor) -> Tensor:
 
 def entries_of(call: Call, addresses: Sequence[int]) -> tuple[int, ...]:
     """The parameters' addresses, with the bits of the activations' constants among them."""
+    if not all(addresses):
+        raise RuntimeError("a parameter has no memory: its storage was freed or is sharded")
     given = iter(addresses)
     return tuple(
         struct.unpack("<q", struct.pack("<2f", layer.activation.a, layer.activation.b))[0]
@@ -165,9 +167,11 @@ class Program:
         *,
         remember: bool = True,
         programs: int | None = None,
+        rounded: bool = True,
     ) -> tuple[Tensor, Tensor]:
         """The input's gradient (empty unless asked for) and the parameters', flat.
 
+        That one is in the parameters' dtype or, without `rounded`, in fp32.
         A check passes few `programs`, so that each meets several tiles of a small input.
         """
         with self._on_device():
@@ -188,7 +192,7 @@ class Program:
             steps = list(zip(self._backward, parts, strict=True))
             for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
                 launcher(at, part)
-            return dx, flat.to(self.call.parameter_dtype)
+            return dx, flat.to(self.call.parameter_dtype) if rounded else flat
 
     def _bind(self, addresses: tuple[int, ...], stream: int, remember: bool) -> Binding:
         # A table is a function of its addresses, so it cannot go stale. It belongs to the stream
@@ -197,8 +201,6 @@ class Program:
             remember = False
         if remember and (known := self._bindings.get((stream, addresses))):
             return known
-        if not all(addresses):
-            raise RuntimeError("a parameter has no memory: its storage was freed or is sharded")
         entries = entries_of(self.call, addresses)
         table = self._write_table(entries, stream) if self._write_table else None
         arguments = tuple(entries[each] for each in self._forward.entries)

@@ -111,6 +111,7 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
         "norm": next((layer.norm.name for layer in call.chain.layers if layer.norm), None),
         "dtype": "tf32" if call.tf32 else f"autocast {dtype}" if autocast else dtype,
         "mode": "training" if call.training else "inference",
+        "order": call.order,
         "configuration": str(outcome.case.configuration),
         "status": outcome.status,
         "detail": outcome.detail,
@@ -120,6 +121,7 @@ def _record(outcome: "Outcome") -> dict[str, Any]:
 def _line(result: dict[str, Any]) -> str:
     what = f"{Shape(result['sizes'])} {result['activation']}"
     what += f" {result['norm']} norm" if result["norm"] else ""
-    how = f"{result['dtype']:9} {result['mode']:10}{result['configuration']}"
+    mode = f"order {result['order']}" if result["order"] else result["mode"]
+    how = f"{result['dtype']:9} {mode:10}{result['configuration']}"
     line = f"{result['status']:7}{what:27} {how}"
     return f"{line}: {result['detail']}" if result["detail"] else line

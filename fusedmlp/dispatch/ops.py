@@ -107,7 +107,8 @@ def _differentiate(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
     unplanned = any(asked > was for asked, was in zip(ctx.asked, planned, strict=True))
     # The other two need a compiler backend that leaves autograd to run eagerly.
     if unplanned or torch.is_grad_enabled() or (type(dy) is Tensor and not compat.is_plain(dy)):
-        dx, *rest = autograd.through_torch(call, tensors, dy, ctx.asked)
+        asked = (ctx.asked[0], False, *ctx.asked[1:])
+        dx, _upstream, *rest = autograd.through_torch(call, (tensors[1], dy), tensors[2:], asked)
     else:
         dx, *rest = autograd.through_kernels(
             call, lambda *given: backward(*given, ctx.description), tensors, dy

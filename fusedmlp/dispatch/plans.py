@@ -1,17 +1,19 @@
 """A plan: the pieces of a chain, each with the program that runs it or the reason for none."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 
+from fusedmlp import compat
 from fusedmlp.dispatch import cutting, planning
 from fusedmlp.dispatch.backend import State, settings
 from fusedmlp.errors import Refusal
+from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels import devices
-from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
-from fusedmlp.trust.programs import Programs, programs_on
+from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain
+from fusedmlp.trust.programs import Policy, Programs, programs_on
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -29,6 +31,15 @@ class Step:
     reason: str
     lasting: bool  # whether the same call will get the same answer
     after: Activation  # an output activation that the program leaves to PyTorch
+    orders: Orders | None = None  # with a program for training
+
+    def as_it_stands(self) -> "Step":
+        """With what its backward passes have shown so far."""
+        assert self.orders
+        # Checkpointing runs a forward pass twice, and both times must take the same path.
+        if self.orders.given_up and not compat.saving_through_hooks():
+            return replace(self, program=None, reason=self.orders.given_up, orders=None)
+        return replace(self, reason="; ".join([self.reason, *self.orders.summary()]))
 
     @property
     def path(self) -> str:
@@ -68,8 +79,18 @@ def make_plan(chain: Chain, facts: planning.CallFacts, rows: int) -> list[Step]:
         if isinstance(found, Refusal):
             plan.append(Step(*layers, None, found.reason, lasting and found.lasting, IDENTITY))
         else:
-            plan.append(Step(*layers, found, programs.standing(found, rows), lasting, piece.after))
+            orders = _orders(found.call, programs, rows, state) if found.call.training else None
+            reason = programs.standing(found, rows)
+            plan.append(Step(*layers, found, reason, lasting, piece.after, orders))
     return plan
+
+
+def _orders(call: Call, programs: Programs, rows: int, state: State) -> Orders:
+    def find(variant: Call) -> "Program | Refusal":
+        # Only a whole step can be raced, and the forward pass of this one has run already.
+        return programs.get(variant, rows, Policy(state.policy.racing and variant.order > 0))
+
+    return Orders(call, find, for_speed=state.name == "auto")
 
 
 def all_torch(chain: Chain, refusal: Refusal) -> list[Step]:

@@ -16,7 +16,7 @@ from fusedmlp.dispatch.reports import is_traced, note, recorders
 from fusedmlp.errors import Refusal
 from fusedmlp.execution import blocked
 from fusedmlp.execution.activations import apply
-from fusedmlp.execution.autograd import FusedChain
+from fusedmlp.execution.derivatives import differentiable
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call, Chain
 from fusedmlp.trust.programs import ROW_BOUNDS, row_class
@@ -154,6 +154,8 @@ class Site:
 
 def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     for step in plan:
+        if step.orders and (recorders or step.orders.given_up):
+            step = step.as_it_stands()
         own, program = parameters[step.slots], step.program
         if recorders or (program is None and settings.now.strict):
             excused = step.reason is _NO_ROWS.reason
@@ -163,8 +165,8 @@ def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor
             x = step.reference(x, own)
             continue
         x = _kernel_input(program.call, x, callers=step.start == 0)
-        if program.call.training:
-            x = FusedChain.apply(program, x, *own)
+        if step.orders:
+            x = differentiable(program, step.orders, x, own)
         else:
             x = program.forward(x, own)[0]
         x = apply(step.after, x)

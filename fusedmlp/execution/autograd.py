@@ -1,4 +1,4 @@
-"""The kernels as one differentiable step."""
+"""The kernels as one differentiable step, and the same gradients from PyTorch."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -13,6 +13,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.layout import training_layout
 
 if TYPE_CHECKING:
+    from fusedmlp.execution.orders import Orders
     from fusedmlp.kernels.program import Program
 
 Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -25,13 +26,26 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
 
 def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
     """One entry per parameter from the kernels' flat gradient."""
-    order, shapes = training_layout(call).gradients, _shapes(call)
+    order, shapes = training_layout(call.generic).gradients, _shapes(call.generic)
     gradients: list[Tensor | None] = [None] * len(shapes)
-    # Unlike views, these parts do not share a version counter, so one can be changed in place.
-    parts = flat.unsafe_split_with_sizes([size for _, size in order]) if order else ()
+    # Unlike views, unsafe parts do not share a version counter, so one can be changed in place.
+    # A batched gradient cannot be split that way.
+    split = flat.unsafe_split_with_sizes if compat.is_plain(flat) else flat.split_with_sizes
+    parts = split([size for _, size in order]) if order else ()
     for (place, _), part in zip(order, parts, strict=True):
         gradients[place] = part.view(shapes[place]) if len(shapes[place]) > 1 else part
     return gradients
+
+
+def pack(call: Call, gradients: Sequence[Tensor | None]) -> Tensor | None:
+    """The flat gradient, in fp32, from one entry per parameter."""
+    if not (present := [each for each in gradients if each is not None]):
+        return None
+    parts = [
+        present[0].new_zeros(size) if (own := gradients[slot]) is None else own.reshape(size)
+        for slot, size in training_layout(call.generic).gradients
+    ]
+    return torch.cat(parts).float()
 
 
 def through_kernels(
@@ -43,61 +57,95 @@ def through_kernels(
     return [dx if call.input_gradient else None, *unpack(call, flat)]
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
+
+
 def through_torch(
-    call: Call, tensors: Sequence[Tensor], dy: Tensor, asked: Sequence[bool]
+    call: Call, tensors: Sequence[Tensor], parameters: Sequence[Tensor], asked: Sequence[bool]
 ) -> list[Tensor | None]:
-    """The same by running the chain again, which can be differentiated and batched."""
-    create_graph = torch.is_grad_enabled()
+    """Gradients of ⟨upstream, Dᵏf(x)[directions]⟩, by running the chain again in PyTorch.
+
+    `tensors` is (x, upstream, *directions). `asked` and the result have an entry for each of them
+    and then for each parameter. Unlike a kernel's, this work can be batched and differentiated.
+    """
+    create_graph, last = torch.is_grad_enabled(), len(tensors) - 1
+    found: list[Tensor | None] = [None] * len(asked)
     with torch.enable_grad():
         # Each use gets an alias of its own, or a tied weight's gradient would be counted twice.
+        needed = (asked[0] or last > 1, *asked[1:])
         aliases = [
-            tensor.view_as(tensor)
-            if tensor.requires_grad
-            else tensor.detach().requires_grad_(wanted)
-            for tensor, wanted in zip(tensors[1:], asked, strict=True)
+            _alias(each) if wanted else each
+            for each, wanted in zip((*tensors, *parameters), needed, strict=True)
         ]
-        y = Reference(call.chain.layers).like_kernels(call, aliases[0], aliases[1:])
-    inputs = [alias for alias, wanted in zip(aliases, asked, strict=True) if wanted]
-    found = iter(torch.autograd.grad(y, inputs, dy, create_graph=create_graph))
-    return [next(found) if wanted else None for wanted in asked]
+        x, *vectors = aliases[: last + 1]
+        result = Reference(call.chain.layers).like_kernels(call, x, aliases[last + 1 :])
+        for vector in vectors[:-1]:
+            if not result.requires_grad:  # the chain is linear, and this derivative is zero
+                return found
+            (result,) = torch.autograd.grad(
+                result, x, vector, create_graph=True, materialize_grads=True
+            )
+    if asked[last]:
+        found[last] = result if create_graph else result.detach()
+    indices = [index for index, wanted in enumerate(asked) if wanted and index != last]
+    if indices and result.requires_grad:
+        inputs = [aliases[index] for index in indices]
+        gradients = torch.autograd.grad(
+            result, inputs, vectors[-1], create_graph=create_graph, allow_unused=True
+        )
+        for index, gradient in zip(indices, gradients, strict=True):
+            found[index] = gradient
+    return found
 
 
-def _as_in_forward(call: Call, tensors: Sequence[Tensor], dy: Tensor) -> bool:
-    """`p.data = ...` between the passes changes what was saved, and autograd does not notice."""
-    _, x, *parameters = tensors
-    dtype, device = call.parameter_dtype, dy.device
+def fits_kernels(call: Call, tensors: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
+    """Whether a kernel may take (x, upstream, *directions) in a backward pass.
+
+    `p.data = ...` between the passes changes what was saved, and autograd does not notice.
+    """
+    x, upstream, *directions = tensors
+    if compat.observer() or not all(map(compat.is_plain, tensors[1:])):
+        return False
+    dtype, device = call.parameter_dtype, upstream.device
+    expected = call.dtype, device, (*upstream.shape[:-1], call.chain.sizes[0])
     return (
-        (x.dtype, x.device, x.shape) == (call.dtype, device, (*dy.shape[:-1], call.chain.sizes[0]))
-        and [parameter.shape for parameter in parameters] == _shapes(call)
+        all((each.dtype, each.device, each.shape) == expected for each in (x, *directions))
+        and upstream.dtype == call.output_dtype
+        and [parameter.shape for parameter in parameters] == _shapes(call.generic)
         and all(each.dtype == dtype and each.device == device for each in parameters)
     )
 
 
 class FusedChain(torch.autograd.Function):
-    """In the older style, as one with `setup_context` costs several times as much per call."""
+    """For an input without a gradient; derivatives.py has the other case.
+
+    In the older style, as one with `setup_context` costs several times as much per call.
+    """
 
     @staticmethod
-    def forward(ctx: Any, program: "Program", x: Tensor, *parameters: Tensor) -> Tensor:
-        y, saved = program.forward(x, parameters)
-        ctx.program = program
+    def forward(
+        ctx: Any, context: tuple["Program", "Orders"], x: Tensor, *parameters: Tensor
+    ) -> Tensor:
+        ctx.program, ctx.orders = context
+        y, saved = ctx.program.forward(x, parameters)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(saved, x, *parameters)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *compat.hidden_from_dynamo(_gradients)(ctx, dy)
+        return None, None, *compat.hidden_from_dynamo(_gradients)(ctx, dy)
 
 
 def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
-    program, tensors, asked = ctx.program, ctx.saved_tensors, ctx.needs_input_grad[1:]
+    program, (saved, x, *parameters) = ctx.program, ctx.saved_tensors
     if dy is None:
-        return [None] * len(asked)
-    if (
-        torch.is_grad_enabled()
-        or compat.observer()
-        or not compat.is_plain(dy)
-        or not _as_in_forward(program.call, tensors, dy)
-    ):
-        return through_torch(program.call, tensors, dy, asked)
-    return through_kernels(program.call, program.backward, tensors, dy)
+        return [None] * len(parameters)
+    if torch.is_grad_enabled():
+        ctx.orders.note_no_kernel()
+    elif fits_kernels(program.call, (x, dy), parameters):
+        return unpack(program.call, program.backward(x, parameters, saved, dy)[1])
+    return through_torch(program.call, (x, dy), parameters, (False, False, *program.call.wanted))[
+        2:
+    ]

@@ -63,9 +63,9 @@ def admit(call: Call, configuration: Configuration, device: Device) -> "Program 
     verdict = verdicts.recall(device, question)
 
     def load_and_check() -> tuple["Program", str]:
-        from fusedmlp.kernels.program import Program
+        from fusedmlp.kernels.derivative_program import program_of
 
-        program = Program(call, configuration, device)
+        program = program_of(call, configuration, device)
         program.load()
         if verdict == _PASSED or device.kind == "absent" or not (mismatch := check(program)):
             return program, _PASSED

@@ -61,6 +61,10 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
     second tile and a ragged one. Races need more rows, and repeats.
     """
     call, device = program.call, program.device
+    if call.order:
+        from fusedmlp.trust.checking_derivatives import check_derivatives
+
+        return check_derivatives(program, rows=rows, repeats=repeats)  # type: ignore[arg-type]
     tilings = [program.configuration.forward, program.configuration.backward]
     tile = max(tiling.rows for tiling in tilings if tiling)
     on_gpu = device.kind == "gpu"
@@ -86,7 +90,7 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
     return mismatch
 
 
-def _per_layer(call: Call, gradients: Sequence[Tensor | None]) -> list[Tensor]:
+def per_layer(call: Call, gradients: Sequence[Tensor | None]) -> list[Tensor]:
     grouped = []
     for own in call.chain.by_layer(gradients):
         if parts := [part.flatten() for part in own.values() if part is not None]:
@@ -103,7 +107,7 @@ def _run_kernels(program: "Program", sample: Sample, programs: int | None) -> _R
         dx, flat = program.backward(
             sample.x, sample.parameters, saved, sample.dy, remember=False, programs=programs
         )
-    return _Result(y, dx if call.input_gradient else None, _per_layer(call, unpack(call, flat)))
+    return _Result(y, dx if call.input_gradient else None, per_layer(call, unpack(call, flat)))
 
 
 def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
@@ -120,7 +124,7 @@ def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
     return _Result(
         h.detach(),
         dx if call.input_gradient else None,
-        _per_layer(call, wanted),
+        per_layer(call, wanted),
         [each.detach() for each in z],
         [dx, *rest[len(parameters) :]],
     )

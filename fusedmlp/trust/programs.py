@@ -8,11 +8,13 @@ import bisect
 import threading
 import time
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from fusedmlp.errors import Refusal
+from fusedmlp.kernels import derivative_configurations
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration, candidates, last_resort
 from fusedmlp.kernels.devices import Device
@@ -39,12 +41,15 @@ def row_class(rows: int) -> int:
 
 
 def _contenders(call: Call, device: Device, rows: int) -> list[Configuration]:
+    if call.order:
+        return derivative_configurations.candidates(call, device)
     return candidates(call, device, few_rows=rows <= ROW_BOUNDS[1])
 
 
 def offered(call: Call, device: Device, rows: int) -> list[Configuration]:
     """The likeliest winner first, and last the one for when all others are dropped."""
-    return list(dict.fromkeys([*_contenders(call, device, rows), last_resort(call)]))
+    last = (derivative_configurations.last_resort if call.order else last_resort)(call)
+    return list(dict.fromkeys([*_contenders(call, device, rows), last]))
 
 
 class Programs:
@@ -157,11 +162,18 @@ class Programs:
                 break
             if not isinstance(found := self._admitted(call, configuration), Refusal):
                 entrants.append(found.for_call(call))
+        # A step with derivatives also runs the programs of the orders below.
+        below = [self.get(replace(call, order=k), rows, Policy(True)) for k in range(call.order)]
+        lower = [each for each in below if not isinstance(each, Refusal)]
         if not entrants:
             return None
+        if len(lower) < len(below):
+            return _TORCH
         isolation.wait_for(self.device)
         try:
-            seconds = isolation.isolated(self.device, lambda: race.latencies(rows, entrants))
+            seconds = isolation.isolated(
+                self.device, lambda: race.latencies(rows, entrants, *lower)
+            )
         except RuntimeError as error:
             if not isolation.is_lost(self.device):  # the entrants are sound, so the call can go on
                 warnings.warn(f"fusedmlp could not time its kernels: {error}", stacklevel=2)

@@ -34,6 +34,12 @@ _ACTIVATIONS = (
 )
 # Widths with and without padding, and both norms.
 _BLOCKS = ((40, Norm("layer", 1e-5, shift=True)), (128, Norm("rms", 1e-6)))
+# Losses on derivatives: a PINN, a distance field, and one whose layers are wider than a tile.
+_DERIVATIVES = (
+    ((2, 20, 20, 20, 1), torch.float32, Activation("tanh"), 2),
+    ((3, 64, 64, 64, 1), torch.float16, Activation("silu"), 1),
+    ((39, 96, 96, 65), torch.float32, Activation("softplus", 100.0, 20.0), 1),
+)
 _ROWS_FOR_RACES = 50_021  # several tiles for every program of a large GPU
 
 
@@ -95,6 +101,9 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     # As a network that ends in a LayerNorm runs under autocast.
     ends_in_norm = _with_blocks(64, torch.float16, _BLOCKS[0][1]).part(0, 7)
     others.append(replace(ends_in_norm, parameter_dtype=torch.float32, fp32_output=True))
+    for sizes, dtype, activation, order in _DERIVATIVES:
+        call = uniform_call(sizes, dtype, activation=activation, training=True)
+        others.append(replace(call, order=order))
     return found + [Case(call, offered(call, device, _ROWS_FOR_RACES)[0]) for call in others]
 
 
@@ -159,10 +168,10 @@ class _Runner:
 
 def _run(case: Case, device: Device, repeats: int) -> tuple[Outcome, bool]:
     """With whether this process has lost the device."""
-    from fusedmlp.kernels.program import Program
+    from fusedmlp.kernels.derivative_program import program_of
 
     def load_and_check() -> Mismatch | None:
-        program = Program(case.call, case.configuration, device)
+        program = program_of(case.call, case.configuration, device)
         program.load()
         if device.kind == "gpu":
             return check(program) or check(program, rows=_ROWS_FOR_RACES, repeats=repeats)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fusedmlp.errors import InputError
-from fusedmlp.execution.autograd import FusedChain
+from fusedmlp.execution.derivatives import differentiable
+from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.timing import time_calls
@@ -49,11 +50,12 @@ def winner(times: Sequence[float]) -> int | None:
     return next(index for index, own in enumerate(times) if own <= _MARGIN * best)
 
 
-def latencies(rows: int, programs: Sequence["Program"]) -> list[float]:
+def latencies(rows: int, programs: Sequence["Program"], *lower: "Program") -> list[float]:
     """Microseconds until a call's result is ready, for each program and last for PyTorch.
 
     Calls made back to back would show only the host's time wherever a kernel takes less.
-    Call it through `isolated`.
+    For a call with derivatives, the time is that of a whole training step with a loss on them, and
+    `lower` holds the programs of the orders below. Call it through `isolated`.
     """
     call, place = programs[0].call, programs[0].device.tensors
     rows = min(rows, _MOST_ROWS)
@@ -66,6 +68,9 @@ def latencies(rows: int, programs: Sequence["Program"]) -> list[float]:
     started: list[Program | None] = [None]  # the latest alone
     too_large: set[Program | None] = set()
 
+    ladders = {each: [*lower, each] for each in programs}
+    orders = {each: Orders.of(ladder) for each, ladder in ladders.items()}
+
     def step(program: "Program | None") -> None:
         if program in too_large:
             return
@@ -75,11 +80,15 @@ def latencies(rows: int, programs: Sequence["Program"]) -> list[float]:
             if program is None:
                 y = reference.like_kernels(call, x, parameters)
             elif call.training:
-                y = FusedChain.apply(program, x, *parameters)
+                y = differentiable(ladders[program][0], orders[program], x, parameters)
             elif (y := program.infer(x, tuple(map(Tensor.data_ptr, parameters)))) is None:
                 y = program.forward(x, parameters)[0]
             if leaves:
-                torch.autograd.grad(y, leaves, dy)
+                outputs, seeds = [y], [dy]
+                for _ in range(call.order):
+                    outputs += torch.autograd.grad(outputs[-1], x, seeds[-1], create_graph=True)
+                    seeds.append(x.detach())
+                torch.autograd.grad(outputs, leaves, seeds)
         except torch.OutOfMemoryError:
             too_large.add(program)
 

@@ -70,4 +70,4 @@ def test_a_signed_distance_fit_with_an_eikonal_loss(strict):
             optimizer.step()
         gradients.append(found)
     assert_same(*gradients)
-    assert strict == ["forward", "backward"] * 2
+    assert strict == ["forward", *["derivative"] * 3] * 2

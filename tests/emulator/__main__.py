@@ -35,6 +35,7 @@ def main(arguments: list[str] | None = None) -> int:
     chain.add_argument("--dtype", choices=("float16", "bfloat16", "float32", "tf32"))
     chain.add_argument("--activation", choices=project.ACTIVATIONS)
     chain.add_argument("--autocast", action="store_const", const=True, help="fp32 parameters")
+    chain.add_argument("--order", type=int, choices=(1, 2), help="of the derivatives in a loss")
     for flag, name in (
         ("--inference", "training"),
         ("--no-bias", "bias"),
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> int:
     ):
         chain.add_argument(flag, action="store_const", const=False, dest=name)
     given = parser.parse_args(arguments)
-    names = "dtype", "activation", "autocast", "training", "bias", "input_gradient"
+    names = "dtype", "activation", "autocast", "training", "bias", "input_gradient", "order"
     options = {name: value for name in names if (value := getattr(given, name)) is not None}
     if options and not given.sizes:
         parser.error("the options of a chain need --sizes")

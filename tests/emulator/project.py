@@ -15,6 +15,8 @@ from fusedmlp.dispatch import backend
 from fusedmlp.execution import activations
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, uniform_call
 from fusedmlp.kernels.compiling import machine_code_of
+from fusedmlp.kernels.derivative_layout import obstacle
+from fusedmlp.kernels.derivative_program import program_of
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.program import Program
 from fusedmlp.shapes.shape import Shape
@@ -57,7 +59,7 @@ def emulated(architecture: int, **options: Any) -> Iterator[tuple[Device, driver
 def run_case(case: Case, device: Device) -> Outcome:
     """The first-use check. "unknown" means that the emulator lacks an instruction."""
     try:
-        program = Program(case.call, case.configuration, device)
+        program = program_of(case.call, case.configuration, device)
         program.load()
         if fault := _fault_in_machine_code(program):
             return Outcome(case, "failed", fault)
@@ -85,12 +87,14 @@ def cases_of(
     training: bool = True,
     bias: bool = True,
     input_gradient: bool = True,
+    order: int = 0,
 ) -> list[Case]:
     """Every configuration for one chain. `dtype` is a name in torch, or "tf32"."""
     call = uniform_call(
         sizes, torch.float32, activation=ACTIVATIONS[activation], bias=bias, training=training
     )
-    call = _computed_in(replace(call, input_gradient=training and input_gradient), dtype, autocast)
+    call = replace(call, input_gradient=training and input_gradient, order=order)
+    call = _computed_in(call, dtype, autocast)
     return [Case(call, configuration) for configuration in offered(call, device, _MANY_ROWS)]
 
 
@@ -130,6 +134,9 @@ def random_case(device: Device, seed: int) -> Case:
     call = Call(chain, *[torch.float32] * 3, False, draw.random() < 0.4, wanted)
     dtype = draw.choice(["float16", "float16", "bfloat16", "float32", "float32", "tf32"])
     call = _computed_in(call, dtype, autocast="16" in dtype and draw.random() < 0.3)
+    if call.input_gradient and draw.random() < 0.4:
+        higher = replace(call, order=draw.randint(1, 2))
+        call = call if obstacle(higher) else higher
     *usual, last_resort = offered(call, device, _MANY_ROWS)
     return Case(call, draw.choice([*usual * 4, last_resort]))
 
@@ -141,5 +148,6 @@ def describe(outcome: Outcome) -> str:
     words += ["no bias"] * (not any(layer.bias for layer in layers))
     words += ["tf32" if call.tf32 else str(call.dtype).removeprefix("torch.")]
     words += ["autocast"] * (call.parameter_dtype != call.dtype)
-    words += ["training" if call.training else "inference", f"[{outcome.case.configuration}]"]
+    mode = f"order {call.order}" if call.order else "training" if call.training else "inference"
+    words += [mode, f"[{outcome.case.configuration}]"]
     return f"{outcome.status:8}{' '.join(words)} {outcome.detail}".rstrip()

@@ -30,7 +30,7 @@ def tied():
 def test_second_derivatives(make, strict):
     model, x = make(), randn(8, 5)
     assert_same(penalty_gradients(fused_copy(model), x), penalty_gradients(model, x))
-    assert strict == ["forward", "backward"]
+    assert strict == ["forward", *["derivative"] * 3]
 
 
 def test_create_graph_recomputes_under_the_forwards_autocast(strict):
@@ -38,7 +38,7 @@ def test_create_graph_recomputes_under_the_forwards_autocast(strict):
     for each in (fused_copy(model), model):
         with torch.autocast(DEVICE, torch.half):
             y = each(x)
-        (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        (slope,) = torch.autograd.grad(y.sum(), each[2].weight, create_graph=True)
         slopes.append([slope, *torch.autograd.grad(slope.square().sum(), each[0].weight)])
     assert_equal(*slopes)
     assert strict == ["forward"]

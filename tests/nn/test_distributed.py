@@ -68,7 +68,7 @@ def main(store, rank):
     mesh, backward, calls = init_device_mesh("cpu", (2,)), Program.backward, []
 
     def counted(self, *arguments, **options):
-        calls.extend([] if options else [self])  # the first-use check passes options
+        calls.extend([] if "remember" in options else [self])  # as the first-use check does
         return backward(self, *arguments, **options)
 
     def shard_each(model):

@@ -1,0 +1,181 @@
+"""A chain whose input has a gradient, which a loss may in turn depend on.
+
+`_pull` differentiates ⟨upstream, Dᵏf(x)[directions]⟩, and with no directions that is the ordinary
+backward pass. The gradient of its results is `_pull` again, so one autograd node serves every
+order, and the user's calls of `autograd.grad(..., create_graph=True)` need no change.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fusedmlp import compat
+from fusedmlp.execution.autograd import FusedChain, fits_kernels, pack, through_torch, unpack
+from fusedmlp.execution.orders import Orders
+from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.layout import training_layout
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.derivative_program import DerivativeProgram
+    from fusedmlp.kernels.program import Program
+
+Gradients = list[Tensor | None]
+
+
+def differentiable(
+    program: "Program", orders: Orders, x: Tensor, parameters: Sequence[Tensor]
+) -> Tensor:
+    """The output of a training program, as a step in autograd's graph."""
+    call = program.call
+    if not call.input_gradient:
+        return FusedChain.apply((program, orders), x, *parameters)
+    of_value, of_derivatives = Gate.apply(call, *parameters) if any(call.wanted) else (None, None)
+    return GatedChain.apply((program, orders, parameters, of_derivatives), x, of_value)
+
+
+class Gate(torch.autograd.Function):
+    """Stands between the parameters and every node of one forward pass.
+
+    The engine can say whether it will run this node, and so whether anyone wants the parameters'
+    gradients; of a leaf it cannot. And the nodes' gradients arrive as flat vectors, so that their
+    sum takes one launch and not one for each parameter.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """Tensors with no values, for gradients that come through y and through its derivatives."""
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        size = _gradient_size(call.generic)
+        token = parameters[0].new_empty_strided((size,), (0,), dtype=torch.float32)
+        return token, token.detach()
+
+    @staticmethod
+    def backward(ctx: Any, of_value: Tensor | None, of_derivatives: Tensor | None) -> Any:
+        return None, *compat.hidden_from_dynamo(_shared_out)(ctx.call, of_value, of_derivatives)
+
+
+@lru_cache(maxsize=256)
+def _gradient_size(call: Call) -> int:
+    return sum(size for _, size in training_layout(call).gradients)
+
+
+def _saved_columns(call: Call) -> int:
+    return training_layout(call.generic).saved_columns
+
+
+def _shared_out(call: Call, of_value: Tensor | None, of_derivatives: Tensor | None) -> Gradients:
+    if (flat := _sum(of_value, of_derivatives)) is None:
+        return [None] * len(call.wanted)
+    gradients = unpack(call, flat.to(call.parameter_dtype))
+    last = call.chain.layers[-1]
+    if of_value is None and last.plain and last.bias and last.activation.name == "identity":
+        gradients[-1] = None  # no derivative depends on it, and optimizers tell None from zero
+    return gradients
+
+
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first + second
+
+
+def _is_wanted(token: Tensor | None) -> bool:
+    return token is not None and compat.will_run(token.grad_fn)
+
+
+class GatedChain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, context: tuple[Any, ...], x: Tensor, of_value: Tensor | None) -> Tensor:
+        ctx.program, ctx.orders, parameters, ctx.token = context
+        y, saved = ctx.program.forward(x, parameters)
+        ctx.differentiated = False
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(saved, x, *parameters)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> Any:
+        return None, *compat.hidden_from_dynamo(_chain_gradients)(ctx, dy)
+
+
+def _chain_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    if dy is None:
+        return None, None
+    saved, x, *parameters = ctx.saved_tensors
+    program, orders, learning = ctx.program, ctx.orders, _is_wanted(ctx.token)
+    create_graph = torch.is_grad_enabled()
+    # After `create_graph`, the last pass takes the same kernel: it is one launch at any width.
+    if (
+        create_graph
+        or (ctx.differentiated and orders.program(0))
+        or not fits_kernels(program.call, (x, dy), parameters)
+    ):
+        ctx.differentiated |= create_graph and not learning
+        dx, _, flat = _pull(orders, ctx.token, (x, dy), parameters, (True, False, learning))
+        return dx, flat
+    if ctx.token is not None and not learning and (lean := orders.input_only()):
+        if _saved_columns(lean.call) != _saved_columns(program.call):  # a wide layer after a norm
+            saved = lean.forward(x, parameters)[1]
+        program = lean
+    dx, flat = program.backward(x, parameters, saved, dy, rounded=False)
+    return dx, flat if learning else None
+
+
+def _pull(
+    orders: Orders,
+    token: Tensor | None,
+    tensors: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    asked: Sequence[bool],
+) -> Gradients:
+    """For `tensors`, which is (x, upstream, *directions), and last the parameters' flat one."""
+    call, create_graph, learning = orders.call, torch.is_grad_enabled(), asked[-1]
+    if create_graph and learning:
+        orders.note_no_kernel()
+    elif fits_kernels(call, tensors, parameters) and (program := orders.program(len(tensors) - 2)):
+        if create_graph:
+            return [*Pulled.apply((program, orders, parameters, asked), token, *tensors), None]
+        return program.pull(tensors, parameters, asked)
+    wanted = [learning and each for each in call.wanted]
+    found = through_torch(call, tensors, parameters, [*asked[:-1], *wanted])
+    own, of_parameters = found[: len(tensors)], found[len(tensors) :]
+    return [*own, pack(call, of_parameters) if learning else None]
+
+
+class Pulled(torch.autograd.Function):
+    """`_pull` by a kernel, without the parameters' gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, context: tuple[Any, ...], token: Tensor | None, *tensors: Tensor) -> Any:
+        program: DerivativeProgram
+        program, ctx.orders, parameters, asked = context
+        ctx.token = token
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *parameters)
+        return tuple(program.pull(tensors, parameters, asked)[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        *own, flat = compat.hidden_from_dynamo(_pulled_gradients)(ctx, given)
+        return None, flat, *own
+
+
+def _pulled_gradients(ctx: Any, given: Sequence[Tensor | None]) -> Gradients:
+    count, saved = len(given), ctx.saved_tensors
+    total: Gradients = [None] * (count + 1)
+    for index, vector in enumerate(given):
+        if vector is None:
+            continue
+        tensors = list(saved[:count])
+        asked = [*ctx.needs_input_grad[2:], _is_wanted(ctx.token)]
+        if index:  # the scalar is linear in this tensor, so `vector` takes its place
+            tensors[index], asked[index] = vector, False
+        else:  # one more direction
+            tensors.append(vector)
+            asked.insert(count, False)
+        if any(asked):
+            found = _pull(ctx.orders, ctx.token, tensors, saved[count:], asked)
+            total = list(map(_sum, total, [*found[:count], found[-1]]))
+    return total

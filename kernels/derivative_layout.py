@@ -1,0 +1,111 @@
+"""Which calls have kernels for higher derivatives, and how a chain is laid over them.
+
+Each program of derivatives.py has a scratch area of its own, measured in columns of all streams:
+
+    | relay 0 | relay 1 | x | pre-activation 1 | ... | pre-activation L |
+
+The relays take turns in carrying streams that are wider than a tile from layer to layer.
+"""
+
+import itertools
+from dataclasses import dataclass, replace
+
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.plans import (
+    ABSENT,
+    Advance,
+    Boundary,
+    Linear,
+    chunk,
+    entry_roles,
+    plans_of,
+    row_stride,
+)
+
+HIGHEST_ORDER = 2
+_MOST_LAYERS = 128  # a launch takes 4 KB of arguments, and a layer has up to three
+
+
+@dataclass(frozen=True)
+class Run:
+    """Equal layers, which one loop takes. The plans are those of the first."""
+
+    start: int  # its number in the chain
+    layers: int
+    linear: Linear
+    after: Boundary
+
+
+@dataclass(frozen=True)
+class Sweep:
+    runs: tuple[Run, ...]
+    output: Boundary
+    relay_columns: int
+    scratch_columns: int
+    gradient_size: int
+    gradient_stride: int  # of a row of partial sums
+
+
+def obstacle(call: Call) -> str | None:
+    """Why derivatives of `call.order` have no kernels, if they have none."""
+    if call.order > HIGHEST_ORDER:
+        return "third derivatives, and derivatives of a parameter's gradient, have no kernels"
+    if not all(layer.plain for layer in call.chain.layers):
+        return "norms and skips have no kernels for higher derivatives"
+    if max(call.chain.sizes[1:-1], default=0) > WIDEST_HIDDEN:
+        return f"higher derivatives have kernels for hidden layers up to {WIDEST_HIDDEN}"
+    if len(call.chain.layers) > _MOST_LAYERS:
+        return f"higher derivatives have kernels for up to {_MOST_LAYERS} layers"
+    return None
+
+
+def _runs(call: Call) -> list[list[int]]:
+    """Layers that one loop can take."""
+    layers = call.chain.layers
+    before = ["identity", *(layer.activation.name for layer in layers)]
+
+    def pattern(i: int) -> object:
+        return layers[i].shapes, before[i], before[i + 1], call.learned[i]
+
+    return [list(run) for _, run in itertools.groupby(range(len(layers)), pattern)]
+
+
+def _columns(boundary: Boundary) -> int:
+    return -(-boundary.width // boundary.block) * boundary.block
+
+
+def sweep_of(call: Call, block: int) -> Sweep:
+    linears, output = plans_of(call.chain)
+    boundaries = [
+        replace(each, tiles=chunk(each.width, block))
+        for each in (*(linear.prologue for linear in linears), output)
+    ]
+    relay = max((_columns(each) for each in boundaries if each.width > each.block), default=0)
+    *saved, columns = itertools.accumulate(map(_columns, boundaries), initial=2 * relay)
+    boundaries = [replace(each, saved=at) for each, at in zip(boundaries, saved, strict=True)]
+    offsets, size = {}, 0  # in the order of an ordinary backward pass, so that the two can be added
+    for slot, elements in training_layout(call).gradients:
+        offsets[slot], size = size, size + elements
+    gradients = call.chain.by_layer(offsets.get(slot, ABSENT) for slot in range(len(call.wanted)))
+
+    def planned(run: list[int]) -> Run:
+        i = run[0]
+        linear = replace(
+            linears[i],
+            n_tiles=boundaries[i + 1].tiles,
+            dweight=gradients[i]["weight"],
+            dbias=gradients[i].get("bias", ABSENT),
+        )
+        entries = len(entry_roles(call.chain.layers[i]))
+        advance = Advance(entries, saved=_columns(boundaries[i]), gradient=linear.gradient_size)
+        assert all(
+            gradients[i + it][role] == gradients[i][role] + it * advance.gradient
+            for it in range(len(run))
+            for role in call.learned[i]
+        )
+        before, after = (replace(each, advance=advance) for each in boundaries[i : i + 2])
+        return Run(i, len(run), replace(linear, prologue=before), after)
+
+    runs = tuple(map(planned, _runs(call)))
+    return Sweep(runs, boundaries[-1], relay, columns, size, row_stride(size))

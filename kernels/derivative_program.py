@@ -1,0 +1,44 @@
+"""The program of a call whose `order` is 1 or 2: tensors in, gradients out."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from torch import Tensor
+
+from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.derivatives import Pull
+from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.program import Program, entries_of, operand
+
+_entries = lru_cache(maxsize=1024)(entries_of)
+
+
+class DerivativeProgram(Program):
+    """It only pulls. The forward pass is that of the same call's ordinary program."""
+
+    def __init__(self, call: Call, configuration: Configuration, device: Device) -> None:
+        self.call, self.configuration, self.device = call, configuration, device
+        self.directions = (0, 1) if call.order == 1 else (call.order,)
+        self._pulls = {each: Pull(call.generic, configuration, each) for each in self.directions}
+        self.launches = [each.launch for each in self._pulls.values()]
+        self._programs = device.multiprocessors * configuration.forward.programs
+        self._index = device.index
+
+    def pull(
+        self,
+        tensors: Sequence[Tensor],
+        parameters: Sequence[Tensor],
+        asked: Sequence[bool],
+        programs: int | None = None,
+    ) -> list[Tensor | None]:
+        """As `Pull`. A check passes few `programs`, so that each meets several tiles."""
+        with self._on_device():
+            parameters = [operand(parameter) for parameter in parameters]
+            entries = _entries(self.call, tuple(map(Tensor.data_ptr, parameters)))
+            launcher = self._pulls[len(tensors) - 2]
+            return launcher(tensors, asked, entries, self._stream(), programs or self._programs)
+
+
+def program_of(call: Call, configuration: Configuration, device: Device) -> Program:
+    return (DerivativeProgram if call.order else Program)(call, configuration, device)
