@@ -52,6 +52,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     assert_runs(tmp_path / "target", tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_git_url(source, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Sources"]):

@@ -15,6 +15,7 @@ def test_digits():
     assert plain > 70 and abs(fused - plain) < 1
 
 
+@pytest.mark.exhaustive
 def test_fit_image(tmp_path):
     out = tmp_path / "fit.png"
     printed = run_python(

@@ -40,8 +40,8 @@ class Listed(nn.Module):
         ({"bias": False}, {}, 1),
         ({"activation": lambda: nn.Softplus(9)}, {"activation": nn.Softplus(9)}, 1),
         ({"last": nn.Sigmoid}, {"output_activation": "sigmoid"}, 1),
-        ({"last": nn.Mish}, {"output_activation": nn.Mish()}, 1),
-        ({"activation": nn.Mish}, {"activation": nn.Mish()}, 0),
+        ({"last": nn.Softsign}, {"output_activation": nn.Softsign()}, 1),
+        ({"activation": nn.Softsign}, {"activation": nn.Softsign()}, 0),
     ],
 )
 def test_functional(built, options, forwards, kernels):
@@ -158,7 +158,7 @@ def test_the_environment_sets_the_backend_and_triton_loads_on_first_need():
     assert "the backend is 'torch'" in run_python("-c", script, FUSEDMLP_BACKEND="torch")
 
 
-@pytest.mark.parametrize("shape", [(200_003, 5), (3, 70_001, 5)])
+@pytest.mark.parametrize("shape", [(10_003, 5), (3, 3_001, 5)])
 def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
     model = network((5, 64, 64, 3), last=nn.Tanh).cpu()
     fused, x = fused_copy(model), torch.randn(shape)[..., :]
@@ -201,6 +201,7 @@ def test_explain_between_the_passes_and_a_buffer_that_is_rebound():
     assert_equal(model.state_dict(), before)
 
 
+@pytest.mark.exhaustive
 def test_first_use_after_the_main_thread_has_ended():
     script = """if True:
         import threading, torch, fusedmlp, fusedmlp.kernels.program

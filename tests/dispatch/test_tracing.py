@@ -39,6 +39,7 @@ def compiled(model, **options):
     return torch.compile(model, fullgraph=True, **{"backend": "aot_eager", **options})
 
 
+@pytest.mark.exhaustive
 def test_inductor_with_dynamic_rows(strict):
     model = network(DEEP)
     fused = compiled(fused_copy(model), backend="inductor", dynamic=True)
@@ -49,7 +50,7 @@ def test_inductor_with_dynamic_rows(strict):
     assert strict == ["forward", "backward"] * 3
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_a_model_of_several_parts(dynamic, kernels):
     inner = fusedmlp.FusedMLP([3, 8, 4], activation=nn.LeakyReLU(0.3), bias=False)
     wide = network((4, 300, 300, 2))
@@ -160,7 +161,7 @@ def test_exports_load_without_this_package(tmp_path, strict):
     assert run_python("-c", script, cwd=tmp_path).strip() == str([True] * 5)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_onnx(dynamo, strict, tmp_path):
     onnx = pytest.importorskip("onnx")
     pytest.importorskip("onnxscript" if dynamo else "onnx")

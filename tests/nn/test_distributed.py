@@ -14,6 +14,7 @@ import fusedmlp
 from tests.support import ROOT, assert_same, network
 
 
+@pytest.mark.exhaustive
 def test_two_processes_get_eagers_results(tmp_path):
     pytest.importorskip("triton")
     # On the CPU even where there is a GPU: gloo cannot do all that FSDP needs with CUDA tensors.
