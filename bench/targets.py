@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from bench.journal import STARTED
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.records import FIRST_ORDER_MODES, Result
+from fusedmlp.latency.residual import residual_shape
 from fusedmlp.latency.sweeps import real_cases, uniform
 
 _DEEP, _WIDE, _PAPER = uniform(32, 64, 16, 4), uniform(32, 128, 8, 4), uniform(64, 64, 11, 64)
@@ -27,10 +28,16 @@ NERFACTO = replace(
 )
 BURGERS = Case(uniform(2, 20, 8, 1), 2_780, mode="pinn", activation="tanh", sweep="targets")
 NEUS = Case(uniform(39, 256, 8, 257), 65_536, "float32", "eikonal", "softplus", sweep="targets")
+RESIDUAL_INFERENCE = Case(
+    residual_shape(32, 128, 8, 4), 2**18, "bfloat16", sweep="targets", block="residual"
+)
+RESIDUAL_TRAINING = replace(RESIDUAL_INFERENCE, mode="training")
 # Those whose targets name another opponent than eager come first, as compilers are slow to race.
 LARGE_BATCHES = (
     DEEP_INFERENCE,
     DEEP_TRAINING,
+    RESIDUAL_INFERENCE,
+    RESIDUAL_TRAINING,
     NERFACTO,
     DEEP_FLOAT32,
     DEEP_FLOAT32_TRAINING,
@@ -53,6 +60,7 @@ HOST_SHALLOW = Case(uniform(4, 64, 2, 2), 1, sweep="host")
 HOST_ONLY = "fused-host"
 
 _COMPILED = ("compile", "compile-autotune")
+_RESIDUAL = "8 residual blocks of width 128, 2^18 rows, bfloat16"
 _NERFACTO = f"nerfacto's {NERFACTO.shape}, 196,608 rows, training under autocast"
 
 
@@ -130,6 +138,8 @@ GPU_TARGETS = (
     Target(_NERFACTO, "level with tiny-cuda-nn's JIT", (NERFACTO,), 1, opponents=("tiny-cuda-nn",)),
     _speed_up(f"{BURGERS.shape}, 2,780 points, Burgers' equation, full float32", [BURGERS], 5),
     _speed_up(f"NeuS's {NEUS.shape}, 65,536 points, eikonal loss, full float32", [NEUS], 2),
+    _speed_up(f"{_RESIDUAL}, inference", [RESIDUAL_INFERENCE], 3, _COMPILED),
+    _speed_up(f"{_RESIDUAL}, training", [RESIDUAL_TRAINING], 1.5, _COMPILED),
     _speed_up("Every real network, float32 and float16, both modes", REAL, 0.95),
 )
 

@@ -81,6 +81,16 @@ def bench(
             "relu; softplus for eikonal, tanh for pinn",
         ),
     ] = None,
+    block: Annotated[
+        str | None,
+        _option(
+            "Shapes",
+            "plain, or residual: blocks of a LayerNorm, two layers and a skip. Depths then count "
+            "blocks.",
+            "NAME",
+            "plain",
+        ),
+    ] = None,
     rows: Annotated[
         str | None,
         _option("Measurement", "Rows per call.", "LIST", "1,256,8192, and 262144 on a GPU"),
@@ -137,6 +147,7 @@ def bench(
         rows=rows,
         mode=mode,
         activation=activation,
+        block=block,
     )
     if redraw is not None:
         if request != Request() or baselines or (dtype, device, seconds) != (None, None, None):

@@ -7,7 +7,8 @@ from fusedmlp.cli.counting_arguments import shape_or_checkpoint
 from fusedmlp.errors import InputError
 from fusedmlp.latency import sweeps
 from fusedmlp.latency.cases import Case
-from fusedmlp.latency.records import MODES
+from fusedmlp.latency.records import BLOCKS, MODES
+from fusedmlp.latency.residual import DEFAULT_BLOCKS, blocks_of, residual_family, residual_shape
 from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family
 from fusedmlp.shapes.parsing import parse_count, parse_counts
 from fusedmlp.shapes.shape import MAX_DEPTH, Shape, whole_number
@@ -40,6 +41,7 @@ class Request:
     rows: str | None = None
     mode: str | None = None
     activation: str | None = None
+    block: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,13 @@ class Plan:
     rows: tuple[int, ...] | None
     mode: str
     activation: str
+    block: str
     notes: tuple[str, ...]
 
     def cases(self, device_type: str, dtype: str) -> list[Case]:
         rows = self.rows or sweeps.DEFAULT_ROWS[device_type]
         cases = [
-            Case(shape, count, dtype, self.mode, self.activation, sweep=sweep)
+            Case(shape, count, dtype, self.mode, self.activation, sweep=sweep, block=self.block)
             for sweep, shape in self.shapes
             for count in rows
         ]
@@ -67,24 +70,32 @@ def plan_cases(request: Request) -> Plan:
     mode = _choice("inference" if request.mode is None else request.mode, MODES, "mode")
     inputs = _count(request.inputs, "input count", sweeps.DEFAULT_INPUTS)
     outputs = _count(request.outputs, "output count", sweeps.DEFAULT_OUTPUTS)
-    depths = [_depth(depth) for depth in _counts(request.depths, "depths", DEFAULT_DEPTHS)]
+    block = _choice("plain" if request.block is None else request.block, BLOCKS, "block")
+    residual = block == "residual"
+    if residual and "real" in chosen:
+        raise InputError("--block residual does not go with --sweep real, whose networks are fixed")
+    for _, shape in shapes if residual else ():
+        blocks_of(shape)  # or it raises
+    uniform = residual_shape if residual else sweeps.uniform
+    usual_depths = DEFAULT_BLOCKS if residual else DEFAULT_DEPTHS
+    depths = [_depth(depth) for depth in _counts(request.depths, "depths", usual_depths)]
     notes: list[str] = []
     if "parameters" in chosen:
-        family, notes = _equal_parameters(request, inputs, outputs, depths)
+        family, notes = _equal_parameters(request, inputs, outputs, depths, residual)
         shapes += family
     if "depth" in chosen:
         width = _count(request.fixed_width, "fixed width", sweeps.DEFAULT_FIXED_WIDTH)
-        shapes += [("depth", sweeps.uniform(inputs, width, depth, outputs)) for depth in depths]
+        shapes += [("depth", uniform(inputs, width, depth, outputs)) for depth in depths]
     if "width" in chosen:
         depth = _depth(_count(request.fixed_depth, "fixed depth", sweeps.DEFAULT_FIXED_DEPTH))
         widths = _counts(request.widths, "widths", sweeps.DEFAULT_WIDTHS)
-        shapes += [("width", sweeps.uniform(inputs, width, depth, outputs)) for width in widths]
+        shapes += [("width", uniform(inputs, width, depth, outputs)) for width in widths]
     rows = tuple(_counts(request.rows, "row counts", ())) or None
     if request.activation is not None and not shapes:
         raise InputError("--activation would have no effect: real networks have their own")
     activation = _activation(request.activation, sweeps.DEFAULT_ACTIVATIONS.get(mode, "relu"))
     unique = tuple(dict.fromkeys(shapes))
-    return Plan(unique, "real" in chosen, rows, mode, activation, tuple(notes))
+    return Plan(unique, "real" in chosen, rows, mode, activation, block, tuple(notes))
 
 
 def _activation(text: str | None, default: str) -> str:
@@ -112,7 +123,7 @@ def _chosen_sweeps(request: Request) -> set[str]:
 
 
 def _equal_parameters(
-    request: Request, inputs: int, outputs: int, depths: Sequence[int]
+    request: Request, inputs: int, outputs: int, depths: Sequence[int], residual: bool
 ) -> tuple[list[tuple[str, Shape]], list[str]]:
     budget = _count(request.params, "parameter budget", sweeps.DEFAULT_BUDGET)
     min_width = _count(request.min_width, "minimum width", _DEFAULT_MIN_WIDTH)
@@ -122,7 +133,7 @@ def _equal_parameters(
     shapes = []
     left_out: dict[int, str] = {}
     for sweep, multiple in multiples.items():
-        family = equal_parameter_family(
+        family = (residual_family if residual else equal_parameter_family)(
             budget, inputs, outputs, depths, min_width=min_width, multiple=multiple
         )
         shapes += [(sweep, shape) for shape in family.shapes]

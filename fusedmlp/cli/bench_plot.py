@@ -17,6 +17,7 @@ from fusedmlp.cli.bench_table import (
     network_label,
     rows_label,
 )
+from fusedmlp.cli.output import visible
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, swept_size, timed
@@ -62,7 +63,7 @@ def draw(run: Run) -> bytes | None:
     for band, (title, results), found, flag in zip(
         bands, groups.items(), panels, listed, strict=True
     ):
-        band.suptitle(title, weight="bold", parse_math=False)
+        band.suptitle(visible(title), weight="bold", parse_math=False)
         if flag:
             _list_panel(band.subplots(), results)
             continue
@@ -82,13 +83,14 @@ def finish(figure: Figure, environment: Environment) -> bytes:
         entries.update(zip(labels, handles, strict=True))
     figure.legend(
         list(entries.values()),
-        [label.replace("$", r"\$") for label in entries],
+        [visible(label).replace("$", r"\$") for label in entries],
         loc="outside lower left",
         ncols=4,
         frameon=False,
     )
     kind = "CPU figures: " if environment.device == "cpu" else ""
-    figure.suptitle(f"{kind}{environment}", fontsize="small", parse_math=False)
+    lines = kind + environment.describe_hardware(), environment.describe_software()
+    figure.suptitle("\n".join(map(visible, lines)), fontsize="small", parse_math=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=_DOTS_PER_INCH)
     return picture.getvalue()
@@ -115,7 +117,9 @@ def _curve_panel(axes: Axes, results: Sequence[Result]) -> None:
     axes.set_xscale("log" if min(widths) else "symlog")
     axes.set_xticks(ticks, [f"{tick}\n{widths[tick]}" if both else str(tick) for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("depth (above) and width (below)" if both else sweep)
+    depth = "blocks" if results[0].block == "residual" else "depth"
+    names = {"depth": depth, "width": "width"}
+    axes.set_xlabel(names.get(sweep, f"{depth} (above) and width (below)"))
     axes.set_yscale("log")
     axes.set_ylabel("median wall time per call")
     _label_durations(axes, "y")
@@ -160,7 +164,9 @@ def _list_cases(
         + f", {first.dtype}, {first.mode}" * conditions
         for first, *_ in cases
     ]
-    axes.set_yticks(range(len(cases)), labels, fontsize="small", parse_math=False)
+    axes.set_yticks(
+        range(len(cases)), list(map(visible, labels)), fontsize="small", parse_math=False
+    )
     axes.set_ylim(len(cases) - 0.5, -0.5)
     axes.set_xscale("log")
     return {result: place for place, same_case in enumerate(cases) for result in same_case}

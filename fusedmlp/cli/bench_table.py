@@ -29,7 +29,8 @@ def sweep_title(sweep: str) -> str:
 def conditions(result: Result) -> str:
     """Real networks each have an activation of their own, which goes with their name."""
     usual = result.activation == "relu" or result.sweep == "real"
-    return f"{result.mode}, {result.dtype}" + f", {result.activation}" * (not usual)
+    words = [result.mode, result.dtype, *[result.activation] * (not usual)]
+    return ", ".join(words + ["residual blocks"] * (result.block == "residual"))
 
 
 def group_title(result: Result) -> str:
@@ -42,6 +43,9 @@ def rows_label(rows: int) -> str:
 
 
 def network_label(result: Result) -> str:
+    if result.block == "residual":
+        blocks = result.shape.depth // 2
+        return f"{result.shape} ({blocks} block{'s' * (blocks != 1)})"
     return f"{result.source}: {result.shape}" if result.source else str(result.shape)
 
 

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -85,13 +86,15 @@ class Reference:
 
     def _shifted(self, side: int) -> nn.Sequential:
         """The float64 model with each ReLU opening a rounding error away from zero."""
-        layers, x = [], self._x.double()
-        with torch.no_grad():
-            for index, layer in enumerate(self._exact):
-                shift = side * self._rounding * math.sqrt(1 + index / 2) * _size([x])
-                layers.append(nn.Threshold(shift, 0) if isinstance(layer, nn.ReLU) else layer)
-                x = layer(x)
-        return nn.Sequential(*layers)
+
+        def opened(depth: int, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            shift = side * self._rounding * math.sqrt(1.5 + depth) * _size(inputs)
+            return nn.functional.threshold(inputs[0], shift, 0)
+
+        model = copy.deepcopy(self._exact)
+        for depth, relu in enumerate(each for each in model.modules() if isinstance(each, nn.ReLU)):
+            relu.register_forward_hook(partial(opened, depth))
+        return model
 
     @contextmanager
     def _only_sampled_rows_send_gradients(self) -> Iterator[None]:

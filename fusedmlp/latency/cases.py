@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedmlp.latency.records import Result
+from fusedmlp.latency.residual import norm_parameters
 from fusedmlp.shapes.shape import Shape
 
 DEFAULT_SECONDS = 0.2  # of timed calls behind each result
@@ -21,6 +22,7 @@ class Case:
     autocast: bool = False  # float32 weights and inputs, computed in `dtype`
     source: str | None = None
     sweep: str = "shapes"
+    block: str = "plain"  # or "residual", which residual.py describes
 
     @property
     def training(self) -> bool:
@@ -37,7 +39,8 @@ class Case:
 
     @property
     def parameters(self) -> int:
-        return self.shape.parameters + 2 * self.shape.sizes[-1] * self.layer_norm
+        norms = norm_parameters(self.shape) if self.block == "residual" else 0
+        return self.shape.parameters + norms + 2 * self.shape.sizes[-1] * self.layer_norm
 
     def result(self, implementation: str, **measured: Any) -> Result:
         described = {name: value for name, value in vars(self).items() if name != "shape"}

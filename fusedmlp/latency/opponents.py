@@ -58,7 +58,8 @@ def _tiny_cuda_nn(workload: Workload) -> Variant:
         raise NotApplicable("it computes in float16 only")
     if len(hidden) != 1 or not hidden <= set(_TCNN_WIDTHS):
         raise NotApplicable(f"its fused network needs one hidden width of {_TCNN_WIDTHS}")
-    if case.layer_norm or not {case.activation, case.output_activation} <= set(_TCNN_ACTIVATIONS):
+    plain = case.block == "plain" and not case.layer_norm
+    if not plain or not {case.activation, case.output_activation} <= set(_TCNN_ACTIVATIONS):
         raise NotApplicable("it lacks this network's activation or normalisation")
     import tinycudann
 
@@ -109,7 +110,7 @@ def builders_for(case: Case, device: torch.device, *, baselines: bool) -> dict[s
     on_gpu = device.type == "cuda"
     exists = {
         "fused-graph": on_gpu,
-        "frozen": not case.training,
+        "frozen": not case.training and case.block == "plain",
         "eager-graph": on_gpu,
         "tiny-cuda-nn": on_gpu and importlib.util.find_spec("tinycudann") is not None,
     }

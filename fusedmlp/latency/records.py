@@ -23,6 +23,7 @@ FORMAT_VERSION = 2
 FIRST_ORDER_MODES = ("inference", "training")
 DERIVATIVE_MODES = ("eikonal", "pinn")  # training on the network's derivatives; since version 2
 MODES = (*FIRST_ORDER_MODES, *DERIVATIVE_MODES)
+BLOCKS = ("plain", "residual")  # the second since version 2
 OURS = ("fused", "fused-graph", "frozen")  # the other implementations are opponents
 OUT_OF_MEMORY = "out of memory"
 NOT_APPLICABLE = "not applicable"
@@ -96,6 +97,7 @@ class Result:
     activation: str = "relu"
     output_activation: str | None = None
     layer_norm: bool = False
+    block: str = "plain"
     source: str | None = None  # who runs this network
     sweep: str = "shapes"
     configuration: str | None = None  # set where one kernel configuration was forced
@@ -140,7 +142,8 @@ class Run:
 
 def as_document(run: Run) -> dict[str, Any]:
     """In the oldest version that can hold it, so that earlier releases read what they can."""
-    version = 2 if any(result.mode in DERIVATIVE_MODES for result in run.results) else 1
+    newer = any(r.mode in DERIVATIVE_MODES or r.block != "plain" for r in run.results)
+    version = 2 if newer else 1
     return {"format": FORMAT, "format_version": version, **dataclasses.asdict(run)}
 
 
@@ -207,6 +210,7 @@ def _one_of(names: tuple[str, ...], given: str, where: str) -> None:
 
 def _validate(result: Result) -> None:
     _one_of(MODES, result.mode, "mode")
+    _one_of(BLOCKS, result.block, "block")
     _one_of(("float32", "float16", "bfloat16"), result.dtype, "dtype")
     if result.parameters < result.shape.parameters:
         raise InputError(f"{result.shape} has more than {result.parameters:,} parameters")

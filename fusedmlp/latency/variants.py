@@ -48,7 +48,8 @@ def eager(workload: Workload) -> Variant:
 
 
 def fused(workload: Workload) -> Variant:
-    model = fusedmlp.fuse(workload.copy_of_model())
+    fusing = fusedmlp.fuse if workload.case.block == "plain" else fusedmlp.compile
+    model = fusing(workload.copy_of_model())
     return Variant(path_of(model, workload), workload.steps(model, model.parameters()))
 
 

@@ -69,8 +69,10 @@ class Growth:
 
 
 def swept_size(result: Result) -> int:
-    """What its sweep varies."""
-    return result.sizes[1] if result.sweep == "width" else result.shape.depth
+    """What its sweep varies. A residual network's depth is counted in blocks."""
+    if result.sweep == "width":
+        return result.sizes[1]
+    return result.shape.depth // 2 if result.block == "residual" else result.shape.depth
 
 
 def growth(results: Sequence[Result]) -> Growth | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -115,6 +116,24 @@ def build_workload(case: Case, device: torch.device) -> Workload:
     return Workload(case, device, model, inputs, output_gradient)
 
 
+class _Block(nn.Module):
+    def __init__(self, up: nn.Linear, activation: nn.Module, down: nn.Module) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(up.in_features)
+        self.up, self.activation, self.down = up, activation, down
+        nn.init.normal_(self.norm.weight, mean=1, std=0.1)
+        nn.init.normal_(self.norm.bias, std=0.1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(self.activation(self.up(self.norm(x))))
+
+
+def _in_blocks(layers: list[Any]) -> list[nn.Module]:
+    """The Linear layers of a plain network, as a stem, blocks and a head."""
+    starts = range(2, len(layers) - 2, 4)
+    return [layers[0], *(_Block(*layers[at : at + 3]) for at in starts), *layers[starts[-1] + 4 :]]
+
+
 def _network(case: Case) -> nn.Sequential:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
@@ -131,6 +150,8 @@ def _network(case: Case) -> nn.Sequential:
             # He leaves biases at zero, where a path that dropped them would pass the check.
             if isinstance(layer, nn.Linear) and layer.bias is not None:
                 nn.init.normal_(layer.bias, std=0.1)
+        if case.block == "residual":
+            layers = _in_blocks(layers)
         if case.layer_norm:
             layers.append(nn.LayerNorm(case.shape.sizes[-1]))
     return nn.Sequential(*layers)

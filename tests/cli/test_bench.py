@@ -89,6 +89,15 @@ def test_losses_on_derivatives_get_a_smooth_activation(bench, mode, activation):
     assert {(r.mode, r.error) for r in read_run(records).results} == {(mode, None)}
 
 
+def test_residual_networks_share_a_budget_with_their_norms_counted(bench):
+    outcome = bench("--block", "residual", "--params", "2k", "--depths", "1,2,8", "--rows", "4")
+    assert outcome.status == 0
+    assert "Depth 8 is left out: width 10 is under the minimum of 16." in outcome.out
+    assert re.search(r"2-29-29-29-1 \(1 block\) +1,915 +fused", outcome.out)
+    assert re.search(r"2-20×5-1 \(2 blocks\) +1,841 +fused", outcome.out)
+    assert json.loads(saved(".json")[0].read_text())["format_version"] == 2
+
+
 def test_a_checkpoint_stands_for_its_shape(bench):
     layers = torch.nn.Linear(3, 24), torch.nn.LeakyReLU(), torch.nn.Linear(24, 2)
     torch.save(torch.nn.Sequential(*layers).state_dict(), "model.pt")
@@ -221,6 +230,10 @@ def test_a_narrow_terminal_loses_no_digits(bench, cli, monkeypatch):
         ("--mode fast", "use inference, training, eikonal or pinn"),
         ("--activation swish", "unknown activation 'swish': use relu,"),
         ("--sweep real --activation tanh", "--activation would have no effect"),
+        ("--block residual 4-16-16-2", "is no residual network"),
+        ("--block residual --sweep real", "does not go with"),
+        ("--block residual --params 100", "the smallest workable budget is 641"),
+        ("--block residual --sweep depth --depths 5000", "blocks must be at most 4,999"),
         ("absent.pt", "absent.pt"),
         ("--sweep height", "unknown sweep"),
         ("--seconds nan", "--seconds must be above 0"),

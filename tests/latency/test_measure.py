@@ -195,6 +195,17 @@ def test_every_real_network_is_built_as_described_and_agrees_with_eager(mode):
         assert result.error is None, case
 
 
+@pytest.mark.parametrize("mode", ["inference", "training"])
+def test_a_residual_network_is_built_as_described_and_its_skips_are_checked(device, mode):
+    case = replace(CASE, shape=Shape([5, *[32] * 5, 3]), mode=mode, block="residual")
+    model = build_workload(case, device).model
+    assert sum(parameter.numel() for parameter in model.parameters()) == case.parameters
+    assert sum(isinstance(module, nn.LayerNorm) for module in model.modules()) == 2
+    no_skip = altered(lambda model: model[2].register_forward_hook(lambda _, x, y: y - x[0]))
+    right, wrong = measure_cases([case], device, {"fused": fused, "no skip": no_skip}, BRIEF)
+    assert right.error is None and wrong.error.startswith("wrong output")
+
+
 def test_shapes_that_compete_are_timed_together():
     cases = default_cases("float32", [1, 64])
     found = list(heats(cases))
