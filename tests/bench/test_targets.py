@@ -1,8 +1,10 @@
+import re
 from dataclasses import replace
 
 import pytest
 
 from bench import targets
+from bench.journal import ROOT, STARTED
 from bench.stages import STAGES
 from bench.targets import GPU_TARGETS, HOST_TARGETS, Outcome, judge
 
@@ -47,3 +49,14 @@ def test_the_worst_case_decides_and_a_part_cannot_meet_a_target():
 def test_a_time_target_reads_device_time_in_graph_replay(device_us, met):
     result = targets.PAPER_INFERENCE.result("fused-graph", median_us=60, device_us=device_us)
     assert judge(target("2^17 rows, inference", "µs"), [result]) == Outcome(f"{device_us} µs", met)
+
+
+def test_the_docs_list_every_target():
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    unlinked = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", page)
+    assert [t for t in GPU_TARGETS if f"| {t.subject} | {t.goal} |" not in unlinked] == []
+
+
+def test_a_case_that_was_cut_short_is_not_a_missed_target():
+    results = [targets.PAPER_INFERENCE.result("fused-graph", error=STARTED)]
+    assert judge(target("2^17 rows, inference", "µs"), results) == Outcome("not measured", None)
