@@ -1,5 +1,6 @@
 """The ways to run a workload with this package or plain PyTorch, eagerly or in a CUDA graph."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -49,7 +50,9 @@ def eager(workload: Workload) -> Variant:
 
 def fused(workload: Workload) -> Variant:
     fusing = fusedmlp.fuse if workload.case.block == "plain" else fusedmlp.compile
-    model = fusing(workload.copy_of_model())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*layers stay unfused")  # the result's path says so
+        model = fusing(workload.copy_of_model())
     return Variant(path_of(model, workload), workload.steps(model, model.parameters()))
 
 

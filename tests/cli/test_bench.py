@@ -93,7 +93,7 @@ def test_residual_networks_share_a_budget_with_their_norms_counted(bench):
     outcome = bench("--block", "residual", "--params", "2k", "--depths", "1,2,8", "--rows", "4")
     assert outcome.status == 0
     assert "Depth 8 is left out: width 10 is under the minimum of 16." in outcome.out
-    assert re.search(r"2-29-29-29-1 \(1 block\) +1,915 +fused", outcome.out)
+    assert re.search(r"2-29×3-1 \(1 block\) +1,915 +fused", outcome.out)
     assert re.search(r"2-20×5-1 \(2 blocks\) +1,841 +fused", outcome.out)
     assert json.loads(saved(".json")[0].read_text())["format_version"] == 2
 
