@@ -23,11 +23,13 @@ from fusedmlp.execution import activations
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, uniform_call
 from fusedmlp.kernels.compiling import compilers, machine_code_of
-from fusedmlp.kernels.configurations import candidates
+from fusedmlp.latency.records import MODES
 from fusedmlp.shapes import parse_shape
+from fusedmlp.trust.programs import contenders
 
 DTYPES = ("float16", "bfloat16", "float32", "autocast", "tf32")
-MODES = ("inference", "training")
+_ORDERS = {"eikonal": 1, "pinn": 2}
+_MANY_ROWS = 2**20
 _SHORT = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 Kernel = dict[str, Any]
@@ -51,8 +53,10 @@ class Case(NamedTuple):
             training=self.mode != "inference",
             tf32=self.dtype == "tf32",
         )
+        call = replace(call, order=_ORDERS.get(self.mode, 0))
         if self.dtype == "autocast":
-            return replace(call, input_dtype=torch.float32, parameter_dtype=torch.float32)
+            given = call.dtype if call.training else torch.float32  # training casts it beforehand
+            return replace(call, input_dtype=given, parameter_dtype=torch.float32)
         return call
 
 
@@ -64,6 +68,7 @@ TABLE = [
     *(Case("32-64x16-4", "float16", name, "training") for name in ("relu", "tanh", "gelu")),
     Case("32-64x16-4", "float32", mode="training"),
     *(Case("63-256x8-4", dtype, mode="training") for dtype in ("float16", "float32")),
+    Case("2-20x8-1", "float32", "tanh", "pinn"),
 ]
 
 _COLUMNS = {
@@ -94,7 +99,7 @@ def count(
     builds = [
         (case, configuration, pool.submit(machine_code_of, call, configuration, architecture))
         for case, call in [(case, case.call()) for case in cases]
-        for configuration in candidates(call, device, few_rows=False)[: None if every else 1]
+        for configuration in contenders(call, device, _MANY_ROWS)[: None if every else 1]
     ]
     for case, configuration, build in builds:
         facts = {**case._asdict(), "configuration": str(configuration)}

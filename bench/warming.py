@@ -27,7 +27,9 @@ def programs_of(cases: Iterable[Case], architecture: int) -> list[tuple[Call, Co
         tried.clear()
         workload = build_workload(replace(case, rows=2), torch.device("cpu"))
         with standing_in(device), torch.set_grad_enabled(case.training):
-            fused(workload).steps[0]()
+            step = fused(workload).steps[0]
+            for _ in range(1 + bool(case.order)):  # a second step is planned for its derivatives
+                step()
         for call, _ in tried:
             found |= {(call, each): None for each in offered(call, device, case.rows)}
     return list(found)

@@ -97,8 +97,9 @@ def read(
     ahead, when_needed = sass.loads(loop)
 
     def per_row_layer(count: float) -> float | None:
-        known = work and work.layers and loop
-        return round(count * warps / (work.rows * work.layers), 3) if known else None
+        if not (work and work.layers and loop):
+            return None
+        return round(count * warps / (work.rows * work.layers), 3)
 
     weight_bytes = work.weight_bytes(_ROWS, _MULTIPROCESSORS) if work else None
     weights: Literal["resident", "ahead", "when needed"] | None = None

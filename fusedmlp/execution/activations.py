@@ -22,7 +22,7 @@ class Sine(nn.Module):
         super().__init__()
         if not isinstance(frequency, Real) or not math.isfinite(frequency):
             raise InputError(f"Sine's frequency must be a finite number, not {frequency!r:.40}")
-        self.frequency = float(frequency)
+        self.frequency: float = float(frequency)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.sin(self.frequency * x)

@@ -144,6 +144,8 @@ def _checked(name: str, build: Builder, workload: Workload, reference: Reference
     try:
         variant = build(workload)
         path, step = variant.path, variant.steps[0]
+        if workload.case.order:
+            step()  # the first shows which derivatives are taken, and later ones are planned for it
         if variant.twin is None:
             problem = reference.disagreement(step)
         else:

@@ -48,11 +48,15 @@ def eager(workload: Workload) -> Variant:
     return Variant("torch", workload.steps(workload.model, workload.model.parameters()))
 
 
-def fused(workload: Workload) -> Variant:
+def fused_copy(workload: Workload) -> nn.Module:
     fusing = fusedmlp.fuse if workload.case.block == "plain" else fusedmlp.compile
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*layers stay unfused")  # the result's path says so
-        model = fusing(workload.copy_of_model())
+        return fusing(workload.copy_of_model())
+
+
+def fused(workload: Workload) -> Variant:
+    model = fused_copy(workload)
     return Variant(path_of(model, workload), workload.steps(model, model.parameters()))
 
 

@@ -40,7 +40,8 @@ def row_class(rows: int) -> int:
     return bisect.bisect_left(ROW_BOUNDS, rows)
 
 
-def _contenders(call: Call, device: Device, rows: int) -> list[Configuration]:
+def contenders(call: Call, device: Device, rows: int) -> list[Configuration]:
+    """Those that race, with the likeliest winner first."""
     if call.order:
         return derivative_configurations.candidates(call, device)
     return candidates(call, device, few_rows=rows <= ROW_BOUNDS[1])
@@ -49,7 +50,7 @@ def _contenders(call: Call, device: Device, rows: int) -> list[Configuration]:
 def offered(call: Call, device: Device, rows: int) -> list[Configuration]:
     """The likeliest winner first, and last the one for when all others are dropped."""
     last = (derivative_configurations.last_resort if call.order else last_resort)(call)
-    return list(dict.fromkeys([*_contenders(call, device, rows), last]))
+    return list(dict.fromkeys([*contenders(call, device, rows), last]))
 
 
 class Programs:
@@ -155,10 +156,10 @@ class Programs:
 
     def _race(self, call: Call, rows: int, order: list[Configuration]) -> str | None:
         deadline = time.monotonic() + race.budget_seconds()
-        contenders = _contenders(call, self.device, rows)  # the last resort need not be one
+        racing = contenders(call, self.device, rows)  # the last resort need not be one
         entrants: list[Program] = []
         for configuration in order:
-            if entrants and (time.monotonic() > deadline or configuration not in contenders):
+            if entrants and (time.monotonic() > deadline or configuration not in racing):
                 break
             if not isinstance(found := self._admitted(call, configuration), Refusal):
                 entrants.append(found.for_call(call))
