@@ -17,6 +17,7 @@ from fusedmlp.kernels.chain import (
     Call,
     Chain,
     Layer,
+    Norm,
 )
 
 LEAST_EPS = 1e-30
@@ -38,9 +39,17 @@ class CallFacts(NamedTuple):
     grad_mode: bool
 
 
-def unsized(bias: bool, activation: Activation = IDENTITY) -> Layer:
+def unsized(
+    bias: bool,
+    activation: Activation = IDENTITY,
+    norm: Norm | None = None,
+    steps: tuple[str, ...] = ("activation",),
+) -> Layer:
     """A layer as a front end gives it. `describe` reads the sizes from each call's weights."""
-    return Layer(0, 0, bias, activation)
+    # On torch 2.11, Dynamo cannot trace a call of a dataclass that has another as a default.
+    layer = object.__new__(Layer)
+    Layer.__init__(layer, 0, 0, bias, activation, norm, steps)
+    return layer
 
 
 def facts_of_call(x: Tensor, parameters: Sequence[Tensor]) -> CallFacts:

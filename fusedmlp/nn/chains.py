@@ -59,10 +59,10 @@ class Run:
             last = self.layers[-1]
             active = last.activation.name != "identity"
             if isinstance(found, Activation) and not active:
-                self.layers[-1] = Layer(0, 0, last.bias, found, last.norm, last.steps)
+                self.layers[-1] = unsized(last.bias, found, last.norm, last.steps)
             elif isinstance(found, Norm) and last.plain and _fits(module, self.linears[-1]):
                 steps = ("activation", "norm") if active else ("norm", "activation")
-                self.layers[-1] = Layer(0, 0, last.bias, last.activation, found, steps)
+                self.layers[-1] = unsized(last.bias, last.activation, found, steps)
             else:
                 return False
         self.modules.append(module)
