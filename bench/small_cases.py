@@ -30,7 +30,8 @@ _CHAINS = (
 )
 _IN_EVERY_CONFIGURATION = (
     Case(parse_shape("32-64x5-4"), 257, "float16"),
-    Case(parse_shape("10-32x4-1"), 129, "float32"),
+    Case(parse_shape("30-52x5-4"), 1031, "float16"),  # many rows have other configurations
+    Case(parse_shape("10-32x4-1"), 1031, "float32"),
 )
 _DERIVATIVES = (
     Case(parse_shape("3-52x3-1"), 65, "float16", "eikonal", "softplus"),

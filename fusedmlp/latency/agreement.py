@@ -13,6 +13,7 @@ from fusedmlp.compat import uses_tf32
 from fusedmlp.latency.workload import Step, Workload
 
 _SAMPLED_ROWS = 256
+_SAMPLED_VALUES = 2**22  # of one layer in float64, so a very wide network gets fewer rows
 # Rounding moves an activation by about this share of its size. float32's allows for tf32x3.
 _ROUNDING = {"float32": 1e-5, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # Wide enough for a single output, whose error can be several times the typical one.
@@ -34,7 +35,8 @@ class Reference:
         self._exact = copy.deepcopy(model).double()
         tf32 = case.dtype == "float32" and uses_tf32(workload.device)
         self._rounding = _ROUNDING["tf32" if tf32 else case.dtype]
-        count = min(case.rows, _SAMPLED_ROWS)
+        self._sampled = min(_SAMPLED_ROWS, max(8, _SAMPLED_VALUES // max(case.shape.sizes)))
+        count = min(case.rows, self._sampled)
         self._rows = torch.arange(count, device=x.device) * (case.rows - 1) // max(count - 1, 1)
         self._x = x[self._rows]
         with torch.no_grad():
@@ -60,7 +62,7 @@ class Reference:
     def _limit_for_outputs(self) -> float:
         # Rows of its own, since a batch of one row says little about eager's typical error.
         generator = torch.Generator(self._x.device).manual_seed(1)
-        x = self._x.new_empty(_SAMPLED_ROWS, self._x.shape[1]).normal_(generator=generator)
+        x = self._x.new_empty(self._sampled, self._x.shape[1]).normal_(generator=generator)
         exact = self._exact(x.double())
         with self._workload.autocast():
             eager = self._model(x)

@@ -8,6 +8,7 @@ from torch import nn
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency import measure, memory
+from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.measure import heats, measure_cases, measure_shapes
 from fusedmlp.latency.memory import peak_bytes
@@ -175,6 +176,11 @@ def test_peak_memory_counts_what_is_held_at_once(device):
         return held
 
     assert peak_bytes(call, device) == 2**18 + 2**19
+
+
+def test_the_check_of_a_very_wide_network_stays_small(device):
+    workload = build_workload(Case(Shape([2, 2**18, 1]), 1), device)
+    assert peak_bytes(partial(Reference, workload, workload.model), device) < 100e6
 
 
 def test_training_reports_at_least_the_activations_that_eager_keeps(device):
