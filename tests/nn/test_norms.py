@@ -7,6 +7,8 @@ from torch import nn
 import fusedmlp
 from tests.support import DEVICE, assert_same, fused_copy, randn, results
 
+pytestmark = pytest.mark.filterwarnings("ignore:fuse found no chain")
+
 
 def model_with(*between, width=20):
     """`between` follows the first of two layers."""

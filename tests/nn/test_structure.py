@@ -25,7 +25,9 @@ from tests.support import (
     results,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*is deprecated")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*weight_norm.*is deprecated", "ignore:fuse found no chain"
+)
 
 
 def test_state_and_parameters_are_untouched(tmp_path, strict):
