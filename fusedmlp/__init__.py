@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fusedmlp.nn.module import FusedMLP
     from fusedmlp.selection.api import select
     from fusedmlp.selection.saved import load
+    from fusedmlp.selection.shrinking.api import shrink
     from fusedmlp.shapes.shape import Shape
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "fuse",
     "load",
     "select",
+    "shrink",
     "unfuse",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "fuse": "nn.fusing",
     "load": "selection.saved",
     "select": "selection.api",
+    "shrink": "selection.shrinking.api",
     "unfuse": "nn.fusing",
 }
 

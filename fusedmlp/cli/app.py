@@ -26,6 +26,7 @@ COMMANDS = (
     "transformer",
     "probe",
     "select",
+    "shrink",
     "predict",
     "export",
 )

@@ -20,7 +20,7 @@ _PLOT_COLUMNS, _PLOT_LINES = 56, 10
 
 def print_report(report: Record) -> None:
     """With a model, the first line says so if it is useless, and the last ones give its score."""
-    say(*filter(None, [report.get("useless")]), _data_line(report), conditions(report))
+    say(*filter(None, [report.get("useless")]), data_line(report), conditions(report))
     if (probe := report["probe"]) and probe["verdict"] != UNKNOWN:
         say(f"Smoothness: {probe['verdict']} ({probe['reason']}).")
     say("")
@@ -46,7 +46,7 @@ def conditions(report: Record) -> str:
     return line + (f", from {settings['profile']}" if settings["profile"] else "")
 
 
-def _data_line(report: Record) -> str:
+def data_line(report: Record) -> str:
     data = report["data"]
     inputs = plural(data["inputs"], "input")
     if not data["rows"]:

@@ -20,15 +20,15 @@ def baseline_answers(
     problem: Problem, seed: int, deadline: Deadline, notes: list[str]
 ) -> dict[str, np.ndarray]:
     """scikit-learn's defaults, fitted to the training rows. The constant is always there."""
-    from sklearn import dummy, ensemble, linear_model, pipeline, preprocessing
+    from sklearn import ensemble, linear_model, pipeline, preprocessing
     from threadpoolctl import threadpool_limits
 
     data, train, seed = problem.data, problem.split.train, seed % 2**32
     if data.classes:
-        constant, linear = dummy.DummyClassifier(), linear_model.LogisticRegression(max_iter=300)
+        linear = linear_model.LogisticRegression(max_iter=300)
         boosting = ensemble.HistGradientBoostingClassifier(random_state=seed)
     else:
-        constant, linear = dummy.DummyRegressor(), linear_model.Ridge()
+        linear = linear_model.Ridge()
         boosting = ensemble.HistGradientBoostingRegressor(random_state=seed)
     models = {LINEAR: pipeline.make_pipeline(preprocessing.StandardScaler(), linear)}
     if data.inputs * data.outputs <= _MOST_BOOSTED:
@@ -37,7 +37,7 @@ def baseline_answers(
         notes.append(
             "No gradient-boosting baseline: too many inputs and outputs to fit it quickly."
         )
-    answers = {CONSTANT: _answers(CONSTANT, constant, problem, train)}
+    answers = constant_answers(problem)
     most = min(max(_MOST_WORK // (data.inputs * data.outputs), _FEWEST_ROWS), _MOST_ROWS)
     if len(train) > most:
         train = np.sort(np.random.default_rng(seed).choice(train, most, replace=False))
@@ -52,6 +52,13 @@ def baseline_answers(
             except ValueError as error:  # such as a class of one row, which boosting cannot split
                 notes.append(f"No {name.replace('_', '-')} baseline: {str(error).split('.')[0]}.")
     return answers
+
+
+def constant_answers(problem: Problem) -> dict[str, np.ndarray]:
+    from sklearn import dummy
+
+    constant = dummy.DummyClassifier() if problem.data.classes else dummy.DummyRegressor()
+    return {CONSTANT: _answers(CONSTANT, constant, problem, problem.split.train)}
 
 
 def _answers(name: str, model: Any, problem: Problem, train: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.selection import candidates, report
-from fusedmlp.selection.baselines import baseline_answers
+from fusedmlp.selection.baselines import baseline_answers, constant_answers
 from fusedmlp.selection.choice import Decision, choose_best, choose_largest
 from fusedmlp.selection.costs import Cost, fits, measure_costs
 from fusedmlp.selection.deadline import Deadline, Progress
@@ -48,7 +48,9 @@ def _select(request: Request, journal: Journal, progress: Progress, notes: list[
     problem = request.problem
     # Time to score and save the pick.
     deadline = Deadline(request.deadline.at - min(0.1 * request.deadline.left, 3))
-    probe = None if problem is None else probe_smoothness(problem.data, problem.split.train)
+    probe = None
+    if problem is not None and request.rivals:
+        probe = probe_smoothness(problem.data, problem.split.train)
     scored = problem is not None or request.evaluate is not None
 
     shapes = candidates.in_trial_order(
@@ -66,6 +68,9 @@ def _select(request: Request, journal: Journal, progress: Progress, notes: list[
     if request.evaluate is not None:
         metric = SCORE
         standings = evaluate_shapes(request.evaluate, fitting, journal, deadline, progress)
+    elif problem is not None and fitting and not request.rivals:
+        rivals = constant_answers(problem)
+        standings = _train(fitting, problem, request, journal, deadline, progress)
     elif problem is not None and fitting:
         progress("Baselines", 0, 1)
         rivals = baseline_answers(

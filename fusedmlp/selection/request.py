@@ -27,8 +27,9 @@ from fusedmlp.selection.training import Trainer
 class Request:
     """With neither a `problem` nor `evaluate`, quality is not measured.
 
-    The last three fields are for a search that trains in another way: what makes its Trainer, what
-    else must not change when it resumes, and what it adds to the report before that is saved.
+    The last four fields are for a search that trains in another way: what makes its Trainer, what
+    else must not change when it resumes, what it adds to the report before that is saved, and
+    whether it wants the smoothness probe and the baselines beyond the constant.
     """
 
     problem: Problem | None
@@ -48,6 +49,7 @@ class Request:
     trainer: Callable[[Problem, Recipe, torch.device, str], Trainer] = Trainer
     extra_identity: Mapping[str, Any] = field(default_factory=dict)
     amend: Callable[[dict[str, Any], Shipment | None], None] | None = None
+    rivals: bool = True
 
     @property
     def activations(self) -> Activations:

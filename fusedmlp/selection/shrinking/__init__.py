@@ -1,0 +1,1 @@
+"""Making a trained MLP smaller, with the trials and the report of `select`."""

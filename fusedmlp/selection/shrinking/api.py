@@ -1,0 +1,129 @@
+"""`fusedmlp.shrink`: a selection whose candidates start from a trained model."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusedmlp.data.loading import Names
+from fusedmlp.errors import InputError
+from fusedmlp.latency.cases import element_bytes
+from fusedmlp.selection import settings, units
+from fusedmlp.selection.cluster import check_address
+from fusedmlp.selection.costs import measure_costs, read_deployment
+from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
+from fusedmlp.selection.keeping import open_out
+from fusedmlp.selection.pipeline import run_selection
+from fusedmlp.selection.request import Request
+from fusedmlp.selection.result import NewFolder, Selection
+from fusedmlp.selection.saved import Saved
+from fusedmlp.selection.settings import MAX_PARAMS, Limits, Recipe, Space
+from fusedmlp.selection.shrinking.comparison import Comparison
+from fusedmlp.selection.shrinking.distilling import Distiller, prepare_lesson
+from fusedmlp.selection.shrinking.opening import open_model, spare_the_original
+from fusedmlp.selection.shrinking.plans import plans_within, read_budget
+from fusedmlp.selection.shrinking.task import set_task
+from fusedmlp.selection.shrinking.timed import plans_meeting
+from fusedmlp.shapes.shape import Shape
+
+
+def shrink(
+    model: nn.Module | str | os.PathLike[str] | Selection | Saved,
+    data: Any,
+    *,
+    to: str | int | float,
+    activation: str | None = None,
+    output_activation: str | None = None,
+    target: Names = None,
+    ignore: Names = None,
+    task: str | None = None,
+    drop_bad_rows: bool = False,
+    test: Any = None,
+    group: str | None = None,
+    time: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    rows: int | str | None = None,
+    dtype: str | torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    runtime: str = "torch",
+    steps: int | str = Recipe.steps,
+    batch_size: int | str = Recipe.batch_size,
+    seed: int = Recipe.seed,
+    time_budget: str | float | None = None,
+    ray: str | None = None,
+    out: str | os.PathLike[str] | NewFolder | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Selection:
+    """Make a trained MLP smaller, and measure what that costs. `model` is not changed.
+
+    `model` is a module, a checkpoint's path, or a result of `select`. `data` holds inputs like
+    those that it will see, as `select` takes them; labels are optional, and only score the result.
+    `to` is a share ("50%" or 0.5), a count, a size ("2MB") or a latency ("200us").
+
+    The other keywords are the options of `fusedmlp shrink`, described in docs/shrinking.md.
+    Raises a ValueError for bad input, and if nothing fits.
+    """
+    seconds = settings.optional(units.parse_seconds, time_budget, "--time-budget")
+    deadline = Deadline(now() + (seconds or math.inf))
+    # One seed: every run of a shape starts from the same weights, so they hardly differ.
+    recipe = settings.read_recipe(steps, batch_size, 1, seed, equal_flop=False, mup=False)
+    deployment = read_deployment(rows, dtype, device, None, runtime)
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
+    progress = progress or no_progress
+    if ray is not None:
+        check_address(ray)
+    spare_the_original(model, out)
+    folder = open_out(out, overwrite)
+
+    roles = {"target": target, "ignore": ignore, "task": task, "drop_bad_rows": drop_bad_rows}
+    split = {"test": test, "group": group, "time": time, "seed": recipe.seed}
+    form = {"encoding": encoding, "decimal": decimal, "dates": dates}
+    original, dataset = open_model(model, data, activation, output_activation, roles | split | form)
+    if original.shape.parameters > MAX_PARAMS:
+        raise InputError(f"{original.source} is past the limit of {MAX_PARAMS:,} parameters")
+    budget = read_budget(to, original.shape, element_bytes(deployment.dtype))
+    scoring = set_task(original, dataset, task, deployment.device)
+    if scoring.warning:  # now, while the user can still stop the run
+        warnings.warn(scoring.warning, stacklevel=2)
+
+    def timer(shapes: Sequence[Shape]) -> dict[Shape, float]:
+        hurry = Deadline(max(deadline.at, now() + 1))
+        costs = dict(measure_costs(shapes, deployment, Limits(), hurry, original.activations, {}))
+        return {shape: (shape in costs and costs[shape].median_us) or math.inf for shape in shapes}
+
+    progress("Refitting", 0, 1)
+    if budget.latency_us is None:
+        plans = plans_within(original.shape, budget.parameters or 0)
+    else:
+        plans = plans_meeting(original.shape, budget.latency_us, timer)
+    lesson = prepare_lesson(original, scoring.problem, plans, recipe, deployment.device)
+    progress("Refitting", 1, 1)
+    shapes = tuple(plan.shape for plan in plans)
+    request = Request(
+        problem=scoring.problem,
+        inputs=original.shape.sizes[0],
+        outputs=original.shape.sizes[-1],
+        space=Space(params=budget.parameters, depths=(), min_width=1, shapes=shapes),
+        limits=Limits(median_us=budget.latency_us),
+        error_limit=None,
+        recipe=recipe,
+        deployment=deployment,
+        deadline=deadline,
+        ray=ray,
+        out=folder,
+        overwrite=overwrite,
+        trainer=partial(Distiller, lesson=lesson),
+        extra_identity={"original": original.digest()},
+        amend=Comparison(original, scoring, budget, plans, lesson, timer, deployment.device).amend,
+        rivals=False,
+    )
+    return run_selection(request, progress)

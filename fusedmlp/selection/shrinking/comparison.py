@@ -1,0 +1,90 @@
+"""What `shrink` adds to select's report: the original, beside the models made from it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusedmlp.selection.quality import Quality, assess, plain_network
+from fusedmlp.selection.shipping import Shipment
+from fusedmlp.selection.shrinking.distilling import Lesson
+from fusedmlp.selection.shrinking.original import Original
+from fusedmlp.selection.shrinking.plans import Budget, Plan
+from fusedmlp.selection.shrinking.task import Task, threshold
+from fusedmlp.selection.shrinking.timed import Timer
+from fusedmlp.shapes.shape import Shape
+
+
+@dataclass(frozen=True)
+class Comparison:
+    original: Original
+    task: Task
+    budget: Budget
+    plans: Sequence[Plan]
+    lesson: Lesson
+    timer: Timer
+    device: torch.device
+
+    def amend(self, report: dict[str, Any], shipment: Shipment | None) -> None:
+        original, task, problem = self.original, self.task, self.task.problem
+        names = {plan.shape: plan.name for plan in self.plans}
+        for one in filter(None, [*report["candidates"], report["choice"]]):
+            shape = Shape(one["sizes"])
+            start = self.lesson.starts[shape]
+            network = plain_network(shape, start, torch.float32, self.device, problem.activations)
+            refitted = assess(problem, problem.split.validation, network, problem.scaling)
+            one |= {"cut": names[shape], "refit_error": _finite(refitted.error)}
+
+        teacher = original.network(torch.float64, self.device)
+        validation, test = (
+            assess(problem, rows, teacher, None)
+            for rows in (problem.split.validation, problem.split.test)
+        )
+        plain = Shape(original.shape.sizes)
+        times = self.timer([plain, shipment.shape] if shipment else [plain])  # in turns
+        latency, speedup = times[plain], None
+        if shipment and (speedup := _finite(latency / times[shipment.shape])):
+            # The machine may be busier now than when the candidates were timed, so use the ratio.
+            latency = round(speedup * report["choice"]["median_us"], 3)
+        report["shrink"] = {
+            "original": {
+                "source": original.source,
+                "sizes": original.shape.sizes,
+                "parameters": original.shape.parameters,
+                "median_us": _finite(latency),
+                "error": _finite(validation.error),
+                "test_error": _finite(test.error),
+                "test_accuracy": self._accuracy(test),
+            },
+            "budget": asdict(self.budget),
+            "labelled": task.labelled,
+            "warning": task.warning,
+            "speedup": speedup,
+            "test_accuracy": shipment and self._accuracy(shipment.test),
+            "agreement": shipment and self._agreement(test, shipment.test),
+        }
+        if task.useless:
+            report |= {"useless": task.warning, "beats_constant": False}
+
+    def _classes(self, quality: Quality) -> np.ndarray | None:
+        if quality.answers is None or self.task.positive is None:
+            return quality.answers if self.task.problem.data.classes else None
+        return quality.answers[:, 0] > threshold(self.original.activations)
+
+    def _accuracy(self, quality: Quality) -> float | None:
+        """On the test rows' own labels."""
+        positive, classes = self.task.positive, self._classes(quality)
+        if positive is None or classes is None:
+            return quality.accuracy if self.task.labelled else None
+        return float(np.mean(classes == positive[self.task.problem.split.test]))
+
+    def _agreement(self, first: Quality, second: Quality) -> float | None:
+        a, b = self._classes(first), self._classes(second)
+        return None if a is None or b is None else float(np.mean(a == b))
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

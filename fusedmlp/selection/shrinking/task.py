@@ -1,0 +1,211 @@
+"""What the smaller models are scored on: the labels where they can be, else the original."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusedmlp.data.dataset import Dataset, Label, blocks
+from fusedmlp.data.table import counted, listing
+from fusedmlp.errors import InputError
+from fusedmlp.selection.activations import IDENTITY, Activations, activation_module
+from fusedmlp.selection.quality import Problem, show_error
+from fusedmlp.selection.scaling import fit_scaling
+from fusedmlp.selection.shrinking.original import USUAL_ACTIVATIONS, Original
+
+Classes = tuple[tuple[Label, ...], ...]
+_CHECKED_ROWS = 1000
+_CLEARLY_BETTER = 0.5  # another activation's error, over that of the one that was given
+_FEWEST_ROWS_BETTER = 5
+
+
+@dataclass(frozen=True)
+class Task:
+    """Unless it is `labelled`, the problem's targets are the original's own answers."""
+
+    problem: Problem
+    labelled: bool
+    warning: str | None = None
+    useless: bool = False
+    positive: np.ndarray | None = None  # each row's class, where one output parts two classes
+
+
+def set_task(original: Original, data: Dataset, task: str | None, device: torch.device) -> Task:
+    labels = _labels(data)
+    # The model's outputs decide the task, not the look of the labels.
+    notes = [note for note in data.notes if not note.startswith("Guessed the task")]
+    data = replace(data, notes=(*notes, *original.notes))
+    outputs, classes = original.shape.sizes[-1], original.classes
+    if task == "classification" and not classes and outputs > 1:
+        classes = (tuple(range(outputs)),)
+    if not labels:
+        hint = " For classes, pass --task classification." * (task is None and not classes)
+        note = f"No labels, so the original's answers are the targets.{hint * (outputs > 1)}"
+        return Task(_taught(original, data, classes, note, device), labelled=False)
+
+    positive = None
+    parts_two = outputs == len(labels) == 1 and len(np.unique(labels[0])) == 2
+    if parts_two and task != "regression" and not original.target_names:
+        positive = labels[0] == np.unique(labels[0])[1]
+        scored = replace(data, y=positive[:, None].astype(int), classes=((0, 1),))
+    else:
+        scored = _with_labels(original, data, labels, task)
+    warning, useless = _doubt(original, _problem(original, scored), device)
+    if positive is not None:
+        note = (
+            "One output parts two classes, so the table measures how near it is to the original's."
+        )
+        return Task(_taught(original, data, (), note, device), False, warning, useless, positive)
+    if useless:
+        note = "The original's answers are the targets, since the labels do not match them."
+        return Task(
+            _taught(original, scored, scored.classes, note, device), False, warning, useless
+        )
+    return Task(_problem(original, scored), True, warning)
+
+
+def threshold(activations: Activations) -> float:
+    """Where a single output parts two classes."""
+    return float(activation_module(activations.output)(torch.zeros(1)))
+
+
+def _outputs(original: Original, x: np.ndarray, device: torch.device) -> np.ndarray:
+    # In float32, large raw inputs can lose the digits that tell them apart.
+    network = original.network(torch.float64, device)
+    outputs = np.empty((len(x), original.shape.sizes[-1]))
+    for block in blocks(len(x), max(original.shape.sizes)):
+        outputs[block] = network(torch.tensor(x[block], dtype=torch.float64, device=device)).cpu()
+    return outputs
+
+
+def _labels(data: Dataset) -> list[np.ndarray]:
+    """Each target's values as the table has them."""
+    if not data.classes:
+        return list(data.y.T)
+    return [np.array(head)[places] for head, places in zip(data.classes, data.y.T, strict=True)]
+
+
+def _problem(original: Original, data: Dataset) -> Problem:
+    scaling = fit_scaling(data, data.split.train)
+    # A column that is constant here may vary in use, so it keeps the original's weights.
+    scaling = replace(scaling, input_scale=np.where(scaling.input_scale, scaling.input_scale, 1.0))
+    if original.activations.output != IDENTITY:  # nothing can be folded through it
+        scaling = scaling.only(np.array(True), np.array(False))
+    return Problem(data, scaling, original.activations)
+
+
+def _taught(
+    original: Original, data: Dataset, classes: Classes, note: str, device: torch.device
+) -> Problem:
+    y = _answers(_outputs(original, data.x, device), classes)
+    names = original.target_names or data.target_names
+    if len(names) != y.shape[1]:
+        names = tuple(f"y{place}" for place in range(y.shape[1])) if y.shape[1] > 1 else ("y",)
+    data = replace(data, y=y, classes=classes, target_names=names, notes=(*data.notes, note))
+    return _problem(original, data)
+
+
+def _answers(outputs: np.ndarray, classes: Classes) -> np.ndarray:
+    if not classes:
+        return outputs
+    heads = np.split(outputs, np.cumsum([len(head) for head in classes])[:-1], axis=1)
+    return np.stack([head.argmax(axis=1) for head in heads], axis=1)
+
+
+def _with_labels(
+    original: Original, data: Dataset, labels: list[np.ndarray], task: str | None
+) -> Dataset:
+    outputs, classes, notes = original.shape.sizes[-1], original.classes, data.notes
+    numeric = all(one.dtype.kind in "biuf" for one in labels)
+    if not classes and numeric and len(labels) == outputs:
+        y = np.stack(labels, axis=1).astype(np.float64)
+        one_hot = outputs > 1 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()
+        if task == "regression" or not (one_hot or task):
+            return replace(data, y=y, classes=())
+        if one_hot:
+            labels, data = [y.argmax(axis=1)], replace(data, target_names=("class",))
+    if len(labels) != (len(classes) or 1) or outputs == 1 or task == "regression":
+        raise InputError(
+            f"{original.source} has {counted(outputs, 'output')}, which the "
+            f"{'numbers' if numeric else 'labels'} of {listing(data.target_names)} do not fit; "
+            "give a target for each output, or one of classes, or --ignore them"
+        )
+    if not classes:
+        seen = np.unique(labels[0])
+        classes = (tuple(range(outputs)),)
+        if not (numeric and np.isin(seen, classes[0]).all()):
+            classes = (tuple(map(_label, seen.tolist())),)
+            notes += (f"The outputs are taken to be, in order, {listing(classes[0])}.",)
+        if len(classes[0]) != outputs:
+            raise InputError(
+                f"{original.source} has {outputs:,} outputs, but {data.target_names[0]!r} has "
+                f"{len(seen):,} classes ({listing(classes[0])}); number the labels from 0, as the "
+                "outputs are, or --ignore them"
+            )
+    columns = [_places(*each) for each in zip(labels, classes, data.target_names, strict=True)]
+    return replace(data, y=np.stack(columns, axis=1), classes=classes, notes=notes)
+
+
+def _label(value: Any) -> Label:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _places(values: np.ndarray, head: tuple[Label, ...], name: str) -> np.ndarray:
+    seen, codes = np.unique(values, return_inverse=True)
+    places = {str(label): place for place, label in enumerate(head)}
+    texts = [str(_label(value)) for value in seen.tolist()]
+    if unknown := [text for text in texts if text not in places]:
+        raise InputError(f"the model has no output for {listing(unknown)} in {name!r}")
+    return np.array([places[text] for text in texts])[codes]
+
+
+def _doubt(original: Original, problem: Problem, device: torch.device) -> tuple[str | None, bool]:
+    """A warning if the labels speak against the model as it was read, and if it is useless."""
+    data, train = problem.data, problem.split.train
+    rows = train[:: max(len(train) // _CHECKED_ROWS, 1)]
+
+    def error(answers: np.ndarray) -> float:
+        loss = float(problem.row_losses(rows, answers).mean())
+        return problem.error(np.nan_to_num(loss, nan=np.inf))
+
+    def errors(hidden: str, lasts: list[str]) -> dict[Activations, float]:
+        read = replace(original, activations=Activations(hidden))
+        sums, found = torch.from_numpy(_outputs(read, data.x[rows], device)), {}
+        for last in lasts:
+            outputs, both = activation_module(last)(sums).numpy(), Activations(hidden, last)
+            parted = data.classes and outputs.shape[1] == 1
+            found[both] = error(
+                outputs > threshold(both) if parted else _answers(outputs, data.classes)
+            )
+        return found
+
+    given, y = original.activations, data.y[rows]
+    own = errors(given.hidden, [given.output])[given]
+    usual = [np.bincount(column).argmax() for column in y.T] if data.classes else y.mean(axis=0)
+    constant = error(np.array(usual)[None])
+    useless = own >= constant > 0
+
+    def show(value: float) -> str:
+        return show_error(value, problem.metric)
+
+    remedy = "Check that the columns are in the order and the scale that it was trained on."
+    better = False
+    if original.guessed:
+        lasts = list(dict.fromkeys([given.output, IDENTITY, "sigmoid", "tanh"]))
+        others = {k: v for hidden in USUAL_ACTIVATIONS for k, v in errors(hidden, lasts).items()}
+        best = min(others, key=others.__getitem__)
+        chance = _FEWEST_ROWS_BETTER / len(rows) if data.classes else 0
+        if better := others[best] + chance < _CLEARLY_BETTER * min(own, constant):
+            last = f" --output-activation {best.output}" * (best.output != given.output)
+            remedy = f"With --activation {best.hidden}{last} it is {show(others[best])}."
+    if not (useless or better):
+        return None, False
+    reading = f"Read with {given.hidden}" + f" and a last {given.output}" * (
+        given.output != IDENTITY
+    )
+    verdict = "is useless" if useless else "does poorly"
+    return (
+        f"{reading}, the original {verdict} on these labels: its {problem.metric} is {show(own)}, "
+        f"and a constant's {show(constant)}. {remedy}"
+    ), useless

@@ -1,0 +1,304 @@
+import copy
+import importlib.util
+import json
+import secrets
+import site
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fusedmlp
+from fusedmlp.errors import InputError
+from fusedmlp.selection import costs
+from fusedmlp.selection.activations import Activations
+from fusedmlp.selection.shrinking.distilling import Distiller
+from fusedmlp.selection.shrinking.original import from_module
+from tests.support import DEVICE, KERNEL_PATH
+
+QUICK = {"steps": 10, "device": "cpu"}
+X = np.random.default_rng(0).normal(size=(600, 4)).astype(np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch, tmp_path):
+    monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.001)
+    monkeypatch.chdir(tmp_path)
+
+
+def mlp(outputs=3, activation=nn.Tanh, last=()):
+    """Each unit is there twice, so half is enough. The outputs vary, so every class occurs."""
+    layers = [nn.Linear(4, 32), activation(), nn.Linear(32, 32), activation()]
+    model = nn.Sequential(*layers, nn.Linear(32, outputs))
+    with torch.no_grad():
+        for linear in model[:4:2]:
+            linear.weight *= 3
+            linear.weight[16:], linear.bias[16:] = linear.weight[:16], linear.bias[:16]
+        model[4].weight /= model(torch.from_numpy(X)).std(dim=0)[:, None]
+        model[4].bias -= model(torch.from_numpy(X)).mean(dim=0)
+    return model.extend(last)
+
+
+def run(model, x=X):
+    with torch.no_grad():
+        return model(torch.from_numpy(x)).numpy()
+
+
+def save(model, x=X, **labels):
+    torch.save(model.state_dict(), "model.pt")
+    pd.DataFrame(x, columns=list("abcd")).assign(**labels).to_csv("data.csv", index=False)
+
+
+def test_without_labels_the_result_is_a_smaller_twin_and_the_original_stays(tmp_path):
+    model = mlp(2, last=[nn.Sigmoid()]).train()
+    x = X * np.float32([1, 100, 0.01, 1]) + np.float32([0, 500, 0, 0])
+    with torch.no_grad():
+        model[0].weight /= torch.tensor([1, 100, 0.01, 1])
+        model[0].bias -= 500 * model[0].weight[:, 1]
+    before = copy.deepcopy(model.state_dict())
+    result = fusedmlp.shrink(model, x, to="50%", out="small", **QUICK)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.training
+    assert type(model) is nn.Sequential
+
+    plain = Activations("tanh", "sigmoid").network(result.choice.shape, "cpu")
+    plain.load_state_dict(safetensors.torch.load_file("small/model.safetensors"))
+    assert fusedmlp.count(plain).parameters <= fusedmlp.count(model).parameters // 2
+    assert np.std(run(plain, x) - run(model, x)) < 0.05 * run(model, x).std()
+    np.testing.assert_allclose(fusedmlp.load("small").predict(x), run(plain, x), atol=1e-5)
+    assert result.report["shrink"]["original"]["test_error"] < 1e-9
+
+
+@pytest.mark.exhaustive
+def test_distilling_improves_on_the_refit():
+    report = fusedmlp.shrink(mlp(1, nn.ReLU), X, to=150, steps=100, device="cpu").report
+    assert report["choice"]["error"] < 0.8 * report["choice"]["refit_error"]
+
+
+def test_the_command_from_a_checkpoint_to_predictions(cli):
+    model = mlp()
+    labels = np.array(["ant", "bee", "cat"])[run(model).argmax(axis=1)]
+    save(model, kind=labels)
+    line = (
+        "shrink model.pt data.csv --target kind --to 2kB --activation tanh --steps 10 --out small"
+    )
+    outcome = cli(*line.split())
+    assert outcome.status == 0, outcome.err
+    assert "warning" not in outcome.err
+    assert "against the original's 100.0%" in outcome.out
+    assert "original  " in outcome.out
+    saved = fusedmlp.load("small")
+    assert saved.report["choice"]["parameters"] <= 500
+    assert np.mean(saved.predict("data.csv") == labels) > 0.95
+    assert cli("predict", "small", "data.csv").out.count("bee") == np.sum(
+        saved.predict("data.csv") == "bee"
+    )
+
+    again = cli("shrink", "small", "data.csv", "--to", "70%", "--steps", 10, "--json")
+    report = json.loads(again.out)
+    assert report["shrink"]["labelled"]
+    assert report["classes"] == ["ant", "bee", "cat"]
+    assert report["model"]["activation"] == "tanh"
+    assert report["shrink"]["agreement"] > 0.9
+    refused = cli("shrink", "small", "data.csv", "--to", "70%", "--out", "small", "--overwrite")
+    assert "holds the original" in refused.err
+
+
+@pytest.mark.exhaustive
+def test_a_result_exports_with_its_activations(cli):
+    model = mlp(2, lambda: nn.LeakyReLU(0.3), [nn.Tanh()])
+    result = fusedmlp.shrink(model, X, to=0.5, out="small", **QUICK)
+    assert cli("export", "small", "--out", "small.pt2").status == 0
+    exported = torch.export.load("small.pt2").module()
+    np.testing.assert_allclose(run(exported), run(result.model), atol=1e-5)
+
+
+def test_a_wrong_activation_is_named_with_the_right_one(cli):
+    model = mlp(1, nn.Sigmoid)
+    save(model, y=run(model)[:, 0])
+    outcome = cli("shrink", "model.pt", "data.csv", "--to", "50%", "--steps", 2)
+    first = outcome.out.splitlines()[0]
+    assert "Read with relu, the original is useless" in first
+    assert "With --activation sigmoid it is" in first
+    assert f"warning: {first}" in outcome.err
+
+
+def test_outputs_keep_their_classes_when_the_data_lacks_one():
+    model = mlp(5)
+    y = run(model).argmax(axis=1)
+    y, x = y[y != 1], X[y != 1]
+    result = fusedmlp.shrink(model, (x, y), to=0.5, **QUICK)
+    assert result.report["classes"] == [0, 1, 2, 3, 4]
+    assert result.report["shrink"]["original"]["test_accuracy"] == 1
+    assert np.std(run(result.model, x) - run(model, x)) < 0.1
+
+
+@pytest.mark.exhaustive
+def test_one_hot_labels_are_classes():
+    model = mlp()
+    labels = np.eye(3)[run(model).argmax(axis=1)]
+    report = fusedmlp.shrink(model, (X, labels), to=0.5, steps=1, device="cpu").report
+    assert report["shrink"]["original"]["test_accuracy"] == 1
+
+
+def test_one_output_for_two_classes():
+    model = mlp(1)
+    labels = np.where(run(model)[:, 0] > 0, "yes", "no")
+    result = fusedmlp.shrink(model, (X, labels), to=0.5, **QUICK)
+    shrink = result.report["shrink"]
+    assert shrink["original"]["test_accuracy"] == 1
+    assert shrink["test_accuracy"] == shrink["agreement"] > 0.95
+    assert np.std(run(result.model) - run(model)) < 0.1
+
+
+@pytest.mark.exhaustive
+def test_held_out_rows_never_reach_the_fit():
+    model, far = mlp(1), X[:50] + 1000
+    near, distant = (
+        fusedmlp.shrink(model, X, to=400, test=test, **QUICK) for test in (X[:50] + 1e-3, far)
+    )
+    assert [one.errors for one in near.candidates] == [one.errors for one in distant.candidates]
+
+
+def test_a_latency_is_met(monkeypatch):
+    def timed(shapes, *_):
+        return [
+            (shape, costs.Cost(shape.parameters, shape.parameters, 1, "test")) for shape in shapes
+        ]
+
+    monkeypatch.setattr("fusedmlp.selection.shrinking.api.measure_costs", timed)
+    monkeypatch.setattr("fusedmlp.selection.pipeline.measure_costs", timed)
+    result = fusedmlp.shrink(mlp(1), X, to="600us", steps=2, device="cpu")
+    assert result.choice.median_us <= 600
+    assert result.report["shrink"]["speedup"] == 1249 / result.choice.parameters
+
+
+def test_an_interrupted_run_resumes_but_not_for_another_model(monkeypatch):
+    model, trained, train = mlp(1), [], Distiller.train
+
+    def interrupted(self, trial, deadline):
+        trained.append(trial)
+        if len(trained) == 4:
+            raise KeyboardInterrupt
+        return train(self, trial, deadline)
+
+    monkeypatch.setattr(Distiller, "train", interrupted)
+    data = X, run(model)
+    with pytest.raises(KeyboardInterrupt):
+        fusedmlp.shrink(model, data, to=0.5, out="small", **QUICK)
+    other = copy.deepcopy(model)
+    other[4].bias.data += 1e-3
+    with pytest.raises(InputError, match="its original changed"):
+        fusedmlp.shrink(other, data, to=0.5, out="small", **QUICK)
+    result = fusedmlp.shrink(model, data, to=0.5, out="small", **QUICK)
+    assert "Resumed with 3 saved trials." in result.report["notes"]
+    assert not set(trained[:3]) & set(trained[4:])
+
+
+class Own(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.head, self.first = nn.Linear(16, 3), nn.Linear(4, 16, bias=False)
+        self.middle, self.drop, self.function = nn.Linear(16, 16), nn.Dropout(), forward
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def chain(activation, last=lambda y: y):
+    return lambda m, x: last(m.head(m.drop(activation(m.middle(activation(m.first(x)))))))
+
+
+@pytest.mark.parametrize(
+    ("model", "activations"),
+    [
+        (Own(chain(F.silu)), Activations("silu")),
+        (Own(chain(F.gelu, torch.tanh)), Activations("gelu", "tanh")),
+        (Own(chain(F.relu, lambda y: F.log_softmax(y, dim=1))), Activations("relu")),
+        (mlp(2, lambda: nn.LeakyReLU(0.05)), Activations("leaky_relu:0.05")),
+        (mlp(2, lambda: nn.Softplus(100)).double(), Activations("softplus:100")),
+        (fusedmlp.FusedMLP([4, 16, 16, 2], activation="elu"), Activations("elu:1.0")),
+    ],
+)
+def test_a_modules_activations_are_found_by_running_it(model, activations):
+    assert from_module(model, X, None, None).activations == activations
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "cause"),
+    [
+        (Own(lambda m, x: m.head((h := m.first(x)) + m.middle(h).relu())), X, "such as a skip"),
+        (Own(chain(F.relu, lambda y: 1.01 * y)), X, "computes more than"),
+        (Own(chain(F.relu, lambda y: (y, y))), X, "one tensor"),
+        (mlp(last=[nn.LayerNorm(3)]), X, "holds a LayerNorm"),
+        (nn.Linear(4, 2), X, "single layer"),
+        (mlp().state_dict(), X, "must be an nn.Module"),
+        (mlp(), X[:, :3], "takes 4 inputs, but .* has 3"),
+        (mlp(), (X, X[:, :2]), "has 3 outputs, which the numbers"),
+        (mlp(), (X, np.arange(600) % 2 + 5), "has 2 classes"),
+    ],
+)
+def test_what_cannot_shrink_says_why(model, data, cause):
+    with pytest.raises(InputError, match=cause):
+        fusedmlp.shrink(model, data, to=0.5, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"input_mean": torch.zeros(4)}, "also holds input_mean"),
+        ({"2.weight_mask": torch.ones(32, 32)}, r"also holds 2\.weight_mask"),
+        ({"2.bias": torch.full((32,), torch.nan)}, "layer 2 .* NaN"),
+        ({"2.weight": torch.ones(32, 32, dtype=torch.int8)}, "no float weights"),
+        ({"2.weight": torch.ones(32, 31)}, "do not feed one another"),
+    ],
+)
+def test_a_checkpoint_that_is_more_than_an_mlp_is_refused(change, cause):
+    torch.save(mlp().state_dict() | change, "model.pt")
+    with pytest.raises(InputError, match=cause):
+        fusedmlp.shrink("model.pt", X, to=0.5, **QUICK)
+
+
+@pytest.mark.exhaustive
+def test_a_selection_keeps_its_encoding_and_classes():
+    table = pd.DataFrame({"size": X[:, 0], "colour": np.where(X[:, 1] > 0, "red", "blue")})
+    table["grade"] = np.where((table["size"] > 0) == (table["colour"] == "red"), "top", "low")
+    options = {"depths": 1, "params": 250, "min_width": 40, "seeds": 1, "steps": 100}
+    selected = fusedmlp.select(table, target="grade", device="cpu", **options)
+    rows = table.drop(columns="grade")
+    result = fusedmlp.shrink(selected, rows, to=0.5, **QUICK)
+    assert not result.report["shrink"]["labelled"]
+    assert np.mean(result.predict(rows[["colour", "size"]]) == table["grade"]) > 0.95
+
+
+@pytest.mark.exhaustive
+def test_distilling_runs_the_kernels(monkeypatch):
+    paths, train = [], Distiller.train
+
+    def by_kernels(self, trial, deadline):
+        with fusedmlp.backend("triton", strict=True):
+            x = self.lesson.x[:4].to(self.device)
+            paths.append(fusedmlp.explain(self.network(trial), x).path)
+            return train(self, trial, deadline)
+
+    monkeypatch.setattr(Distiller, "train", by_kernels)
+    model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+    fusedmlp.shrink(model, X[:40], to=97, steps=1, batch_size=8, device=DEVICE)
+    assert set(paths) == {KERNEL_PATH}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+def test_ray_gives_the_same_scores(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model = mlp(1)
+    here = fusedmlp.shrink(model, X, to=0.5, **QUICK)
+    monkeypatch.setattr(Distiller, "_fit", None)  # so no trial can run in this process
+    there = fusedmlp.shrink(model, X, to=0.5, ray="local", **QUICK)
+    assert [one.errors for one in there.candidates] == [one.errors for one in here.candidates]
