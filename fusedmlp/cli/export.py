@@ -55,7 +55,7 @@ def export(
     say(
         f"Saved {path}. On {exported.rows} random rows it differs from the model by at most "
         f"{exported.difference:.2g}.",
-        f"It takes [rows, {len(inputs):,}] in {exported.dtype}: {listing(inputs, 12)}.",
+        f"It takes [rows, {len(inputs):,}] in {exported.dtype}: {listing(inputs, 8)}.",
         f"It returns {plural(len(outputs), 'logit' if classes else 'value')} a row: "
         f"{listing(outputs, 12)}.",
     )

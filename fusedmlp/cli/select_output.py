@@ -32,6 +32,9 @@ def run_and_show(
     plots = save_plot(folder / PLOT_FILE, lambda: draw(selection.report))
     names = [name for name in RESULT_FILES if (folder / name).exists()]
     (warn if json else say)(f"Saved in {folder}: {', '.join([*names, *plots])}")
+    for export in (folder / "model.onnx", folder / "model.pt2"):
+        if export.exists():
+            warn(f"warning: {export} is not of this result; run `fusedmlp export` with --overwrite")
 
 
 def save_plot(path: Path, make: Callable[[], bytes]) -> list[str]:

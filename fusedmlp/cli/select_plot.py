@@ -17,7 +17,7 @@ from fusedmlp.selection.units import show_latency
 from fusedmlp.shapes.shape import Shape
 
 _BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#777777"
-_MARKER_PIXELS = 3
+_MARKER_PIXELS = 6
 _LABEL_OFFSETS = ((7, 3), (7, -10), (-7, 3), (-7, -10), (7, -3), (-7, -3))
 
 
@@ -26,7 +26,7 @@ def draw(report: Record) -> bytes:
     metric = report["metric"]
     height = "error" if metric else "parameters"
     points = [one for one in report["candidates"] if one["median_us"] and one[height] is not None]
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    figure = Figure(figsize=(9, 5.6), dpi=130, layout="constrained")
     axes = figure.subplots()
 
     def series(chosen: Sequence[Record], label: str, style: str, **look: object) -> None:
@@ -67,7 +67,7 @@ def draw(report: Record) -> bytes:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script the font lacks
         figure.draw_without_rendering()
         _name_points(axes, [*pick, *(one for one in [*full, *short] if one not in pick)], height)
-        figure.savefig(picture, format="png", dpi=130)
+        figure.savefig(picture, format="png")
     return picture.getvalue()
 
 

@@ -21,7 +21,7 @@ _HEADERS = (
 
 def print_study(document: Mapping[str, Any]) -> None:
     say(
-        str(Environment(**document["environment"])),
+        *str(Environment(**document["environment"])).splitlines(),
         "Errors, and the wall time of one run, are medians over the seeds.",
         "",
     )

@@ -50,7 +50,7 @@ def test_the_default_target_with_table_pick_and_plot(cli, tmp_path):
 @pytest.mark.exhaustive
 def test_digits_ship_with_95_percent_test_accuracy(cli, tmp_path):
     load_digits(as_frame=True).frame.to_csv("digits.csv", index=False)
-    brief = ("--depths", 1, "--steps", 300, "--seeds", 1)  # docs/selection.md has the whole run
+    brief = ("--depths", 1, "--steps", 300, "--seeds", 1)
     options = ("--target", "target", "--params", "10k", *brief, "--out", ".", "--json")
     report = json.loads(cli("select", "digits.csv", *options).out)
     assert report["beats_constant"] and report["baselines"]["linear"]["accuracy"] > 0.9
@@ -204,9 +204,11 @@ def test_a_result_is_saved_unasked_and_a_useless_model_is_called_so_first(cli, t
 
 def test_a_plot_that_cannot_be_written_hides_and_blocks_nothing(cli, tmp_path):
     (tmp_path / "result/error-against-latency.png").mkdir(parents=True)
+    (tmp_path / "result/model.onnx").write_text("earlier")
     result = cli("select", "--inputs", 3, "--outputs", 2, "--params", 99, "--out", "result")
     assert result.status == 0 and "Pick:" in result.out and "quality was not measured" in result.out
     assert "cannot write result/error-against-latency.png" in result.err
+    assert "model.onnx is not of this result" in result.err
 
 
 @pytest.mark.parametrize("ends", [(57.15, 57.45), (0.98, 1.3), (3, 4000)])

@@ -5,7 +5,6 @@ import pytest
 
 from fusedmlp.latency.cases import Case
 from fusedmlp.selection import baselines, costs, pipeline
-from fusedmlp.selection.deadline import Deadline
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +29,7 @@ def _constant_baseline_only(request, monkeypatch):
     """The others take longer than a test's own training. `all_baselines` brings them back."""
 
     def constant(problem, seed, deadline, notes):
-        return baselines.baseline_answers(problem, seed, Deadline(-np.inf), [])
+        return baselines.constant_answers(problem)
 
     if "all_baselines" not in request.fixturenames:
         monkeypatch.setattr(pipeline, "baseline_answers", constant)

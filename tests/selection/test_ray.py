@@ -23,13 +23,14 @@ from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.runners import open_runner
 from fusedmlp.selection.training import Trainer
 
+TOKEN = secrets.token_hex(32)  # one for all tests, since Ray reads it once in a process
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 
 
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path, monkeypatch):
     """No test reads the developer's own Ray set-up. The token lets a second process join."""
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
     monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
     monkeypatch.setenv("HOME", str(tmp_path))
 
