@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fusedmlp.cli import data_options as options
+from fusedmlp.cli import run_options as run
 from fusedmlp.cli.counting_display import say
 from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.cli.select_progress import progress_bars
@@ -22,14 +23,6 @@ _NOT_IN_A_STUDY = (
     *("max_latency", "max_p99", "max_memory", "max_error", "min_accuracy"),
     *("categories", "test", "group", "time", "encoding", "decimal", "dates"),
 )
-
-
-def _option(panel: str, metavar: str, text: str, default: str | bool = True) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=default, rich_help_panel=panel)
-
-
-def _flag(panel: str, name: str, text: str) -> Any:
-    return typer.Option(name, help=text, rich_help_panel=panel)
 
 
 def select(
@@ -47,69 +40,62 @@ def select(
     dates: options.Dates = None,
     function: options.Function = None,
     inputs: Annotated[
-        str | None, _option("Data", "N", "With --outputs and no data: take the largest that fits.")
+        str | None,
+        run.option("Data", "N", "With --outputs and no data: take the largest that fits."),
     ] = None,
-    outputs: Annotated[str | None, _option("Data", "N", "See --inputs.")] = None,
-    params: Annotated[str | None, _option("Limits", "N", "The most parameters.", "20k")] = None,
-    depths: Annotated[str, _option("Limits", "LIST", "Numbers of hidden layers.")] = _DEPTHS,
-    min_width: Annotated[str, _option("Limits", "N", "The narrowest hidden layer.")] = "16",
+    outputs: Annotated[str | None, run.option("Data", "N", "See --inputs.")] = None,
+    params: Annotated[str | None, run.option("Limits", "N", "The most parameters.", "20k")] = None,
+    depths: Annotated[str, run.option("Limits", "LIST", "Numbers of hidden layers.")] = _DEPTHS,
+    min_width: Annotated[str, run.option("Limits", "N", "The narrowest hidden layer.")] = "16",
     shapes: Annotated[
-        list[str] | None, _option("Limits", "SHAPE", "Your own to try as well, such as 8-64-32-1.")
+        list[str] | None,
+        run.option("Limits", "SHAPE", "Your own to try as well, such as 8-64-32-1."),
     ] = None,
     max_latency: Annotated[
-        str | None, _option("Limits", "TIME", "The median time of a call, such as 200us.")
+        str | None, run.option("Limits", "TIME", "The median time of a call, such as 200us.")
     ] = None,
     max_p99: Annotated[
-        str | None, _option("Limits", "TIME", "The 99th percentile of that time.")
+        str | None, run.option("Limits", "TIME", "The 99th percentile of that time.")
     ] = None,
     max_memory: Annotated[
-        str | None, _option("Limits", "SIZE", "Weights, input and activations, such as 2MB.")
+        str | None, run.option("Limits", "SIZE", "Weights, input and activations, such as 2MB.")
     ] = None,
     max_error: Annotated[
-        str | None, _option("Limits", "X", "The validation RMSE, or the error rate of classes.")
+        str | None, run.option("Limits", "X", "The validation RMSE, or the error rate of classes.")
     ] = None,
     min_accuracy: Annotated[
-        str | None, _option("Limits", "SHARE", "The validation accuracy, such as 95%.")
+        str | None, run.option("Limits", "SHARE", "The validation accuracy, such as 95%.")
     ] = None,
     pick: Annotated[
-        str, _option("Limits", "RULE", "best, or fastest: the fastest within the quality limit.")
+        str, run.option("Limits", "RULE", "best, or fastest: the fastest within the quality limit.")
     ] = "best",
-    rows: Annotated[str | None, _option("Deployment", "N", "Rows in a call.", "256")] = None,
-    dtype: Annotated[
-        str | None, _option("Deployment", "NAME", "float32, float16 or bfloat16.", "float32")
-    ] = None,
-    device: Annotated[
-        str | None, _option("Deployment", "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one")
-    ] = None,
-    runtime: Annotated[
-        str,
-        _option("Deployment", "NAME", "What to time: torch, or onnx for ONNX Runtime on the CPU."),
-    ] = "torch",
+    rows: run.Rows = None,
+    dtype: run.Dtype = None,
+    device: run.Device = None,
+    runtime: run.Runtime = "torch",
     profile: Annotated[
         Path | None,
-        _option("Deployment", "FILE", "Take latencies from the records of `fusedmlp bench`."),
+        run.option("Deployment", "FILE", "Take latencies from the records of `fusedmlp bench`."),
     ] = None,
-    steps: Annotated[str, _option("Training", "N", "Steps in a full run.")] = str(Recipe.steps),
-    batch_size: Annotated[str, _option("Training", "N", "Rows in a step.")] = str(
-        Recipe.batch_size
+    steps: Annotated[str, run.option("Training", "N", "Steps in a full run.")] = str(Recipe.steps),
+    batch_size: run.BatchSize = str(Recipe.batch_size),
+    seeds: Annotated[str, run.option("Training", "N", "Runs of each finalist.")] = str(
+        Recipe.seeds
     ),
-    seeds: Annotated[str, _option("Training", "N", "Runs of each finalist.")] = str(Recipe.seeds),
-    seed: Annotated[int, _option("Training", "N", "Fixes the split and the first run.")] = 0,
+    seed: Annotated[int, run.option("Training", "N", "Fixes the split and the first run.")] = 0,
     equal_flop: Annotated[
-        bool, _flag("Training", "--equal-flop", "Give cheaper shapes more steps.")
+        bool, run.flag("Training", "--equal-flop", "Give cheaper shapes more steps.")
     ] = False,
     mup: Annotated[
-        bool, _flag("Training", "--mup", "Tune learning rates on narrow twins, by muP.")
+        bool, run.flag("Training", "--mup", "Tune learning rates on narrow twins, by muP.")
     ] = False,
-    ray: Annotated[
-        str | None, _option("Training", "ADDRESS", "Train on Ray: local, auto or HOST:PORT.")
-    ] = None,
+    ray: run.Ray = None,
     time_budget: Annotated[
-        str | None, _option("Training", "TIME", "Finish within this time, such as 90s or 10min.")
+        str | None, run.option("Training", "TIME", "Finish within this time, such as 90s or 10min.")
     ] = None,
     study: Annotated[
         bool,
-        _flag(
+        run.flag(
             "Training",
             "--study",
             "Choose nothing: compare depths at equal parameters and FLOP on the built-in targets.",
@@ -117,16 +103,14 @@ def select(
     ] = False,
     out: Annotated[
         Path | None,
-        _option(
+        run.option(
             "Output",
             "FOLDER",
             "Save the model, report and plot here, and resume from here.",
             "a new folder in results/",
         ),
     ] = None,
-    overwrite: Annotated[
-        bool, _flag("Output", "--overwrite", "Replace an earlier result in that folder.")
-    ] = False,
+    overwrite: run.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
     """Measure which width and depth serve your data best within a latency budget."""

@@ -2,17 +2,14 @@
 
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from fusedmlp.cli import data_options as options
+from fusedmlp.cli import run_options as run
 from fusedmlp.cli.output import JsonFlag, warn
 from fusedmlp.selection.settings import Recipe
-
-
-def _option(panel: str, metavar: str, text: str, default: str | bool = True) -> Any:
-    return typer.Option(metavar=metavar, help=text, show_default=default, rich_help_panel=panel)
 
 
 def shrink(
@@ -37,10 +34,10 @@ def shrink(
     ],
     activation: Annotated[
         str | None,
-        _option("Model", "NAME", "Between the layers, such as tanh or leaky_relu:0.2.", "relu"),
+        run.option("Model", "NAME", "Between the layers, such as tanh or leaky_relu:0.2.", "relu"),
     ] = None,
     output_activation: Annotated[
-        str | None, _option("Model", "NAME", "After the last layer, such as sigmoid.", "none")
+        str | None, run.option("Model", "NAME", "After the last layer, such as sigmoid.", "none")
     ] = None,
     target: options.Target = None,
     ignore: options.Ignore = None,
@@ -52,41 +49,26 @@ def shrink(
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
-    rows: Annotated[str | None, _option("Deployment", "N", "Rows in a call.", "256")] = None,
-    dtype: Annotated[
-        str | None, _option("Deployment", "NAME", "float32, float16 or bfloat16.", "float32")
-    ] = None,
-    device: Annotated[
-        str | None, _option("Deployment", "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one")
-    ] = None,
-    runtime: Annotated[
-        str, _option("Deployment", "NAME", "What to time: torch or onnx.")
-    ] = "torch",
-    steps: Annotated[str, _option("Training", "N", "Steps for each candidate.")] = str(
+    rows: run.Rows = None,
+    dtype: run.Dtype = None,
+    device: run.Device = None,
+    runtime: run.Runtime = "torch",
+    steps: Annotated[str, run.option("Training", "N", "Steps for each candidate.")] = str(
         Recipe.steps
     ),
-    batch_size: Annotated[str, _option("Training", "N", "Rows in a step.")] = str(
-        Recipe.batch_size
-    ),
-    seed: Annotated[int, _option("Training", "N", "Fixes the split and the batches.")] = 0,
-    ray: Annotated[
-        str | None, _option("Training", "ADDRESS", "Train on Ray: local, auto or HOST:PORT.")
-    ] = None,
+    batch_size: run.BatchSize = str(Recipe.batch_size),
+    seed: Annotated[int, run.option("Training", "N", "Fixes the split and the batches.")] = 0,
+    ray: run.Ray = None,
     time_budget: Annotated[
-        str | None, _option("Training", "TIME", "Stop training after this time, such as 10min.")
+        str | None, run.option("Training", "TIME", "Stop training after this time, such as 10min.")
     ] = None,
     out: Annotated[
         Path | None,
-        _option("Output", "FOLDER", "Save here, and resume from here.", "a new folder in results/"),
-    ] = None,
-    overwrite: Annotated[
-        bool,
-        typer.Option(
-            "--overwrite",
-            help="Replace an earlier result in that folder.",
-            rich_help_panel="Output",
+        run.option(
+            "Output", "FOLDER", "Save here, and resume from here.", "a new folder in results/"
         ),
-    ] = False,
+    ] = None,
+    overwrite: run.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
     """Make a trained MLP smaller, and measure what that costs in quality."""
