@@ -10,30 +10,34 @@ from dataclasses import asdict
 
 import torch
 
-from bench.targets import HOST_ONLY, HOST_TARGETS, judge, targets_table
+import fusedmlp
+from bench.targets import COMPILED_HOST_ONLY, HOST_ONLY, HOST_TARGETS, judge, targets_table
 from fusedmlp.cli.bench_table import print_results
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.measure import rotating
 from fusedmlp.latency.records import Result, Run
-from fusedmlp.latency.variants import Variant, eager, fused
+from fusedmlp.latency.variants import Variant, eager, fused, path_of
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.nn.tuning import launch_left_out
 from fusedmlp.timing import time_calls
 
 CPU = torch.device("cpu")
-CASES = tuple(case for target in HOST_TARGETS for case in target.cases)
+CASES = tuple(dict.fromkeys(case for target in HOST_TARGETS for case in target.cases))
 
 
 @contextmanager
 def host_variants(case: Case) -> Iterator[dict[str, Variant]]:
-    """The fused call without its launch, and eager's whole call. The first computes nothing."""
+    """Both front ends without their launch, which then compute nothing, and eager's whole call."""
     workload = build_workload(case, CPU)
     with torch.no_grad(), launch_left_out():
-        variant = fused(workload)
-        if variant.path != "triton":
-            raise RuntimeError(f"{case.shape} took the path {variant.path}, not the GPU's")
-        yield {HOST_ONLY: variant, "eager": eager(workload)}
+        model = fusedmlp.compile(workload.model)
+        compiled = Variant(path_of(model, workload), workload.steps(model, model.parameters()))
+        ours = {HOST_ONLY: fused(workload), COMPILED_HOST_ONLY: compiled}
+        for variant in ours.values():
+            if variant.path != "triton":
+                raise RuntimeError(f"{case.shape} took the path {variant.path}, not the GPU's")
+        yield {**ours, "eager": eager(workload)}
 
 
 def measure_host_time(cases: Sequence[Case], seconds: float) -> list[Result]:
@@ -42,7 +46,7 @@ def measure_host_time(cases: Sequence[Case], seconds: float) -> list[Result]:
         with host_variants(case) as variants:
             timings = time_calls([rotating(variant) for variant in variants.values()], CPU, seconds)
         for (name, variant), timing in zip(variants.items(), timings, strict=True):
-            path = "no launch" if name == HOST_ONLY else variant.path
+            path = variant.path if name == "eager" else "no launch"
             results.append(case.result(name, path=path, **asdict(timing)))
     return results
 

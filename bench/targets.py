@@ -58,6 +58,7 @@ REAL = tuple(
 HOST_DEEP = Case(_DEEP, 1, sweep="host")
 HOST_SHALLOW = Case(uniform(4, 64, 2, 2), 1, sweep="host")
 HOST_ONLY = "fused-host"
+COMPILED_HOST_ONLY = "fusedmlp.compile-host"
 
 _COMPILED = ("compile", "compile-autotune")
 _RESIDUAL = "8 residual blocks of width 128, 2^18 rows, bfloat16"
@@ -105,7 +106,18 @@ def _host(case: Case, share: str, bound: int) -> Target:
     return Target(subject, goal, (case,), bound, HOST_ONLY, ("eager",))
 
 
-HOST_TARGETS = (_host(HOST_DEEP, "a fifth", 5), _host(HOST_SHALLOW, "half", 2))
+HOST_TARGETS = (
+    _host(HOST_DEEP, "a fifth", 5),
+    _host(HOST_SHALLOW, "half", 2),
+    Target(
+        "Both of these through fusedmlp.compile",
+        "at most 3× the fused Sequential's host time, so 0.33× as fast",
+        (HOST_DEEP, HOST_SHALLOW),
+        1 / 3,
+        COMPILED_HOST_ONLY,
+        (HOST_ONLY,),
+    ),
+)
 GPU_TARGETS = (
     _speed_up(f"{_DEEP}, 2^20 rows, inference", [DEEP_INFERENCE], 8),
     _speed_up(f"{_DEEP}, 2^20 rows, inference", [DEEP_INFERENCE], 3, _COMPILED),

@@ -4,12 +4,12 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from bench.host_time import CASES, host_variants
-from bench.targets import HOST_ONLY
+from bench.targets import COMPILED_HOST_ONLY, HOST_ONLY
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.measure import rotating
 
 
-@pytest.mark.parametrize("implementation", [HOST_ONLY, "eager"])
+@pytest.mark.parametrize("implementation", [HOST_ONLY, COMPILED_HOST_ONLY, "eager"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: str(case.shape).replace("×", "x"))
 def test_host_time(benchmark: BenchmarkFixture, case: Case, implementation: str) -> None:
     benchmark.group = f"host time, {case.shape}"

@@ -13,6 +13,11 @@ from fusedmlp.graph.matching import Match, dense_layers, find_chains
 from fusedmlp.graph.nodes import value
 from fusedmlp.graph.survey import Noted, Survey, Weight
 
+_IN_NO_GRAPH = (
+    "it is in no compiled graph: it is outside fusedmlp.compile, or Dynamo gave up on the function "
+    "that calls it (TORCH_LOGS=graph_breaks says why)"
+)
+
 
 @dataclass(frozen=True)
 class Account:
@@ -30,7 +35,9 @@ def accounts_of(eager: Survey, graphs: Survey | None) -> list[Account]:
     noted += [(each, False) for each in eager.noted]
     found: list[tuple[int, Account]] = []
     counted: set[Hashable] = set()
-    for each, compiled in itertools.chain(noted, ((run, False) for run in layers.rest(counted))):
+    for each, compiled in itertools.chain(
+        noted, ((run, False) for run in layers.rest(counted, bool(graphs)))
+    ):
         # A chain may be called twice, and an inner Sequential reports what the outer one has.
         if new := {weight.key for weight in each.weights} - counted:
             counted |= new
@@ -81,10 +88,11 @@ class _Layers:
             weights.append(weight)
         return replace(noted, weights=weights)
 
-    def rest(self, counted: set[Hashable]) -> Iterator[Noted]:
+    def rest(self, counted: set[Hashable], compiled: bool) -> Iterator[Noted]:
         """The layers that never reached dispatch, in the runs that the matcher would join."""
         # Something that watches the call has said why, without naming layers.
         excuses = [each.reason for each in self._survey.noted if not each.weights]
+        excuses += [_IN_NO_GRAPH] * compiled
         for match in self._matches:
             rows = [[layer.nodes[0]] for layer in match.layers]
             rows += [[head.nodes[0] for head in match.heads]] if match.heads else []

@@ -25,7 +25,7 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     compat.notice_later_hooks()
     rewrite(module, _through_dispatch)
     restore_checkpoints(module)
-    forward = module.forward
+    forward = compat.forward_of(module)
 
     def run(*inputs: Any) -> Any:
         if not recorders:

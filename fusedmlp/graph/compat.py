@@ -11,6 +11,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from types import CodeType
 from typing import Any
 from unittest import mock
@@ -90,6 +91,20 @@ def notice_later_hooks() -> None:
             install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
+def numpy_operation(node: fx.Node) -> str:
+    """The name of a NumPy function or operator that Dynamo has turned into one on tensors."""
+    wrapped = type(node.target).__name__ in ("numpy_to_tensor_wrapper", "numpy_operator_wrapper")
+    return getattr(node.target, "__name__", "").removeprefix("wrapped_") if wrapped else ""
+
+
+def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's module writes its code on first use, and until then `forward` is a detour."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    _LazyGraphModule.force_recompile(module)
+    return module.forward
+
+
 def inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     from torch._dynamo.backends.registry import lookup_backend
 
@@ -106,10 +121,8 @@ def traced(function: Callable[..., Any], backend: Backend) -> Callable[..., Any]
 
 def _careful(convert: Any) -> Any:
     """Dynamo calls this only for a frame that it has no graph for, so it costs a call nothing."""
-    from torch._dynamo import config
     from torch._dynamo.exc import TorchRuntimeError
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-    from torch._dynamo.variables.misc import AutogradFunctionVariable
 
     variants = collections.Counter[CodeType]()
     skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
@@ -117,16 +130,8 @@ def _careful(convert: Any) -> Any:
     def convert_carefully(frame: Any, *arguments: Any) -> Any:
         variants[frame.f_code] += 1
         if variants[frame.f_code] <= MOST_VARIANTS:
-            with (
-                # Traced NumPy would draw its random numbers from PyTorch's generator.
-                config.patch(
-                    recompile_limit=2**30, accumulated_recompile_limit=2**30, trace_numpy=False
-                ),
-                mock.patch.object(AutogradFunctionVariable, "call_apply", _break_the_graph),
-                # A call that fails runs in eager, which raises the error that the user knows.
-                contextlib.suppress(TorchRuntimeError),
-                mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
-            ):
+            # A call that fails runs in eager, which raises the error that the user knows.
+            with _like_eager(frame.f_code), contextlib.suppress(TorchRuntimeError):
                 return convert(frame, *arguments)
         elif variants[frame.f_code] == MOST_VARIANTS + 1:
             warnings.warn(
@@ -138,6 +143,34 @@ def _careful(convert: Any) -> Any:
 
     convert_carefully._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
     return convert_carefully
+
+
+@contextlib.contextmanager
+def _like_eager(code: CodeType) -> Iterator[None]:
+    """Dynamo's settings while it traces one frame."""
+    from torch._dynamo import config, trace_rules
+    from torch._dynamo.convert_frame import compile_lock
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+    with (
+        compile_lock,  # first, or two threads could undo each other's patches out of order
+        config.patch(
+            recompile_limit=2**30,
+            accumulated_recompile_limit=2**30,
+            use_numpy_random_stream=True,  # or NumPy's numbers come from PyTorch's generator
+            record_runtime_overhead=False,  # marks for the profiler, at 3 µs a call
+        ),
+        mock.patch.object(trace_rules, "check", partial(_skips, code, trace_rules.check)),
+        mock.patch.object(AutogradFunctionVariable, "call_apply", _break_the_graph),
+        mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
+    ):
+        yield
+
+
+def _skips(first: CodeType, usual: Any, code: Any, *arguments: Any, **options: Any) -> bool:
+    """Dynamo would not start at a Sequential, such as one under DDP or after a graph break."""
+    starts_at_sequential = code is first is nn.Sequential.forward.__code__
+    return not starts_at_sequential and usual(code, *arguments, **options)
 
 
 def _break_the_graph(*_: Any, **__: Any) -> None:

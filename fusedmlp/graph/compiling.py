@@ -42,11 +42,15 @@ def compile(model_or_function: Target, *, inductor: bool = False) -> Target:
     return cast(Target, CompiledFunction(function, inductor))
 
 
-def _must_run_plain() -> bool:
+def _must_run_plain(arguments: tuple[Any, ...]) -> bool:
     """Under another compiler, a tracer, a mode that watches, or the backend "torch"."""
     if torch.compiler.is_compiling():
         return True
     reason = observer() or (settings.now.name == "torch" and "the backend is 'torch'")
+    # Dynamo aborts the process on a nested tensor, and gives up for good on a sparse one.
+    for each in arguments:
+        if type(each) is torch.Tensor and (each.is_nested or each.layout is not torch.strided):
+            reason = "the input is no ordinary tensor"
     if reason:
         note([], "torch", reason, excused=reason is TRACED)
     return bool(reason)
@@ -60,7 +64,7 @@ class CompiledFunction:
         importlib.import_module("torch._dynamo")  # `explain` looks for compiled code only then
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if _must_run_plain():
+        if _must_run_plain(arguments):
             return self.__wrapped__(*arguments, **options)
         return self.traced()(*arguments, **options)
 
@@ -148,7 +152,7 @@ def _method(model: nn.Module, name: str, compiled: CompiledFunction) -> Callable
     @functools.wraps(getattr(kind, name), updated=())
     def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
         # A replica, as DataParallel makes, has parameters of its own.
-        if _must_run_plain() or self.__dict__ is not shared:
+        if _must_run_plain(arguments) or self.__dict__ is not shared:
             return getattr(kind, name)(self, *arguments, **options)
         return compiled.traced()(*arguments, **options)
 

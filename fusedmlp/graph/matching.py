@@ -52,6 +52,7 @@ class Match:
 
 def find_chains(graph: fx.Graph) -> list[Match]:
     """Every dense layer that the kernels could compute is in one of them, perhaps alone."""
+    nodes.fold_numpy_factors(graph)
     nodes.follow_writes(graph)
     return _Matcher(graph).chains()
 

@@ -21,6 +21,7 @@ CONVERSIONS = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "
 RESHAPES = {"view", "reshape", "flatten"}
 _KEEPERS = CONVERSIONS | RESHAPES  # these may return their argument, and leave it as it is
 DROPOUTS = {"dropout", "alpha_dropout"}  # the others check the input's dimensions even when idle
+_NUMPY_ARITHMETIC = {"sqrt", "exp", "log", "power", "pow", "mul", "truediv", "add", "sub", "neg"}
 # These write to an argument, and their names do not say so.
 _HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "fake_quant", "rrelu", "foreach")
 
@@ -98,6 +99,22 @@ def follow_writes(graph: fx.Graph) -> None:
             for each in graph.nodes:
                 if value(each) is changed:
                     del each.meta[VALUE]
+
+
+def fold_numpy_factors(graph: fx.Graph) -> None:
+    """Make the factor in `z / np.sqrt(2)` a number again. Dynamo computes it on every call."""
+    constants: dict[fx.Node, Tensor] = {}
+    for node in graph.nodes:
+        known = [each for each in node.all_input_nodes if each in constants]
+        if compat.numpy_operation(node) in _NUMPY_ARITHMETIC and known == node.all_input_nodes:
+            if getattr(value(node), "shape", None) == ():
+                given, options = fx.node.map_arg((node.args, node.kwargs), constants.__getitem__)
+                constants[node] = node.target(*given, **options)
+        elif known and operation(node).removesuffix("_") in ("mul", "div", "truediv"):
+            node.args = tuple(constants[a].item() if a in known else a for a in node.args)
+    for node in reversed(constants):
+        if not node.users:
+            graph.erase_node(node)
 
 
 class Effects:

@@ -14,7 +14,8 @@ def chains(monkeypatch):
     """Each chain that a compiled graph hands to dispatch, as "5-16-3", in the order of calls."""
 
     class Calls(list):
-        layers: list  # of the last call
+        def __init__(self):
+            self.layers = []  # of each
 
     calls = Calls()
 
@@ -22,7 +23,7 @@ def chains(monkeypatch):
         def run(self, x, parameters):
             weights = [own["weight"] for own in self.chain.by_layer(parameters)]
             calls.append("-".join(map(str, [x.shape[-1], *map(len, weights)])))
-            calls.layers = self.chain.layers
+            calls.layers.append(self.chain.layers)
             return super().run(x, parameters)
 
     monkeypatch.setattr(backend, "Site", Site)

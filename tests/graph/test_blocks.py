@@ -52,7 +52,7 @@ def post_norm(x):
 def test_blocks(name, chains, strict, unchecked):
     function, steps = CASES[name]
     assert_as_eager(function)
-    assert [layer.steps for layer in chains.layers] == steps and len(chains) == 1
+    assert [layer.steps for layer in chains.layers[0]] == steps and len(chains) == 1
     assert strict.count("forward") == 1 and "backward" in strict
 
 

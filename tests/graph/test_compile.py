@@ -14,7 +14,17 @@ import fusedmlp
 from fusedmlp.graph import compat
 from fusedmlp.graph.backend import fuse_graph
 from tests.graph.support import assert_as_eager, within
-from tests.support import DEVICE, ROOT, SMALL, assert_equal, assert_same, network, randn, results
+from tests.support import (
+    DEVICE,
+    ROOT,
+    SMALL,
+    assert_equal,
+    assert_same,
+    network,
+    randn,
+    results,
+    run_python,
+)
 
 
 class Field(nn.Module):
@@ -89,7 +99,7 @@ def test_methods(chains):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("kind", [Field, Broken])
+@pytest.mark.parametrize("kind", [Field, pytest.param(Broken, marks=pytest.mark.exhaustive)])
 def test_more_instances_than_dynamo_allows(kind, chains):
     widths, x = range(2, 12), randn(4, 5)
     for width in widths:
@@ -223,6 +233,42 @@ def test_a_bad_input_raises_eagers_error_and_spoils_nothing(chains, capfd):
         assert errors[0] == errors[1]
     compiled(randn(4, 5))
     assert chains[-1] == "5-16-16-3" and not capfd.readouterr().err
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_and_sparse_inputs_spoil_nothing(chains):
+    model, x = network(), randn(2, 3, 5)
+    compiled, nested = fusedmlp.compile(model), torch.nested.nested_tensor([x[0], x[1, :2]])
+    compiled(x)
+    assert_same(compiled(nested).unbind(), model(nested).unbind())
+    assert_same(compiled(x[0].to_sparse()), model(x[0]))
+    compiled(x[0])
+    assert chains == ["5-16-16-3"] * 2
+
+
+@pytest.mark.exhaustive
+def test_ddp_and_fsdp_before_and_after():
+    script = """if True:
+        import copy, torch, torch.distributed as distributed, fusedmlp
+        from torch.distributed.fsdp import fully_shard
+        from tests.support import DEVICE, assert_same, network, randn
+        kind = "nccl" if DEVICE == "cuda" else "gloo"
+        distributed.init_process_group(kind, store=distributed.HashStore(), rank=0, world_size=1)
+        plain, x = network(), randn(4, 5)
+        plain(x).sum().backward()
+        for spread in (torch.nn.parallel.DistributedDataParallel, fully_shard):
+            for first, second in ((fusedmlp.compile, spread), (spread, fusedmlp.compile)):
+                model = copy.deepcopy(plain)
+                wrapped = second(first(model))
+                with fusedmlp.backend("triton"):
+                    wrapped(x).sum().backward()
+                    gradient = model[0].weight.grad
+                    gradient = gradient.full_tensor() if spread is fully_shard else gradient
+                    assert_same(gradient, plain[0].weight.grad)
+                    print(fusedmlp.explain(wrapped, x).fused_layers)
+    """
+    assert run_python("-c", script).split()[-4:] == ["3"] * 4
 
 
 @pytest.mark.parametrize("target", [Field, 3, None])

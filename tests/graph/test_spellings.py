@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -59,6 +60,7 @@ ACTIVATIONS = [
     (lambda z: z * torch.tanh(F.softplus(z)), Activation("mish")),
     (torch.sin, Activation("sine", 1)),
     (lambda z: torch.sin(3 * z / 2), Activation("sine", 1.5)),
+    (lambda z: torch.sin(z * (1 / numpy.sqrt(4)) * numpy.sqrt(9)), Activation("sine", 1.5)),
     (lambda z: F.silu(z).mul(1.679) * 1.0, Activation("silu")),
     (lambda z: -torch.tanh(2 * gain * z), Activation("tanh")),
     (lambda z: F.dropout(z.relu(), 0.5, training=False), Activation("relu")),
@@ -75,10 +77,10 @@ def test_products(chains):
     assert chains == ["5-16-3"] * len(PRODUCTS)
 
 
-@pytest.mark.parametrize(("written", "found"), ACTIVATIONS, ids=range(len(ACTIVATIONS)))
-def test_activations(written, found, chains):
-    assert_as_eager(lambda x: c(written(a(x))))
-    assert chains == ["5-16-3"] and chains.layers[0].activation == found
+def test_activations(chains):
+    assert_as_eager(lambda x: [c(written(a(x))) for written, _ in ACTIVATIONS])
+    assert chains == ["5-16-3"] * len(ACTIVATIONS)
+    assert [layers[0].activation for layers in chains.layers] == [each for _, each in ACTIVATIONS]
 
 
 def test_what_only_looks_like_one(chains):

@@ -17,6 +17,7 @@ CASES = {}
 def gives(*expected):
     def register(function):
         CASES[function.__name__] = function, list(expected)
+        return function
 
     return register
 
@@ -141,6 +142,11 @@ def test_where_a_chain_ends(name, chains):
     function, expected = CASES[name]
     assert_as_eager(function)
     assert chains == expected
+
+
+def test_derivatives_by_an_input_that_the_weights_depend_on(strict, unchecked):
+    assert_as_eager(another_chain_makes_the_weight, order=1, compare=within(1e-4))
+    assert strict[:2] == ["forward"] * 2
 
 
 def test_two_arguments_that_overlap_on_a_later_call(chains):
