@@ -6,13 +6,11 @@ inside the functions, since that takes a second.
 
 import collections
 import contextlib
-import inspect
 import logging
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 from unittest import mock
 
@@ -202,8 +200,6 @@ def compiling_only_for(wanted: Callable[[Any], bool]) -> Iterator[None]:
         yield
 
 
-def running_modules() -> list[nn.Module]:
-    """Those whose call this thread is inside, the innermost first."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    call = nn.Module._call_impl.__code__
-    return [frame.f_locals["self"] for frame in frames if frame.f_code is call]
+def called_module(frame: FrameType) -> nn.Module | None:
+    """The module, if this is the frame in which PyTorch calls one."""
+    return frame.f_locals["self"] if frame.f_code is nn.Module._call_impl.__code__ else None

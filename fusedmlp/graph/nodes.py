@@ -95,9 +95,8 @@ def follow_writes(graph: fx.Graph) -> None:
             reader.replace_input_with(written, node)
         if compat.changes_shape_in_place(name):
             # Tracing has left the new shape on every node that stands for this tensor.
-            changed = value(node)
             for each in graph.nodes:
-                if value(each) is changed:
+                if each < node and value(each) is value(node):
                     del each.meta[VALUE]
 
 

@@ -82,7 +82,7 @@ def any_product(node: fx.Node) -> Product | None:
 def _einsum(node: fx.Node) -> Product | None:
     given = arguments(node, "equation", "x", "weight")
     match = given and _EINSUM.fullmatch(str(given["equation"]).replace(" ", ""))
-    if not (given and match):
+    if not (given and match) or any(tensor(given[key]) is None for key in ("x", "weight")):
         return None
     rows, inner, weight, outer = match.groups()
     letters = rows.strip(".") + inner + outer

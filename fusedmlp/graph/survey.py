@@ -3,9 +3,9 @@
 import contextlib
 import inspect
 import threading
-import traceback
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from fusedmlp.graph import compat, spellings
 from fusedmlp.graph.nodes import VALUE, operation, value
 
 KERNEL_PATHS = ("triton", "interpreter")
-_LAUNCHERS = ("fusedmlp.kernels", "fusedmlp.execution.autograd")
+_LAUNCHERS = ("fusedmlp.kernels", "fusedmlp.execution.autograd", "fusedmlp.execution.derivatives")
 
 of_graphs: dict[int, "Survey"] = {}  # by thread: watches compiled graphs while they run
 
@@ -91,9 +91,11 @@ class Survey(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        # A large batch on a CPU goes through its chain in hundreds of blocks, all alike.
+        if torch.compiler.is_compiling() or _inside("fusedmlp.execution.blocked"):
             return function(*args, **kwargs)
-        modules = compat.running_modules()
+        called = map(compat.called_module, _frames())
+        modules = [module for module in called if module is not None]
         if modules:
             self._on_module(modules[-1])
         self._read_notes()
@@ -189,10 +191,18 @@ def in_a_graph() -> Iterator[None]:
 
 def _launching(noted: list[Noted]) -> bool:
     """Whether the present operation is part of launching the kernel of the last note."""
-    frames = traceback.walk_stack(inspect.currentframe())
-    files = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    fused = bool(noted) and noted[-1].path in KERNEL_PATHS
-    return fused and any(name.startswith(_LAUNCHERS) for name in files)
+    return bool(noted) and noted[-1].path in KERNEL_PATHS and _inside(*_LAUNCHERS)
+
+
+def _inside(*packages: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in _frames())
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

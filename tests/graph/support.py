@@ -43,12 +43,12 @@ def assert_as_eager(function, compiled=None, *, x=None, leaves=LEAVES, order=0, 
     assert_same_outcome(got, expected, **options)
 
 
-def within(tolerance):
-    """Of each tensor's largest element."""
+def within(tolerance, noise=0):
+    """Of each tensor's largest element. `noise` is for gradients whose true value is zero."""
 
     def compare(got, expected):
         for ours, theirs in zip(got, expected, strict=True):
             largest = float(theirs.detach().abs().max())
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * largest)
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance * largest + noise)
 
     return compare

@@ -102,7 +102,6 @@ def test_a_module_that_blocks_is_named(front_end):
     assert lines(model.eval(), torch.randn(4, 5), gpu="sm_90")[1].endswith("by BatchNorm1d")
 
 
-@torch.no_grad()
 @pytest.mark.parametrize("front_end", [fusedmlp.fuse, fusedmlp.compile])
 def test_a_kernel_says_what_ends_it(front_end, strict):
     model = nn.Sequential(network(), nn.Dropout(), nn.Linear(3, 5), nn.Softmax(-1)).to(DEVICE)

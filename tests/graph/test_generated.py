@@ -102,7 +102,6 @@ def compare_with_eager(seed, dtype, tolerance):
     names = {"torch": torch, "F": F, "w": w, "b": b, "gain": gain, "pattern": pattern}
     exec(source, names)
     forward, x, leaves = names["forward"], draw(5, WIDTH), [*w, *b, gain]
-    print(source)  # shown if the test fails
     for order, grad_mode in ((seed % 2, True), (0, True), (0, False)):
         with torch.set_grad_enabled(grad_mode):
             try:
@@ -110,7 +109,11 @@ def compare_with_eager(seed, dtype, tolerance):
             except RuntimeError:  # it overwrites what backward needs, or has no such derivative
                 continue
             got = outcome(fusedmlp.compile(forward), x, leaves, order)
-        return assert_same_outcome(got, expected, within(tolerance))
+        try:
+            return assert_same_outcome(got, expected, within(tolerance, noise=1e-12))
+        except AssertionError as error:
+            error.add_note(f"seed {seed}, order {order}:\n{source}")
+            raise
     raise AssertionError("eager cannot run it")
 
 

@@ -22,8 +22,9 @@ MOSTLY_FUSED = [
 def test_results(name, kernels, unchecked):
     case = ZOO[name]()
     compiled = fusedmlp.compile(case.model.to(DEVICE))
+    compare = within(1e-4, noise=1e-7 * (name == "pyg_mlp"))  # BatchNorm cancels a bias
     for order in sorted({0, case.order}):
-        within(1e-4)(case.step(compiled, order), case.step(case.model, order))
+        compare(case.step(compiled, order), case.step(case.model, order))
     assert name not in MOSTLY_FUSED or {"forward", "backward"} <= set(kernels)
 
 
