@@ -6,6 +6,7 @@ inside the functions, since that takes a second.
 
 import collections
 import contextlib
+import importlib
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -107,6 +108,10 @@ def inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any
     from torch._dynamo.backends.registry import lookup_backend
 
     return lookup_backend("inductor")(module, list(inputs))
+
+
+def load_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def traced(function: Callable[..., Any], backend: Backend) -> Callable[..., Any]:

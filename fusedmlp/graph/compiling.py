@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import inspect
 import itertools
 import operator
@@ -61,7 +60,7 @@ class CompiledFunction:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__, self._inductor = function, inductor
         self._traced: dict[object, Callable[..., Any]] = {}
-        importlib.import_module("torch._dynamo")  # `explain` looks for compiled code only then
+        compat.load_dynamo()  # `explain` looks for compiled code only then
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
         if _must_run_plain(arguments):

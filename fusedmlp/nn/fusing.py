@@ -4,6 +4,7 @@ import copy
 import copyreg
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torch import nn
 from fusedmlp import compat
 from fusedmlp.dispatch.cutting import cut
 from fusedmlp.errors import Refusal
-from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.kernels.chain import Call, Chain
 from fusedmlp.nn import forwards, sequential
 from fusedmlp.nn.chains import FUSED, Run, find_steps, flatten, is_fused
 from fusedmlp.nn.module import FusedMLP
@@ -102,9 +103,13 @@ def _fused_in(sequential: nn.Module) -> Iterator[nn.Module]:
         if isinstance(step, nn.LazyLinear):  # it joins a chain once it has run
             yield step
         elif isinstance(step, Run):
-            weights: list[Any] = [linear.weight for linear in step.linears]
-            sizes = (weights[0].shape[-1], *(len(weight) for weight in weights))
-            call = uniform_call(sizes, weights[0].dtype)
+            linears: list[Any] = step.linears
+            layers = tuple(
+                replace(layer, inputs=linear.in_features, outputs=linear.out_features)
+                for layer, linear in zip(step.layers, linears, strict=True)
+            )
+            chain, dtype = Chain(layers), linears[0].weight.dtype
+            call = Call(chain, dtype, dtype, dtype, False, False, (False,) * len(chain.parameters))
             for piece in cut(call, autocast=False, for_speed=True):
                 if not isinstance(piece.call, Refusal):
                     yield from step.linears[piece.start : piece.stop]

@@ -112,3 +112,4 @@ def test_no_warning_if_half_of_them_are_fused_or_will_be():
     with warnings.catch_warnings(action="error"):
         fusedmlp.fuse(nn.ModuleList([network(), normed(3)]))
         fusedmlp.fuse(nn.Sequential(nn.LazyLinear(4), nn.ReLU(), nn.LazyLinear(2)))
+        fusedmlp.fuse(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)))
