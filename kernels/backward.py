@@ -29,7 +29,7 @@ from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.layout import Segment, training_layout
 from fusedmlp.kernels.norms import store_norm_sums, zero_norm_sums
 from fusedmlp.kernels.plans import Arguments, Loop, row_stride
-from fusedmlp.kernels.products import dot, settled
+from fusedmlp.kernels.products import as_accumulator, dot, input_dot, settled
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
     Parameters,
@@ -38,6 +38,7 @@ from fusedmlp.kernels.tiles import (
     clip,
     load_rows,
     load_weight,
+    masked,
     row_tile,
     start_from_bias,
     static,
@@ -89,9 +90,13 @@ def recompute(
     """The forward pass from the input of Linear INDEX - 1 to that of Linear INDEX."""
     LINEAR: tl.constexpr = SEGMENT.linears[INDEX - 1]
     BOUNDARY: tl.constexpr = SEGMENT.linears[INDEX].prologue
-    acc = dot(h, tl.trans(weight), start_from_bias(b_ptr, 0, LINEAR.block_n, LINEAR, META), META)
+    acc = start_from_bias(b_ptr, 0, LINEAR.block_n, LINEAR, META)
+    if LINEAR.prologue.first:
+        acc = input_dot(h, tl.trans(weight), acc, META)
+    else:
+        acc = dot(h, tl.trans(weight), acc, META, LINEAR.inputs)
     # Rows past the end have no gradient, but an overflow in one would still put NaN in the sums.
-    pre = tl.where(rows.mask, preactivation(acc, 0, BOUNDARY, META), 0.0)
+    pre = masked(preactivation(acc, 0, BOUNDARY, META), rows.mask)
     return between((pre,), (), site, BOUNDARY, META)
 
 
@@ -114,9 +119,10 @@ def segment_on_chip(
         weight, b_ptr, site = open_layer(parameters, it, static(SEGMENT.linears[i]), META)
         weights, biases, sites = weights + (weight,), biases + (b_ptr,), sites + (site,)
         sums += (zero_sums(static(SEGMENT.linears[i]), META),)
-    norm_sums = zero_norm_sums(HEAD)
+    norm_sums, tiles = zero_norm_sums(HEAD), tile_count(total, META)
 
-    for tile in range(tl.program_id(0), tile_count(total, META), tl.num_programs(0)):
+    STAGES: tl.constexpr = META.stages if META.scaled else None
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
         rows = row_tile(tile, total, META)
         # Triton 3.6 forgets the fields of a NamedTuple that is appended to a tuple.
         passed = restore(ptrs.x, rows, 0, Site(*sites[0]), HEAD, META)
@@ -130,15 +136,17 @@ def segment_on_chip(
 
         N: tl.constexpr = SEGMENT.linears[COUNT - 1].block_n
         dz = load_rows(ptrs.dy, rows, 0, N, SEGMENT.read_columns, SEGMENT.read_stride)
+        dz = as_accumulator(dz, META)
         added: tl.tuple = ()
         for i in tl.static_range(COUNT - 1, -1, -1):
             added = (add_to_sums(sums[i], dz, h[i], static(SEGMENT.linears[i]), META),) + added
             if i > 0 or SEGMENT.passes:
-                dh = clip(dot(dz, weights[i], None, META), 0, SEGMENT.linears[i].inputs)
+                dh = dot(dz, weights[i], None, META, SEGMENT.linears[i].outputs)
                 dz, norm_sums = between_backward(
                     dh, inputs[i], norm_sums, ptrs.scratch, rows, Site(*sites[i]),
                     static(SEGMENT.linears[i].prologue), META,
                 )  # fmt: skip
+                dz = clip(dz, 0, SEGMENT.linears[i].inputs)
         sums = added
         if SEGMENT.passes:
             store_rows(ptrs.dx, dz, rows, 0, HEAD.stride, SEGMENT.write_stride)
@@ -168,14 +176,23 @@ def segment_in_chunks(
         rows = row_tile(tile, total, META)
         for k in range(0, LINEAR.inputs, K):
             dh = tl.full((META.block_m, K), 0.0, tl.float32)
-            for n in range(0, LINEAR.outputs, N):
+            for n in tl.range(0, LINEAR.outputs, N, num_stages=META.stages):
                 part = load_rows(ptrs.dy, rows, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
-                dh = settled(dot(part, load_weight(w_ptr, n, k, N, K, LINEAR, META), dh, META))
+                dh = settled(
+                    dot(
+                        as_accumulator(part, META),
+                        load_weight(w_ptr, n, k, N, K, LINEAR, META),
+                        dh,
+                        META,
+                    )
+                )
             inputs = restore(ptrs.x, rows, k, site, HEAD, META).inputs
             dz, norm_sums = between_backward(
-                clip(dh, k, LINEAR.inputs), inputs, norm_sums, ptrs.scratch, rows, site, HEAD, META
+                dh, inputs, norm_sums, ptrs.scratch, rows, site, HEAD, META
             )
-            store_rows(ptrs.dx, dz, rows, k, HEAD.stride, SEGMENT.write_stride)
+            store_rows(
+                ptrs.dx, clip(dz, k, LINEAR.inputs), rows, k, HEAD.stride, SEGMENT.write_stride
+            )
     store_norm_sums(ptrs.partial, norm_sums, HEAD)
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from fusedmlp.kernels.activations import activate, differentiate, preactivate
 from fusedmlp.kernels.norms import normalise, normalise_backward
+from fusedmlp.kernels.products import as_accumulator
 from fusedmlp.kernels.tiles import (
     Parameters,
     Rows,
@@ -62,9 +63,10 @@ def preactivation(
 ) -> tl.tensor:
     """Of the accumulator for the columns from `first` on."""
     NAME: tl.constexpr = BOUNDARY.activation if BOUNDARY.plain else "identity"
+    pre = preactivate(acc, NAME, META.dtype)
     if not (BOUNDARY.last and BOUNDARY.plain):
-        acc = clip(acc, first, BOUNDARY.width)
-    return preactivate(acc, NAME, META.dtype)
+        pre = clip(pre, first, BOUNDARY.width)
+    return pre
 
 
 @triton.jit
@@ -172,6 +174,7 @@ def restore(
     else:
         ptr = saved_ptr
     pre = load_rows(ptr, rows, first, BLOCK, STRIDE, STRIDE)
+    pre = as_accumulator(pre, META)
     total = pre
     if BOUNDARY.saved >= 0 and BOUNDARY.saved_sum >= 0:
         ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved_sum, BOUNDARY)

@@ -130,6 +130,7 @@ class Call:
     wanted: tuple[bool, ...]  # for each slot, whether its gradient is asked for
     fp32_output: bool = False  # as CUDA's autocast makes it after a norm
     order: int = 0  # of the derivatives with respect to the input that a loss depends on
+    segment_layers: int = 2  # the most in a segment of backward. Only layout.segmented sets it
 
     def __hash__(self) -> int:
         return self._hash

@@ -1,4 +1,4 @@
-"""The tile configurations on offer for a chain.
+"""The configurations on offer for a call.
 
 They were chosen by their machine code (docs/kernels.md), and no GPU has timed them yet. The
 order within each list is a guess, which the race corrects on the user's device.
@@ -8,91 +8,153 @@ from dataclasses import dataclass, replace
 
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.layout import forward_plan, segmented, training_layout
 from fusedmlp.kernels.plans import padded
+
+_MOST_RESIDENT_LAYERS = 20  # they are unrolled
 
 
 @dataclass(frozen=True)
 class Tiling:
-    rows: int
+    rows: int  # BLOCK_M
     columns: int  # of the widest tile
     warps: int
     stages: int = 2  # of the pipeline that loads ahead
     block_k: int = 128  # the most that one product sums over
-    unroll: int = 1  # forward: of the loop over equal layers
-    programs: int = 1  # backward: per multiprocessor
+    unroll: int = 1  # forward: layers in one iteration of the loop over equal layers
+    programs: int = 1  # for each multiprocessor, where a program takes several tiles
+    weights: str = "in place"  # forward: or "packed" (packing.py), or "resident" (resident.py)
+    staged: bool = False  # forward: activations pass through the L2 cache (linears.py)
 
     def __str__(self) -> str:
-        return f"{self.rows}×{self.columns} w{self.warps} s{self.stages}"
+        words = [f"{self.rows}×{self.columns} w{self.warps} s{self.stages}"]
+        words += [self.weights] * (self.weights != "in place") + ["staged"] * self.staged
+        return " ".join(words)
 
 
 @dataclass(frozen=True)
 class Configuration:
     forward: Tiling
     backward: Tiling | None = None
-    split_fp32: bool = False  # three TF32 products stand in for one in fp32
+    split_fp32: bool = False  # three fp16 products stand in for one in fp32 (products.py)
 
     def __str__(self) -> str:
         backward = f", backward {self.backward}" if self.backward else ""
-        return f"{self.forward}{backward}{', tf32x3' * self.split_fp32}"
+        return f"{self.forward}{backward}{', split' * self.split_fp32}"
 
 
 def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configuration]:
-    """The likeliest winner first. `few_rows` changes the order alone."""
-    half = call.dtype.itemsize == 2
-    forwards = _half_forward(call, device) if half else _tf32_forward(call)
+    """The likeliest winner first. With `few_rows`, each has a forward pass of one launch."""
+    half, call = call.dtype.itemsize == 2, segmented(call, device)
+    many, few = (_half_forward if half else _fp32_forward)(call, device)
+    forwards = few if few_rows else list(dict.fromkeys(many or few))
     found = [Configuration(each, split_fp32=not (half or call.tf32)) for each in forwards]
     if call.training:
-        backwards = _half_backward(call, device) if half else [_fp32_backward(call)]
+        backwards = _half_backward(call, device) if half else [_fp32_backward(call, device)]
         found = [
             replace(each, backward=backwards[min(place, len(backwards) - 1)])
             for place, each in enumerate(found)
         ]
-    if few_rows and _width(call) <= 64:
-        found.sort(key=lambda each: each.forward.rows)
     return found + [last_resort(call)] * found[0].split_fp32
 
 
 def last_resort(call: Call) -> Configuration:
     """It has no wgmma, which is what the reports of wrong results on Hopper have in common."""
     width = _width(call)
-    if call.dtype.itemsize == 4 and not call.tf32:
-        forward = Tiling(64, 64, 8, block_k=16) if width <= 64 else Tiling(32, width, 8, block_k=16)
+    if call.dtype.itemsize == 4:
+        forward = Tiling(32, width, 8, block_k=16, programs=4, staged=True)
         forward = Tiling(32, 32, 8, 1) if call.streamed else forward
-        backward = _fp32_backward(call)
+        backward = Tiling(32, 32 if call.streamed else 64, 8, 1, block_k=32, programs=2)
     else:
-        terms = 64 if call.dtype.itemsize == 2 else 32
-        forward = Tiling(32 if width <= 128 else 16, 64, 2, 1, terms)
-        backward = Tiling(32 if terms == 64 else 16, 64, 2, 1, terms, programs=4)
+        forward = Tiling(32 if width <= 128 else 16, 64, 2, 1, 64)
+        backward = Tiling(32, 64, 2, 1, 64, programs=4)
     return Configuration(forward, backward if call.training else None)
 
 
 def _width(call: Call) -> int:
-    """Of the widest hidden layer that the forward kernel holds."""
+    """Of the widest layer that the forward kernel holds whole."""
+    sizes = call.chain.sizes
     if call.streamed:
-        return padded(max(call.chain.sizes[0], call.chain.sizes[2]))
-    return padded(max(call.chain.sizes[1:-1], default=64))
+        return padded(max(sizes[0], sizes[2]))
+    return padded(max(sizes[1 : -1 if call.chain.layers[-1].plain else None], default=64))
 
 
-def _half_forward(call: Call, device: Device) -> list[Tiling]:
+def _plain(call: Call) -> bool:
+    return all(layer.plain for layer in call.chain.layers)
+
+
+def _resident(call: Call, device: Device) -> list[Tiling]:
+    sizes, layers = call.chain.sizes, call.chain.layers
+    weights = 2 * sum(padded(layer.inputs) * padded(layer.outputs) for layer in layers)
+    # Beside the weights there is a tile of the input, and one on its way out.
+    rows = 256 if device.architecture == 90 else 128
+    tiles = rows * (2 * padded(sizes[0]) * call.input_dtype.itemsize + 128)
+    if (
+        max(sizes) > 64
+        or not (_plain(call) and 1 < len(layers) <= _MOST_RESIDENT_LAYERS)
+        or weights + tiles > device.shared_memory
+        or device.architecture == 100  # its tensor memory has no room for unrolled layers
+    ):
+        return []
+    # 16 warps have no registers to spare for casts or for saving.
+    warps = 8 if call.training or call.parameter_dtype != call.dtype else rows // 16
+    return [Tiling(rows, 64, warps, programs=256 // rows, weights="resident")]
+
+
+def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
+    """Those for many rows, and those for few."""
     width, hopper = _width(call), device.architecture == 90
     if call.streamed:
-        return [Tiling(128, 64, 4 if width <= 64 else 8), Tiling(64, 64, 4)]
-    if width > 128 and device.architecture == 100:
-        return [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
+        return [], [Tiling(128, 64, 4 if width <= 64 else 8), Tiling(64, 64, 4)]
     if width > 128:
-        # A whole layer's weights, loaded ahead, would not fit in shared memory.
-        return [Tiling(128, 128, 8, 1), Tiling(128, 64, 8, 1)]
+        return _widest_half_forward(call, device)
+
+    # With mma.sync an activation stays in registers only if two layers share an iteration.
+    unroll = 1 if device.architecture in (90, 100) else 2
+    layers = (
+        2
+        if call.chain.skips
+        else max(unroll, call.segment_layers * (call.training and width <= 64))
+    )
+    layer_bytes = width * width * max(1, layers)
+
+    def fitted(tiling: Tiling) -> Tiling:
+        """With as many of its stages as shared memory holds."""
+        element = 2 if tiling.weights == "packed" else call.parameter_dtype.itemsize
+        ends = min(call.chain.sizes[0], 64) * (tiling.rows + width) * call.input_dtype.itemsize
+        room = device.shared_memory - 2 * tiling.rows * width * call.training - 2**14
+        buffers = room // (layer_bytes * element) if 2 * ends <= room else 1
+        stages = tiling.stages if buffers >= 3 else min(2, max(1, buffers))
+        return replace(tiling, unroll=unroll, stages=stages)
+
     if width > 64:
-        tilings = [Tiling(128, 128, 8), *[Tiling(256, 128, 8)] * hopper]
+        roomy = hopper and _plain(call)
+        large = Tiling(256, 128, 16) if roomy else Tiling(128, 128, 8)
+        few = [Tiling(128, 128, 8)]
     else:
-        tilings = [Tiling(128, 64, 4), Tiling(64, 64, 4), Tiling(256, 64, 8)]
-    # With mma.sync an activation stays in registers only if two layers share a turn of the loop.
-    per_turn = 1 if device.architecture in (90, 100) else 2
-    ahead = max(2, per_turn) * width * width * call.parameter_dtype.itemsize
-    ahead = max(ahead, 2 * min(call.chain.sizes[0], 64) * (256 + width) * call.input_dtype.itemsize)
-    stages = 2 if ahead + 2**14 <= device.shared_memory else 1
-    return [replace(each, unroll=per_turn, stages=stages) for each in tilings]
+        large = Tiling(128, 64, 4) if _plain(call) else Tiling(128, 64, 8)
+        few = [Tiling(64, 64, 4), large]
+    # Packing pays where weights would be cast, or read two bytes at a time. In place, a loop
+    # loads an address before a weight, and takes five stages to have two weights under way.
+    hidden = call.chain.sizes[1:-1]
+    awkward = call.parameter_dtype != call.dtype or any(size % 16 for size in hidden)
+    large = replace(large, stages=3, weights="packed") if awkward else replace(large, stages=5)
+    many = [*_resident(call, device), fitted(large), fitted(few[-1])]
+    return many, [fitted(each) for each in few]
+
+
+def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
+    if device.architecture == 100:
+        return [], [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
+    # A whole layer's weights, loaded ahead, would not fit in shared memory.
+    few = Tiling(128 if _plain(call) else 64, 128, 8, 1)
+    staged = Tiling(few.rows, 128, 8, 3, 32, weights="packed", staged=True)
+    quarters = Tiling(128, 256, 8, 4, weights="packed")
+    loops = forward_plan(call, Configuration(quarters)).loops
+    repeated = [loop.by_quarters for loop in loops if loop.iterations > 1]
+    if device.architecture == 90 and repeated and all(repeated):
+        return [quarters, few], [few]
+    return [few, staged] if device.architecture == 90 else [staged, few], [few]
 
 
 def _half_backward(call: Call, device: Device) -> list[Tiling]:
@@ -101,27 +163,37 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
     stages = narrow_stages if device.shared_memory > 2**17 else 1
     if call.streamed:
         return [Tiling(64, 64, 4 if _width(call) <= 64 else 8, stages, programs=2)]
-    steps = [step for segment in training_layout(call).segments for step in segment.linears]
-    if max(max(step.inputs, step.outputs) for step in steps) > 64:
+    linears = [each for segment in training_layout(call).segments for each in segment.linears]
+    if max(max(each.inputs, each.outputs) for each in linears) > 64:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
-    four_warps = Tiling(64, 64, 4, narrow_stages, programs=2)
-    if max(call.chain.sizes) > 32:
-        return [four_warps, four_warps, Tiling(128, 64, 8, stages)]
-    # With two stages, Triton 3.6 spills on sm_90.
-    return [replace(four_warps, stages=3) if narrow_stages > 1 else four_warps]
+    if call.segment_layers > 2 or not _plain(call):
+        return [Tiling(128, 64, 8, stages)]
+    return [Tiling(64, 64, 4, narrow_stages, programs=2), Tiling(128, 64, 8, stages)]
 
 
-def _tf32_forward(call: Call) -> list[Tiling]:
-    width = _width(call)
+def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
+    width, hopper = _width(call), device.architecture == 90
     if call.streamed:
-        return [Tiling(64, 32, 4, 1)]
-    if width > 128:
-        return [Tiling(32, 256, 8, block_k=32)]
+        return [], [Tiling(64, 32, 4, 1)]
     if width > 64:
-        return [Tiling(64, 128, 4, block_k=32)]
-    return [Tiling(128, 64, 8, block_k=64), Tiling(64, 64, 4, block_k=64)]
+        few = Tiling(64, 128, 8, 2, 32, staged=True)
+        rows = 128 if _plain(call) and (hopper or width <= 128) else 64
+        stages = 3 if device.shared_memory > 2**17 or width <= 128 else 2
+        block_k = 64 if call.tf32 else 32  # the same bytes
+        return [Tiling(rows, 128, 8, stages, block_k, weights="packed", staged=True)], [few]
+    large = Tiling(128, 64, 8, 3 if hopper or not call.chain.skips else 2, weights="packed")
+    # The larger tile reads the weights half as often, and the smaller one has twice the warps.
+    many = [large] + [replace(large, rows=256)] * (hopper and _plain(call))
+    return many, [Tiling(64, 64, 4)]
 
 
-def _fp32_backward(call: Call) -> Tiling:
-    return Tiling(32, 32 if call.streamed else 64, 8, 1, block_k=32, programs=2)
+def _fp32_backward(call: Call, device: Device) -> Tiling:
+    hopper = device.architecture == 90
+    stages = 2 if device.shared_memory > 2**17 and device.architecture != 100 else 1
+    if call.streamed:
+        return Tiling(64, 32, 4, 1, programs=2)
+    if hopper and max(call.chain.sizes) <= 64:
+        return Tiling(64, 64, 4, stages, programs=2)
+    side = 128 if hopper and _plain(call) else 64
+    return Tiling(side, side, 8, stages, 32)

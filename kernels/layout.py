@@ -17,12 +17,15 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.plans import (
     ABSENT,
     Advance,
     Boundary,
+    ForwardPlan,
     Linear,
     Loop,
     chunk,
@@ -31,6 +34,9 @@ from fusedmlp.kernels.plans import (
     padded,
     plans_of,
 )
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.configurations import Configuration
 
 
 @dataclass(frozen=True)
@@ -82,25 +88,38 @@ def forward_plans(call: Call) -> tuple[list[Linear], Boundary]:
     return [replace(x, prologue=p) for x, p in zip(linears, prologues, strict=True)], output
 
 
-def forward_loops(
-    call: Call, block_n: int, block_k: int, unroll: int
-) -> tuple[tuple[Loop, ...], Boundary]:
+def forward_plan(call: Call, configuration: "Configuration") -> ForwardPlan:
     """Layers that repeat become a loop, so that compile time does not grow with depth."""
     linears, output = forward_plans(call)
+    tiling, half = configuration.forward, call.dtype.itemsize == 2
     # The chain's two ends pass through memory, one chunk at a time. A norm needs whole rows.
-    tiles = [column_tiles(size, block_n) for size in call.chain.sizes]
-    tiles[0] = chunk(call.chain.sizes[0], min(block_k, 64))
-    tiles[-1] = chunk(output.width, block_n) if output.plain else tiles[-1]
-    linears = [
-        replace(linear.before(tiles=tiles[index]), n_tiles=tiles[index + 1])
-        for index, linear in enumerate(linears)
-    ]
-    keys = [_pattern(linear) for linear in linears]
-    loops = []
-    for start, period, iterations in find_loops(keys, range(unroll, 5, unroll)):
-        body = linears[start : start + period]
-        loops.append(Loop(_advancing(body, body, iterations), iterations))
-    return tuple(loops), replace(output, tiles=tiles[-1])
+    tiles = [column_tiles(size, tiling.columns) for size in call.chain.sizes]
+    narrow = not half and max(call.chain.sizes[1:]) > 64
+    tiles[0] = chunk(call.chain.sizes[0], 16 if narrow else min(tiling.block_k, 64 if half else 32))
+    tiles[-1] = chunk(output.width, min(tiling.columns, 128)) if output.plain else tiles[-1]
+    planes, offsets = 1 + configuration.split_fp32, [0]
+    for index, linear in enumerate(linears):
+        linear = replace(linear.before(tiles=tiles[index]), n_tiles=tiles[index + 1])
+        if tiling.weights == "packed" and (index or half):  # see products.input_dot
+            linear = replace(linear, packed=offsets[-1])
+        size = planes * linear.packed_plane + 4 * linear.n_span  # two fp32 vectors, in halves
+        linears[index] = linear
+        offsets.append(offsets[-1] + size * (linear.packed != ABSENT))
+
+    keys, loops = [_pattern(linear) for linear in linears], []
+    periods = (2, 4) if tiling.unroll == 2 else (1, 2, 3, 4)
+    for start, period, iterations in find_loops(keys, periods):
+        body, packed = linears[start : start + period], offsets[start + period] - offsets[start]
+        whole = body[0].prologue.plain and body[0].block_k == body[0].block_n == WIDEST_HIDDEN
+        quarters = whole and period == 1 and half and not tiling.staged and not call.chain.skips
+        loops.append(Loop(_advancing(body, body, iterations, packed=packed), iterations, quarters))
+    return ForwardPlan(tuple(loops), replace(output, tiles=tiles[-1]), offsets[-1])
+
+
+def resident_plan(call: Call) -> ForwardPlan:
+    linears, output = forward_plans(call)
+    loops = tuple(Loop((each.chunked(WIDEST_HIDDEN, WIDEST_HIDDEN),)) for each in linears)
+    return ForwardPlan(loops, replace(output, tiles=loops[-1].body[0].n_tiles))
 
 
 def _pattern(linear: Linear) -> object:
@@ -121,15 +140,29 @@ def _advancing(
     return tuple(each.before(advance=advance) for each in linears)
 
 
+def segmented(call: Call, device: Device) -> Call:
+    """With three layers in a segment where they fit, which saves a third of the memory traffic.
+
+    The saved buffer keeps the size that it has for `call`, and the gradients keep their order.
+    """
+    cheap = all(x.plain and x.activation.name in ("relu", "identity") for x in call.chain.layers)
+    narrow = call.dtype.itemsize == 2 and max(call.chain.sizes) <= 64
+    if call.training and cheap and narrow and device.architecture == 90:
+        longer = replace(call, segment_layers=3)
+        if training_layout(longer).saved_columns < training_layout(call).saved_columns:
+            return longer
+    return call
+
+
 def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     """Runs of layers whose weight gradients fit in registers together, and whether they do.
 
-    From the machine code on sm_90: two layers of 64 or one of 128 fit in half precision, three
-    spill even at 32 (with Triton 3.6), and fp32 has room for one of 64. A norm or a skip takes
-    the registers of a layer.
+    From the machine code on sm_90: two or three layers of 64 or one of 128 fit in half precision,
+    and fp32 has room for one of 64. A norm or a skip takes the registers of the other layers.
     """
     half, layers = call.dtype.itemsize == 2, call.chain.layers
-    widest, together = (128, 2 * 64 * 64) if half else (64, 64 * 64)
+    widest, together = (128, call.segment_layers * 64 * 64) if half else (64, 64 * 64)
+    most = call.segment_layers
     lowest = 0 if call.input_gradient else [*map(bool, call.learned)].index(True)
     cuts: list[tuple[range, bool]] = []
     held = 0
@@ -137,7 +170,7 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
         fits = max(layer.inputs, layer.outputs) <= widest
         area = padded(layer.inputs) * padded(layer.outputs)
         area = area if not index or layers[index - 1].plain else together
-        if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < 2:
+        if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < most:
             cuts[-1], held = (range(cuts[-1][0].start, index + 1), True), held + area
         else:
             cuts.append((range(index, index + 1), fits))

@@ -28,7 +28,11 @@ class Meta:
     block_k: int  # the most that one product sums over
     dtype: Any  # Triton's dtypes
     parameter_dtype: Any
-    precision: str  # of an fp32 product: "ieee", "tf32" or "tf32x3"
+    operand_dtype: Any
+    scaled: bool  # fp32 that goes to the tensor cores as fp16 (products.py)
+    planes: int
+    stage: int  # the width of a stage (linears.py), or 0
+    stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Advance:
     saved: int = 0
     scratch: int = 0
     gradient: int = 0
+    packed: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Boundary:
     activation: str = "identity"
     norm: Norm | None = None
     steps: tuple[str, ...] = ("activation",)
+    first: bool = False
     last: bool = False
     tiles: tuple[Tile, ...] = ()
     advance: Advance = Advance()
@@ -106,6 +112,7 @@ class Linear:
     n_tiles: tuple[Tile, ...] = ()
     dweight: int = ABSENT  # offsets in a row of partial sums
     dbias: int = ABSENT
+    packed: int = ABSENT  # its offset in the workspace (packing.py)
 
     @property
     def inputs(self) -> int:
@@ -118,6 +125,24 @@ class Linear:
     @property
     def block_n(self) -> int:
         return self.n_tiles[0].size
+
+    @property
+    def k_span(self) -> int:
+        """Its inputs with their padding."""
+        return _span(self.inputs, self.prologue.tiles)
+
+    @property
+    def n_span(self) -> int:
+        return _span(self.outputs, self.n_tiles)
+
+    @property
+    def packed_stride(self) -> int:
+        """It holds whole chunks of a staged product."""
+        return -(-self.k_span // 64) * 64
+
+    @property
+    def packed_plane(self) -> int:
+        return self.n_span * self.packed_stride
 
     @property
     def blocks(self) -> int:
@@ -147,6 +172,27 @@ class Loop:
 
     body: tuple[Any, ...]
     iterations: int = 1
+    by_quarters: bool = False  # see forward.loop_by_quarters
+
+
+@dataclass(frozen=True)
+class ForwardPlan:
+    loops: tuple[Loop, ...]  # of Linears. The first and the last are one Linear each
+    output: Boundary
+    packed: int = 0  # elements of the workspace that hold weights
+
+    @property
+    def first(self) -> Linear:
+        return self.loops[0].body[0]
+
+    @property
+    def last(self) -> Linear:
+        return self.loops[-1].body[-1]
+
+
+def _span(width: int, tiles: tuple[Tile, ...]) -> int:
+    covered = tiles[-1].start + tiles[-1].size
+    return -(-width // covered) * covered
 
 
 def row_stride(width: int) -> int:
@@ -183,7 +229,7 @@ def entry_roles(layer: Layer) -> list[str]:
 def plans_of(chain: Chain) -> tuple[list[Linear], Boundary]:
     """Each Linear, and the boundary after the last: with their entries, but no tiles or offsets."""
     numbers, linears = itertools.count(), []
-    boundary = Boundary(chain.sizes[0], chain.sizes[0])
+    boundary = Boundary(chain.sizes[0], chain.sizes[0], first=True)
     for layer in chain.layers:
         entry = {role: next(numbers) for role in entry_roles(layer)}
         linears.append(Linear(boundary, layer.outputs, entry["weight"], entry.get("bias", ABSENT)))
@@ -241,3 +287,7 @@ class Arguments:
             return linear
         linear = replace(linear, prologue=self.boundary(linear.prologue))
         return self._taken(linear, "weight", "bias")
+
+    def forward(self, plan: ForwardPlan) -> ForwardPlan:
+        loops = tuple(replace(x, body=tuple(map(self.linear, x.body))) for x in plan.loops)
+        return replace(plan, loops=loops, output=self.boundary(plan.output))

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,24 +15,16 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.forward import forward_launcher
-from fusedmlp.kernels.launchers import BackwardLauncher, Buffers
-from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.launchers import BackwardLauncher, Binding, Buffers
+from fusedmlp.kernels.layout import segmented, training_layout
 from fusedmlp.kernels.output_gradient import OutputGradient
 from fusedmlp.kernels.plans import CONSTANTS, entry_roles
+from fusedmlp.kernels.resident import resident_launcher
 from fusedmlp.kernels.table import TableWriter
 from fusedmlp.kernels.weight_gradient import WeightGradient
 
 _MOST_BINDINGS = 1024
 _address = Tensor.data_ptr
-
-
-class Binding(NamedTuple):
-    """Where a chain's parameters are, in the forms that the kernels take."""
-
-    table_address: int
-    arguments: tuple[int, ...]  # the forward kernel's
-    entries: tuple[int, ...]
-    table: Tensor | None  # keeps the table alive
 
 
 def operand(tensor: Tensor) -> Tensor:
@@ -81,19 +73,25 @@ class Program:
         self._inputs, self._outputs = call.chain.sizes[0], call.chain.sizes[-1]
         self._tile, self._index = configuration.forward.rows, device.index
         self._output_dtype = call.output_dtype
-        make = streamed.streamed_launcher if call.streamed else forward_launcher
-        self._forward = make(call.generic, configuration)
-        self._launch = self._forward.launch
+        planned = segmented(call.generic, device)
+        make = (
+            resident_launcher if configuration.forward.weights == "resident" else forward_launcher
+        )
+        make = streamed.streamed_launcher if call.streamed else make
+        self._forward = make(planned, configuration)
+        self._launch = self._forward.launch if self._forward.simple else None
         self._backward: list[BackwardLauncher] = []
         self._saved_columns = 0
         if configuration.backward:
-            self._backward = _backward_launchers(call.generic, configuration)
-            self._training = training_layout(call.generic)
-            self._saved_columns = self._training.saved_columns
+            self._backward = _backward_launchers(planned, configuration)
+            self._training = training_layout(planned)
+            self._saved_columns = training_layout(call.generic).saved_columns
             self._programs = device.multiprocessors * configuration.backward.programs
         self._sizes = [each.size for each in self._backward]
         self._ends_in_linear = not any(isinstance(x, OutputGradient) for x in self._backward)
-        self.launches = [each.launch for each in (self._forward, *self._backward)]
+        self.launches = [
+            x.launch for x in (self._forward, *self._backward, self._forward.pack) if x
+        ]
 
         entries = sum(len(entry_roles(layer)) for layer in call.chain.layers)
         loops = self._training.loops if self._backward else ()
@@ -138,10 +136,13 @@ class Program:
         *shape, _ = x.shape
         y = x.new_empty((*shape, self._outputs), dtype=self._output_dtype)
         rows = x.numel() // self._inputs
-        self._launch(
-            -(-rows // self._tile), 1, 1, stream,
-            x_address, y.data_ptr(), 0, binding[0], binding[1], rows,
-        )  # fmt: skip
+        if self._launch:
+            self._launch(
+                -(-rows // self._tile), 1, 1, stream,
+                x_address, y.data_ptr(), 0, 0, binding[0], binding[1], rows,
+            )  # fmt: skip
+        else:
+            self._forward(x, y.data_ptr(), 0, binding, rows, stream, self.device)
         return y
 
     def forward(
@@ -154,8 +155,7 @@ class Program:
             binding = self._bind(tuple(map(_address, parameters)), stream, remember)
             y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
             saved = y.new_empty(rows * self._saved_columns, dtype=self.call.dtype)
-            buffers = x.data_ptr(), y.data_ptr(), saved.data_ptr(), binding.table_address
-            self._launch(-(-rows // self._tile), 1, 1, stream, *buffers, binding.arguments, rows)
+            self._forward(x, y.data_ptr(), saved.data_ptr(), binding, rows, stream, self.device)
         return y, saved
 
     def backward(

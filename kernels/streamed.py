@@ -14,7 +14,7 @@ from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.forward import Context, store_output
 from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, ForwardLauncher, profiler_name
 from fusedmlp.kernels.plans import Arguments, Boundary, Linear, Tile
-from fusedmlp.kernels.products import dot, settled
+from fusedmlp.kernels.products import dot, input_dot, settled
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import (
     Parameters,
@@ -22,6 +22,7 @@ from fusedmlp.kernels.tiles import (
     clip,
     load_rows,
     load_weight,
+    masked,
     row_tile,
     start_from_bias,
     static,
@@ -53,7 +54,7 @@ def hidden_chunk(
     up = load_weight(w_ptr, n, 0, UP.block_n, UP.block_k, UP, META)
     w_ptr = weight_and_bias(parameters, 0, DOWN, META)[0]
     down = load_weight(w_ptr, 0, n, DOWN.block_n, DOWN.block_k, DOWN, META)
-    acc = dot(x, tl.trans(up), start_from_bias(b_ptr, n, UP.block_n, UP, META), META)
+    acc = input_dot(x, tl.trans(up), start_from_bias(b_ptr, n, UP.block_n, UP, META), META)
     return preactivation(acc, n, static(PLAN.hidden), META), up, down
 
 
@@ -70,6 +71,7 @@ def streamed_forward_kernel(
     x_ptr: tl.tensor,
     y_ptr: tl.tensor,
     saved_ptr: tl.tensor,
+    workspace_ptr: tl.tensor,
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
@@ -88,7 +90,7 @@ def streamed_forward_kernel(
         pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
         h = between((pre,), (), site, HIDDEN, META).result[0]
         y = settled(dot(h, tl.trans(down), y, META))
-    context = Context(parameters, saved_ptr, tile)
+    context = Context(parameters, saved_ptr, workspace_ptr, tile)
     store_output(y_ptr, (y,), (), context, 0, static(PLAN.output), META)
 
 
@@ -118,8 +120,8 @@ def streamed_input_gradient_kernel(
     dx = tl.full(x.shape, 0.0, tl.float32)
     for n in range(0, UP.outputs, UP.block_n):
         pre, up, down = hidden_chunk(x, parameters, n, PLAN, META)
-        dh = clip(dot(dy, down, None, META), n, UP.outputs)
-        dx = settled(dot(hidden_gradient(dh, pre, tile, site, HIDDEN, META), up, dx, META))
+        dz = hidden_gradient(dot(dy, down, None, META), pre, tile, site, HIDDEN, META)
+        dx = settled(dot(clip(dz, n, UP.outputs), up, dx, META))
     store_rows(dx_ptr, dx.to(META.dtype), tile, 0, UP.inputs, UP.inputs)
 
 
@@ -157,7 +159,7 @@ def streamed_parameter_gradient_kernel(
         x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs)
         dy = load_rows(dy_ptr, tile, 0, DOWN.block_n, DOWN.outputs, DOWN.outputs)
         pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
-        pre = tl.where(tile.mask, pre, 0.0)
+        pre = masked(pre, tile.mask)
         dz = hidden_gradient(dot(dy, down, None, META), pre, tile, site, HIDDEN, META)
         up_sums = add_to_sums(up_sums, dz, x, UP, META)
         h = between((pre,), (), site, HIDDEN, META).result[0]

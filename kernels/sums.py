@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.products import dot, settled
+from fusedmlp.kernels.products import dot, settled, sum_over_rows
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def zero_sums(LINEAR: tl.constexpr, META: tl.constexpr) -> tl.tuple:
     if META.dtype.primitive_bitwidth == 16 and N >= 64:
         db = tl.full((N, 16), 0.0, tl.float32)
     else:
-        db = tl.full((META.block_m, N), 0.0, tl.float32)
+        db = tl.full((META.block_m // 2 if META.scaled else META.block_m, N), 0.0, tl.float32)
     return dw, db
 
 
@@ -30,7 +30,9 @@ def add_to_sums(
 ) -> tl.tuple:
     dw, db = sums
     if LINEAR.dweight >= 0:
-        if dz.shape[1] >= h.shape[1]:
+        if META.scaled and not LINEAR.prologue.first:  # the input's columns may be in any units
+            dw = sum_over_rows(dz, h, dw, dz.shape[1] < h.shape[1], META)
+        elif dz.shape[1] >= h.shape[1]:
             dw = dot(tl.trans(dz), h, dw, META)
         else:
             dw = dot(tl.trans(h), dz, dw, META)
@@ -38,6 +40,8 @@ def add_to_sums(
         if META.dtype.primitive_bitwidth == 16 and dz.shape[1] >= 64:
             ones = tl.full((META.block_m, 16), 1.0, tl.float32).to(META.dtype)
             db = tl.dot(tl.trans(dz), ones, db)
+        elif META.scaled:  # a thread has rows r and r + 8
+            db += tl.sum(dz.reshape(META.block_m // 16, 2, 8, dz.shape[1]), 1).reshape(db.shape)
         else:
             db += dz.to(tl.float32)
     return settled(dw), settled(db)

@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fusedmlp.kernels import compat
+
+# The interpreter has no inline assembly, so each use of it has a plain twin.
+COMPILED = tl.constexpr(not compat.interpreting())
+
 
 class Rows(NamedTuple):
     """One tile of rows."""
@@ -19,10 +24,11 @@ class Rows(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """The two places in which a kernel finds its entries (plans.py)."""
+    """Where a kernel finds its entries (plans.py), and weights that are packed (packing.py)."""
 
     arguments: tl.tuple
     table_ptr: tl.tensor
+    packed_ptr: tl.tensor = 0
 
 
 @triton.constexpr_function
@@ -81,10 +87,30 @@ def at_column(buffer_ptr: tl.tensor, total: tl.tensor, column: tl.tensor) -> tl.
 
 
 @triton.jit
+def opaque_zero() -> tl.tensor:
+    """No compiler can prove it zero, so what it is added to is neither folded nor unrolled."""
+    return (tl.num_programs(0) - 1 - tl.program_id(0)) >> 31
+
+
+@triton.jit
+def masked(tile: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """tl.where(mask, tile, 0), in one instruction for each pair of halves."""
+    if COMPILED and tile.dtype.primitive_bitwidth == 16:
+        bits = tl.where(mask, -1, 0).to(tl.int16)
+        return tl.inline_asm_elementwise(
+            "and.b32 $0, $1, $2;", "=r,r,r", [tile, bits], tile.dtype, is_pure=True, pack=2
+        )
+    else:
+        return tl.where(mask, tile, 0.0)
+
+
+@triton.jit
 def clip(tile: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """Zero the padding, where Inf times a padded weight has left NaN."""
     if tl.constexpr(COLUMNS) % tile.shape[1] != 0:
-        tile = tl.where(first + tl.arange(0, tile.shape[1])[None, :] < COLUMNS, tile, 0.0)
+        # ptxas waits after every wgmma if it can prove one column of an accumulator unused (C7511).
+        columns = first + tl.arange(0, tile.shape[1])[None, :]
+        tile = masked(tile, (columns < COLUMNS // 8 * 8) | (columns < COLUMNS + opaque_zero()))
     return tile
 
 
@@ -111,8 +137,13 @@ def weight_and_bias(
     parameters: Parameters, it: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     ADVANCE: tl.constexpr = LINEAR.prologue.advance.entry
-    w_ptr = address(parameters, it, LINEAR.weight, ADVANCE, META)
-    return w_ptr, address(parameters, it, LINEAR.bias, ADVANCE, META)
+    if LINEAR.packed >= 0:
+        w_ptr = parameters.packed_ptr + LINEAR.packed + it * LINEAR.prologue.advance.packed
+        b_ptr = (w_ptr + META.planes * LINEAR.packed_plane).to(tl.pointer_type(tl.float32))
+        return w_ptr, tl.multiple_of(b_ptr, 16)
+    else:
+        w_ptr = address(parameters, it, LINEAR.weight, ADVANCE, META)
+        return w_ptr, address(parameters, it, LINEAR.bias, ADVANCE, META)
 
 
 @triton.jit
@@ -127,18 +158,21 @@ def load_weight(
     TRANSPOSED: tl.constexpr = False,
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K] of a weight, or that block as [BLOCK_K, BLOCK_N]. It must start inside."""
-    offs_n, offs_k = first_n + tl.arange(0, BLOCK_N), first_k + tl.arange(0, BLOCK_K)
+    offs_n, offs_k = first_n + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K) + first_k
     if TRANSPOSED:
         offs_n, offs_k = offs_n[None, :], offs_k[:, None]
     else:
         offs_n, offs_k = offs_n[:, None], offs_k[None, :]
-    ptrs = w_ptr + offs_n * LINEAR.inputs + offs_k
-    if tl.constexpr(LINEAR.outputs) % BLOCK_N == 0 and tl.constexpr(LINEAR.inputs) % BLOCK_K == 0:
-        block = tl.load(ptrs)
+    if LINEAR.packed >= 0:
+        return tl.load(w_ptr + offs_n * LINEAR.packed_stride + offs_k)
     else:
-        mask = (offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs)
-        block = tl.load(ptrs, mask=mask, other=0.0)
-    return block.to(META.dtype)
+        ptrs = w_ptr + offs_n * LINEAR.inputs + offs_k
+        if tl.constexpr(LINEAR.outputs) % BLOCK_N + tl.constexpr(LINEAR.inputs) % BLOCK_K == 0:
+            block = tl.load(ptrs)
+        else:
+            mask = (offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs)
+            block = tl.load(ptrs, mask=mask, other=0.0)
+        return block.to(META.dtype)
 
 
 @triton.jit
@@ -162,7 +196,10 @@ def start_from_bias(
 ) -> tl.tensor:
     """An accumulator, [BLOCK_M, BLOCK_N]."""
     if LINEAR.bias >= 0:
-        bias = load_vector(b_ptr, first_n, BLOCK_N, LINEAR.outputs).to(META.dtype).to(tl.float32)
-        return tl.broadcast_to(bias[None, :], (META.block_m, BLOCK_N))
+        if LINEAR.packed >= 0:
+            bias = load_vector(b_ptr, first_n, BLOCK_N, BLOCK_N)
+        else:
+            bias = load_vector(b_ptr, first_n, BLOCK_N, LINEAR.outputs).to(META.dtype)
+        return tl.broadcast_to(bias.to(tl.float32)[None, :], (META.block_m, BLOCK_N))
     else:
         return tl.full((META.block_m, BLOCK_N), 0.0, tl.float32)

@@ -18,6 +18,7 @@ from fusedmlp.kernels.launch import Work
 from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.layout import Segment, training_layout
 from fusedmlp.kernels.plans import Arguments, Boundary
+from fusedmlp.kernels.products import as_accumulator
 from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.tiles import Parameters, load_rows, row_tile, tile_count
 
@@ -45,11 +46,13 @@ def weight_gradient_kernel(
     site = site_of(Parameters(arguments, table_ptr), it, HEAD, META)
 
     sums = zero_sums(LINEAR, META)
-    for index in range(share, tile_count(rows, META), tl.num_programs(1)):
+    for index in tl.range(
+        share, tile_count(rows, META), tl.num_programs(1), num_stages=META.stages
+    ):
         tile = row_tile(index, rows, META)
         dz = load_rows(dz_ptr, tile, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
         h = restore(saved_ptr, tile, k, site, HEAD, META).result[0]
-        sums = add_to_sums(sums, dz, h, LINEAR, META)
+        sums = add_to_sums(sums, as_accumulator(dz, META), h, LINEAR, META)
 
     partial_ptr += (share.to(tl.int64) * tl.num_programs(2) + it) * LINEAR.gradient_size
     store_sums(partial_ptr, sums, n, k, LINEAR, META)
@@ -61,7 +64,7 @@ class WeightGradient(BackwardLauncher):
     def __init__(
         self, call: Call, configuration: Configuration, segment: Segment, iterations: int
     ) -> None:
-        super().__init__(call, configuration)
+        super().__init__(call, configuration, most_rows=64)
         linear, head, arguments = segment.linears[0], segment.head, Arguments()
         if not head.plain:  # forward saved this Linear's operand, if the weight needs it
             column = max(head.saved_result, 0)

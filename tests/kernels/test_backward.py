@@ -37,7 +37,7 @@ def saved_bytes(model, x):
 def test_at_most_six_tenths_of_eagers_bytes_are_saved(strict):
     model, x = network((32, *[64] * 16, 4), dtype=torch.half), randn(4096, 32, dtype=torch.half)
     ours, eagers = saved_bytes(fused_copy(model), x), saved_bytes(model, x)
-    assert strict == ["forward"]
+    assert strict == ["resident"]
     assert 0.4 * eagers < ours <= 0.6 * eagers  # the lower bound: nothing bypasses the hooks
 
 

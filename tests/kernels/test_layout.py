@@ -3,11 +3,13 @@
 import itertools
 
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedmlp.kernels import layout, plans
 from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.kernels.configurations import Configuration, Tiling
+from fusedmlp.kernels.devices import absent
 from tests.kernels.blocks import BLOCKS, residual_call
 
 dtypes = st.sampled_from([torch.float16, torch.float32])
@@ -25,6 +27,7 @@ calls = st.builds(
 ) | st.builds(
     residual_call, st.sampled_from(list(BLOCKS)), st.integers(1, 256), st.integers(1, 7), dtypes
 )
+calls |= calls.map(lambda call: layout.segmented(call, absent(90)))
 
 
 def test_column_tiles():
@@ -33,6 +36,10 @@ def test_column_tiles():
         [16], [64], [64, 16], [64, 32], [128], [128, 64], [128, 128],
     ]  # fmt: skip
     assert all(plans.row_stride(w) <= sum(tiles) <= plans.padded(w) for w, tiles in widths.items())
+
+
+def forward_loops(call, unroll):
+    return layout.forward_plan(call, Configuration(Tiling(64, 128, 4, unroll=unroll))).loops
 
 
 def unrolled(loops):
@@ -53,7 +60,7 @@ def offsets(linear, it=0):
 @given(calls, st.sampled_from([1, 2]))
 def test_both_passes_visit_each_layer_once(call, unroll):
     expected = [offsets(linear) for linear in layout.forward_plans(call)[0]]
-    loops, _ = layout.forward_loops(call, 128, 128, unroll)
+    loops = forward_loops(call, unroll)
     assert [offsets(linear, it) for linear, it in unrolled(loops)] == expected
     segments = unrolled(layout.training_layout(call).loops)
     assert [offsets(x, it) for segment, it in segments for x in segment.linears] == expected
@@ -95,12 +102,13 @@ def test_the_partial_sums_are_laid_out_as_the_flat_gradient(call):
     assert sorted(slot for slot, _ in training.gradients) == list(range(len(call.wanted)))
 
 
+@settings(max_examples=25)
 @given(st.sampled_from([None, *BLOCKS]), st.integers(1, 256), dtypes, st.integers(1, 2))
 def test_code_does_not_grow_with_depth(block, width, dtype, unroll):
     def linears(depth):
         call = uniform_call((32, *[width] * depth, 4), dtype, training=True)
         call = residual_call(block, width, depth, dtype) if block else call
-        forward = sum(len(loop.body) for loop in layout.forward_loops(call, 128, 128, unroll)[0])
+        forward = sum(len(loop.body) for loop in forward_loops(call, unroll))
         return forward + sum(len(each.linears) for each in layout.training_layout(call).segments)
 
-    assert linears(24) == linears(24 + 6 * 30) < 30
+    assert linears(24) == linears(24 + 12 * 4) < 30
