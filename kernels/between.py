@@ -70,6 +70,19 @@ def preactivation(
 
 
 @triton.jit
+def converted(tiles: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        result += (tiles[i].to(DTYPE),)
+    return result
+
+
+@triton.jit
+def added(value: tl.tensor, skip: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return (value + skip.to(tl.float32)).to(META.skip_dtype).to(tl.float32)
+
+
+@triton.jit
 def between(
     pre: tl.tuple,
     skip: tl.tuple,
@@ -80,21 +93,19 @@ def between(
 ) -> Passed:
     """With SUMMED, `skip` is the sum that the forward pass saved, and "add" just takes it."""
     NAME: tl.constexpr = BOUNDARY.activation
-    value: tl.tuple = ()
-    for i in tl.static_range(len(pre)):
-        value += (pre[i].to(META.dtype if BOUNDARY.plain else tl.float32),)
+    value = converted(pre, META.dtype if BOUNDARY.plain else tl.float32)
     inputs: tl.tuple = (value,)
     for s in tl.static_range(len(BOUNDARY.steps)):
         if BOUNDARY.steps[s] == "norm":
             value = normalise(value, site.scale_ptr, site.shift_ptr, BOUNDARY, META)
         elif BOUNDARY.steps[s] == "skip":
             if not SUMMED:
-                skip = value
+                skip = converted(value, META.skip_dtype)
         else:
             tiles: tl.tuple = ()
             for i in tl.static_range(len(pre)):
                 if BOUNDARY.steps[s] == "add":
-                    tiles += (skip[i].to(tl.float32) if SUMMED else value[i] + skip[i],)
+                    tiles += (skip[i].to(tl.float32) if SUMMED else added(value[i], skip[i], META),)
                 elif BOUNDARY.plain:
                     tiles += (activate(value[i], NAME, site.constants, META),)
                 else:
@@ -192,7 +203,7 @@ def skip_gradient_at(
     META: tl.constexpr,
 ) -> tl.tensor:
     ptr = at_column(scratch_ptr, rows.total, COLUMN + site.it * BOUNDARY.advance.scratch)
-    if META.parameter_dtype == tl.float32:
+    if META.skip_dtype == tl.float32:
         ptr = tl.multiple_of(ptr.to(tl.pointer_type(tl.float32)), 16)
     return ptr
 

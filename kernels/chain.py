@@ -145,6 +145,17 @@ class Call:
         return torch.float32 if self.fp32_output else self.dtype
 
     @cached_property
+    def skip_dtype(self) -> torch.dtype:
+        """Autocast runs norms in fp32, and so a skip that carries a norm's result."""
+        normalised = any(
+            step in ("skip", "add")
+            for layer in self.chain.layers
+            if layer.norm
+            for step in layer.steps[layer.steps.index("norm") :]
+        )
+        return torch.float32 if normalised and self.parameter_dtype != self.dtype else self.dtype
+
+    @cached_property
     def training(self) -> bool:
         return self.input_gradient or any(self.wanted)
 

@@ -222,9 +222,8 @@ def _with_scratch(
         if "add" in own.steps:  # its source is ABSENT if nothing that early needs a gradient
             own = replace(own, skip_write=source)
         if "skip" in own.steps:
-            # In the parameters' dtype, since autocast keeps a normalised skip in fp32.
             own, source = replace(own, skip_read=columns), columns
-            columns += own.stride * max(1, call.parameter_dtype.itemsize // call.dtype.itemsize)
+            columns += own.stride * (call.skip_dtype.itemsize // call.dtype.itemsize)
         boundaries[index] = own
     return slots, columns
 

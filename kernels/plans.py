@@ -29,6 +29,7 @@ class Meta:
     dtype: Any  # Triton's dtypes
     parameter_dtype: Any
     operand_dtype: Any
+    skip_dtype: Any
     scaled: bool  # fp32 that goes to the tensor cores as fp16 (products.py)
     planes: int
     stage: int  # the width of a stage (linears.py), or 0

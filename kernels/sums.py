@@ -12,9 +12,9 @@ def zero_sums(LINEAR: tl.constexpr, META: tl.constexpr) -> tl.tuple:
     K: tl.constexpr = LINEAR.block_k
     # The weight's longer side comes first, since wgmma needs 64 there.
     dw = tl.full((N, K) if N >= K else (K, N), 0.0, tl.float32)
-    # A sum across rows is slow. wgmma does it as a product with ones; else it is put off.
-    if META.dtype.primitive_bitwidth == 16 and N >= 64:
-        db = tl.full((N, 16), 0.0, tl.float32)
+    # A sum across rows is slow. In half precision it is a product with ones; else it is put off.
+    if META.dtype.primitive_bitwidth == 16:
+        db = tl.full((16, N), 0.0, tl.float32)
     else:
         db = tl.full((META.block_m // 2 if META.scaled else META.block_m, N), 0.0, tl.float32)
     return dw, db
@@ -37,9 +37,9 @@ def add_to_sums(
         else:
             dw = dot(tl.trans(h), dz, dw, META)
     if LINEAR.dbias >= 0:
-        if META.dtype.primitive_bitwidth == 16 and dz.shape[1] >= 64:
-            ones = tl.full((META.block_m, 16), 1.0, tl.float32).to(META.dtype)
-            db = tl.dot(tl.trans(dz), ones, db)
+        if META.dtype.primitive_bitwidth == 16:
+            ones = tl.full((16, META.block_m), 1.0, tl.float32).to(META.dtype)
+            db = tl.dot(ones, dz, db)
         elif META.scaled:  # a thread has rows r and r + 8
             db += tl.sum(dz.reshape(META.block_m // 16, 2, 8, dz.shape[1]), 1).reshape(db.shape)
         else:
@@ -64,9 +64,9 @@ def store_sums(
     if LINEAR.dbias >= 0:
         ptrs = partial_ptr + LINEAR.dbias + offs_n
         mask = (offs_n < LINEAR.outputs) & (first_k == 0)
-        if META.dtype.primitive_bitwidth == 16 and N >= 64:
-            copy = tl.arange(0, 16)[None, :]
-            tl.store(ptrs[:, None] + copy, db, mask=mask[:, None] & (copy == 0))
+        if META.dtype.primitive_bitwidth == 16:
+            copy = tl.arange(0, 16)[:, None]
+            tl.store(ptrs[None, :] + copy, db, mask=mask[None, :] & (copy == 0))
         else:
             tl.store(ptrs, tl.sum(db, 0), mask=mask)
     if LINEAR.dweight >= 0:

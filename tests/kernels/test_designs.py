@@ -5,7 +5,6 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 
 from fusedmlp.dispatch import backend
 from fusedmlp.kernels import devices
