@@ -148,7 +148,7 @@ def _print_baselines(report: Record) -> None:
 
 def _scatter(report: Record) -> list[str]:
     points = sorted((one for one in report["candidates"] if one["comparable"]), key=_rank)
-    if len(points) < 3:
+    if len(points) < 3 or len({one["error"] for one in points}) == 1:
         return []
     errors, times = [one["error"] for one in points], [one["median_us"] for one in points]
     canvas = [[" "] * _PLOT_COLUMNS for _ in range(_PLOT_LINES)]

@@ -171,7 +171,10 @@ def open_files(read: Callable[[str], bytes], device: torch.device, where: str) -
             _document(checked, layout.ENCODING_FILE, where, ENCODING_VERSION)
         )
     else:  # from release 0.1.0, which took numbers only
-        encoder = Encoder(tuple(Number(name=name) for name in report["data"]["input_names"]))
+        names = report["data"]["input_names"]
+        columns = [*names, *report["data"]["target_names"]]
+        numbered = [sorted(columns, key=int)] if all(map(str.isdecimal, columns)) else []
+        encoder = Encoder(tuple(Number(name=name) for name in names), numbered)
     return Saved(model, report, encoder)
 
 
