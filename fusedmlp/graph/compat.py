@@ -160,6 +160,7 @@ def _like_eager(code: CodeType) -> Iterator[None]:
         config.patch(
             recompile_limit=2**30,
             accumulated_recompile_limit=2**30,
+            allow_unspec_int_on_nn_module=True,  # or a step counter makes each call a variant
             use_numpy_random_stream=True,  # or NumPy's numbers come from PyTorch's generator
             record_runtime_overhead=False,  # marks for the profiler, at 3 µs a call
         ),

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from fusedmlp.compat import TRACED, observer
+from fusedmlp.compat import TRACED, has_global_hooks, observer
 from fusedmlp.dispatch.backend import settings
 from fusedmlp.dispatch.reports import note, recorders
 from fusedmlp.graph import backend, compat
@@ -42,10 +42,14 @@ def compile(model_or_function: Target, *, inductor: bool = False) -> Target:
 
 
 def _must_run_plain(arguments: tuple[Any, ...]) -> bool:
-    """Under another compiler, a tracer, a mode that watches, or the backend "torch"."""
+    """Under another compiler, a tracer, a mode or hook that watches, or the backend "torch"."""
     if torch.compiler.is_compiling():
         return True
-    reason = observer() or (settings.now.name == "torch" and "the backend is 'torch'")
+    reason = (
+        observer()
+        or (has_global_hooks() and "global hooks are set")
+        or (settings.now.name == "torch" and "the backend is 'torch'")
+    )
     # Dynamo aborts the process on a nested tensor, and gives up for good on a sparse one.
     for each in arguments:
         if type(each) is torch.Tensor and (each.is_nested or each.layout is not torch.strided):

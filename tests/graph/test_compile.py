@@ -120,6 +120,21 @@ def test_what_never_stops_changing_runs_unfused_with_one_warning(chains, monkeyp
 
 
 @torch.no_grad()
+def test_a_step_counter_is_no_new_variant(chains, monkeypatch):
+    class Counting(Field):
+        def forward(self, x):
+            self.step += 1
+            return super().forward(x) * self.step
+
+    monkeypatch.setattr(compat, "MOST_VARIANTS", 3)
+    model, x = Counting(), randn(4, 5)
+    model.step, compiled = 1, fusedmlp.compile(model)
+    for step in range(2, 8):
+        assert_same(compiled(x), Field.forward(model, x) * step)
+    assert len(chains) == 6
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("through_torch", [False, True])
 def test_a_hook_that_comes_later(through_torch, chains):
     model, x = Field(), randn(4, 5)
@@ -132,6 +147,16 @@ def test_a_hook_that_comes_later(through_torch, chains):
     handle.remove()
     assert_same(compiled(x), model(x))
     assert chains == ["5-16-16-3", "5-16", "16-16-3", "5-16-16-3"]
+
+
+@torch.no_grad()
+def test_a_global_hook_that_comes_later(chains):
+    model, x = Field(), randn(4, 5)
+    compiled = fusedmlp.compile(model)
+    compiled(x)
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, z: 2 * z):
+        assert_same(compiled(x), model(x))
+    assert len(chains) == 1
 
 
 def test_the_backend_has_a_name():
