@@ -1,23 +1,42 @@
 """The tile configurations on offer for higher derivatives. Their one tiling stands in `forward`.
 
-Each is the largest that does not spill at widths 32 and 64. No GPU has timed them yet.
+Each is the largest tried whose loop does not spill at widths 32 and 64 (docs/derivatives.md). No
+GPU has timed them yet.
 """
+
+import torch
 
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration, Tiling
 from fusedmlp.kernels.devices import Device
 
 
+def _tiling(rows: int, warps: int, columns: int = 64) -> Tiling:
+    """Eight warps take all of a multiprocessor's registers."""
+    return Tiling(rows, columns, warps, stages=1, block_k=columns, programs=8 // warps)
+
+
 def candidates(call: Call, device: Device) -> list[Configuration]:
     """The likeliest winner first."""
-    narrow = max(call.chain.sizes) <= 32
-    if call.dtype.itemsize == 2:
-        rows, warps = (64, 4) if call.order == 1 else (32, 4 if narrow else 8)
-    else:
-        rows, warps = (32 if narrow or call.order == 1 else 16), 8
-    return [Configuration(Tiling(rows, 64, warps, 1, programs=8 // warps))]
+    narrow, wide = max(call.chain.sizes) <= 32, max(call.chain.sizes[1:-1], default=0) > 64
+    rows = 32 // call.order
+    if narrow:
+        on_tensor_cores = _tiling(64 if call.order == 1 else 16, 4)
+    elif call.order == 1 and call.dtype.itemsize == 2 and device.architecture == 90:
+        on_tensor_cores = _tiling(64, 4)
+    else:  # wide layers accept a few spills, to read each weight half as often
+        on_tensor_cores = _tiling(rows * (1 + wide), 8)
+    if call.dtype != torch.float32 or call.tf32:
+        return [Configuration(on_tensor_cores)]
+
+    plain = Configuration(_tiling(32 if narrow else rows, 8))
+    if call.order == 2:  # splitting four streams takes more instructions than it saves
+        return [plain]
+    split = Configuration(on_tensor_cores, split_fp32=True)
+    # Narrow networks mostly wait for the host, and the plain kernel compiles sooner.
+    return [plain, split] if narrow else [split, plain]
 
 
 def last_resort(call: Call) -> Configuration:
     """Its tiles are too small for wgmma, and fp32 does without tensor cores."""
-    return Configuration(Tiling(16, 32, 4, 1, programs=2))
+    return Configuration(_tiling(16, 4, columns=32))

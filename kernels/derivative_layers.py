@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.products import dot
+from fusedmlp.kernels.products import dot, sum_over_rows
 from fusedmlp.kernels.streams import (
     activate_streams,
     differentiate_streams,
@@ -96,7 +96,8 @@ def layer_up(
         acc += zero_streams(len(h) - 1, BLOCK_N, tl.float32, META)
         for k in range(0, LINEAR.inputs, BLOCK_K):
             w = load_weight(w_ptr, n, k, BLOCK_N, BLOCK_K, LINEAR, META, TRANSPOSED=True)
-            acc = multiply_streams(take_over(source_ptr, k, h, LINEAR.inputs, META), w, acc, META)
+            chunk = take_over(source_ptr, k, h, LINEAR.inputs, META)
+            acc = multiply_streams(chunk, w, acc, META, RUN.start == 0)
         z = rounded(acc, n, LINEAR.outputs, META)
         store_streams(saved_at(memory, it, AFTER, COLUMN), n, z, META)
         result = rounded(activate_streams(z, NAME, constants, META), 0, 0, META)
@@ -113,12 +114,16 @@ def add_weight_gradient(
     h: tl.tuple,
     n: tl.tensor,
     k: tl.tensor,
-    LINEAR: tl.constexpr,
+    RUN: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
+    LINEAR: tl.constexpr = RUN.linear
     dw = tl.full((LINEAR.block_n, LINEAR.block_k), 0.0, tl.float32)
     for s in tl.static_range(len(h)):
-        dw = dot(tl.trans(dz[s]), h[s], dw, META)
+        if META.scaled and RUN.start > 0:  # one scale for a tile would not suit the input
+            dw = sum_over_rows(dz[s], h[s], dw, False, META)
+        else:
+            dw = dot(tl.trans(dz[s]), h[s], dw, META)
     offs_n, offs_k = n + tl.arange(0, dw.shape[0])[:, None], k + tl.arange(0, dw.shape[1])[None, :]
     mask = (offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs)
     tl.atomic_add(dw_ptr + offs_n * LINEAR.inputs + offs_k, dw, mask, sem="relaxed")
@@ -162,7 +167,7 @@ def layer_down(
                 dw_ptr = partial_ptr + LINEAR.dweight
                 for n in range(0, LINEAR.outputs, BLOCK_N):
                     chunk = take_over(source_ptr, n, dz, LINEAR.outputs, META)
-                    add_weight_gradient(dw_ptr, chunk, h, n, k, LINEAR, META)
+                    add_weight_gradient(dw_ptr, chunk, h, n, k, RUN, META)
         acc = zero_streams(len(dz), BLOCK_K, tl.float32, META)
         for n in range(0, LINEAR.outputs, BLOCK_N):
             w = load_weight(w_ptr, n, k, BLOCK_N, BLOCK_K, LINEAR, META)

@@ -1,5 +1,6 @@
 """The program of a call whose `order` is 1 or 2: tensors in, gradients out."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -34,8 +35,11 @@ class DerivativeProgram(Program):
     ) -> list[Tensor | None]:
         """As `Pull`. A check passes few `programs`, so that each meets several tiles."""
         with self._on_device():
-            parameters = [operand(parameter) for parameter in parameters]
-            entries = _entries(self.call, tuple(map(Tensor.data_ptr, parameters)))
+            addresses = tuple(map(Tensor.data_ptr, parameters))
+            if math.gcd(*addresses) % 16 or not all(map(Tensor.is_contiguous, parameters)):
+                parameters = [operand(parameter) for parameter in parameters]
+                addresses = tuple(map(Tensor.data_ptr, parameters))
+            entries = _entries(self.call, addresses)
             launcher = self._pulls[len(tensors) - 2]
             return launcher(tensors, asked, entries, self._stream(), programs or self._programs)
 

@@ -26,7 +26,7 @@ from fusedmlp.kernels.derivative_layers import (
 )
 from fusedmlp.kernels.derivative_layout import sweep_of
 from fusedmlp.kernels.launch import INTEGER, Launch
-from fusedmlp.kernels.launchers import meta_of
+from fusedmlp.kernels.launchers import meta_of, profiler_name
 from fusedmlp.kernels.plans import CONSTANTS, entry_roles
 from fusedmlp.kernels.streams import (
     activate_streams,
@@ -122,7 +122,7 @@ def turn(
     return dz
 
 
-@triton.jit(do_not_specialize=["learning", "total"])
+@triton.jit(do_not_specialize=["learning", "total"], repr=profiler_name("derivative"))
 def derivative_kernel(
     inputs: tl.tuple,  # x, then each direction: [total, inputs], as `load_matrix` takes them
     upstream: tl.tuple,  # [total, outputs]
@@ -144,9 +144,9 @@ def derivative_kernel(
     partial_ptr += program.to(tl.int64) * SWEEP.gradient_stride
     memory = Memory(entries, scratch_ptr, partial_ptr, learning != 0)
     if memory.learning:
-        for first in range(0, SWEEP.gradient_stride, 1024):
+        for first in range(0, SWEEP.gradient_size, 1024):
             offsets = first + tl.arange(0, 1024)
-            tl.store(partial_ptr + offsets, 0.0, mask=offsets < SWEEP.gradient_stride)
+            tl.store(partial_ptr + offsets, 0.0, mask=offsets < SWEEP.gradient_size)
 
     for tile in tl.range(program, tile_count(total, META), tl.num_programs(0), disable_licm=True):
         rows = row_tile(tile, total, META)
@@ -205,10 +205,13 @@ class Pull:
         found = [t.new_empty(t.shape) if own else None for t, own in zip(tensors, asked)]  # noqa: B905
         dx, d_upstream, *d_directions = [0 if each is None else each.data_ptr() for each in found]
         scratch = x.new_empty(programs * self._scratch)
-        partials = x.new_empty((programs, self._stride), dtype=torch.float32) if learning else None
+        partials = None
+        if learning:
+            shape, strides = (programs, self._size), (self._stride, 1)
+            partials = x.new_empty_strided(shape, strides, dtype=torch.float32)
         self.launch(
             programs, 1, 1, stream,
             (first, *directions), upstream, (dx, *d_directions), d_upstream, entries,
             scratch.data_ptr(), 0 if partials is None else partials.data_ptr(), int(learning), rows,
         )  # fmt: skip
-        return [*found, None if partials is None else partials[:, : self._size].sum(0)]
+        return [*found, None if partials is None else partials.sum(0)]

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from fusedmlp.kernels.activations import value_and_slope
 from fusedmlp.kernels.curvatures import second_and_third
-from fusedmlp.kernels.products import dot, settled
+from fusedmlp.kernels.products import dot, input_dot, settled
 from fusedmlp.kernels.tiles import clip
 
 
@@ -74,11 +74,15 @@ def take_over(
 
 @triton.jit
 def multiply_streams(
-    streams: tl.tuple, w: tl.tensor, acc: tl.tuple, META: tl.constexpr
+    streams: tl.tuple, w: tl.tensor, acc: tl.tuple, META: tl.constexpr, INPUT: tl.constexpr = False
 ) -> tl.tuple:
+    """INPUT is for the chain's own input, whose columns may be in any units."""
     sums: tl.tuple = ()
     for s in tl.static_range(len(streams)):
-        sums += (settled(dot(streams[s], w, acc[s], META)),)
+        if INPUT:
+            sums += (settled(input_dot(streams[s], w, acc[s], META)),)
+        else:
+            sums += (settled(dot(streams[s], w, acc[s], META)),)
     return sums
 
 

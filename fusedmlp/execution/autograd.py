@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,11 +18,17 @@ if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
 
 Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
+_facts = attrgetter("shape", "dtype", "device")
 
 
 @lru_cache(maxsize=256)
 def _shapes(call: Call) -> list[tuple[int, ...]]:
     return [slot.shape for slot in call.chain.parameters]
+
+
+@lru_cache(maxsize=256)
+def _parameter_facts(call: Call, device: torch.device) -> list[tuple[Any, ...]]:
+    return [(shape, call.parameter_dtype, device) for shape in _shapes(call)]
 
 
 def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
@@ -107,13 +114,11 @@ def fits_kernels(call: Call, tensors: Sequence[Tensor], parameters: Sequence[Ten
     x, upstream, *directions = tensors
     if compat.observer() or not all(map(compat.is_plain, tensors[1:])):
         return False
-    dtype, device = call.parameter_dtype, upstream.device
-    expected = call.dtype, device, (*upstream.shape[:-1], call.chain.sizes[0])
+    shape, dtype, device = _facts(upstream)
+    like_x = (*shape[:-1], call.chain.sizes[0]), call.dtype, device
+    expected = [like_x] * (1 + len(directions)) + _parameter_facts(call.generic, device)
     return (
-        all((each.dtype, each.device, each.shape) == expected for each in (x, *directions))
-        and upstream.dtype == call.output_dtype
-        and [parameter.shape for parameter in parameters] == _shapes(call.generic)
-        and all(each.dtype == dtype and each.device == device for each in parameters)
+        dtype == call.output_dtype and list(map(_facts, (x, *directions, *parameters))) == expected
     )
 
 

@@ -49,7 +49,7 @@ class PoisonedOutputs(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is Tensor.new_empty and result.is_floating_point():
+        if func in (Tensor.new_empty, Tensor.new_empty_strided) and result.is_floating_point():
             result.fill_(math.nan)
         return result
 

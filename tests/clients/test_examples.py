@@ -24,3 +24,12 @@ def test_fit_image(tmp_path):
     qualities = re.findall(r"fused +[\d.]+ ms per step, ([\d.]+) dB", printed)
     assert len(qualities) == 2 and min(map(float, qualities)) > 18  # a flat grey scores about 11
     assert Image.open(out).size == (3 * 27, 32)
+
+
+@pytest.mark.exhaustive
+def test_burgers(tmp_path):
+    out = tmp_path / "burgers.png"
+    printed = run_python(ROOT / "examples" / "burgers.py", "--steps", 300, "--out", out)
+    fused, unfused = map(float, re.findall(r"relative error ([\d.]+)%", printed))
+    assert unfused < 5 and fused == pytest.approx(unfused, rel=0.2)
+    assert Image.open(out).size == (1320, 396)

@@ -12,6 +12,7 @@ from tests.emulator import project
 from tests.emulator.__main__ import main
 
 pytestmark = pytest.mark.emulated
+SHARES = 6  # so that pytest's workers can divide the cases
 
 
 def assert_pass(cases, device, gpu):
@@ -21,10 +22,24 @@ def assert_pass(cases, device, gpu):
     assert len(gpu.records) >= len(cases) > 0
 
 
-@pytest.mark.parametrize(("architecture", "seed"), [(90, 8), (89, 1), (89, 9)])
+@pytest.mark.parametrize(("architecture", "seed"), [(90, 0), (90, 8), (89, 1)])
 def test_chosen_chain(architecture, seed):
     with project.emulated(architecture) as (device, gpu):
         assert_pass([project.random_case(device, seed)], device, gpu)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("architecture", "seeds"), [(90, range(10, 14)), (89, range(14, 22))])
+def test_random_chains(architecture, seeds):
+    with project.emulated(architecture) as (device, gpu):
+        assert_pass([project.random_case(device, seed) for seed in seeds], device, gpu)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("share", range(SHARES))
+def test_every_case_of_the_check(share):
+    with project.emulated(90) as (device, gpu):
+        assert_pass(project.cases(device)[share::SHARES], device, gpu)
 
 
 def command(line):

@@ -193,6 +193,19 @@ def test_structures(make, pulls):
     assert pulls == EIKONAL
 
 
+def test_inputs_in_any_units(pulls):
+    model, units = network((3, 40, 1), nn.Tanh), torch.tensor([1e-6, 1, 1e6], device=DEVICE)
+    model[0].weight.data /= units
+
+    def loss(model, x):
+        return (slope(model(x), x) * units).square().mean() + model[-1].bias.sum()
+
+    x = randn(7, 3) * units
+    ours, eager = gradients(loss, fused_copy(model), x), gradients(loss, model, x)
+    assert_same([ours[0] * units, ours[1] / units], [eager[0] * units, eager[1] / units])
+    assert pulls == EIKONAL[:2]
+
+
 def test_a_strided_input(pulls):
     assert_as_eager(eikonal, network(PINN, nn.Tanh), randn(5, 19).T[1:, 1::2])
     assert pulls == EIKONAL

@@ -26,6 +26,8 @@ def test_results(name, kernels, unchecked):
     for order in sorted({0, case.order}):
         compare(case.step(compiled, order), case.step(case.model, order))
     assert name not in MOSTLY_FUSED or {"forward", "backward"} <= set(kernels)
+    if name in ("deepxde_fnn", "siren", "e3nn_radial"):
+        assert kernels.count("derivative") == 1 + 2 * case.order
 
 
 @exhaustive
