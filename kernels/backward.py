@@ -95,8 +95,11 @@ def recompute(
         acc = input_dot(h, tl.trans(weight), acc, META)
     else:
         acc = dot(h, tl.trans(weight), acc, META, LINEAR.inputs)
+    pre = preactivation(acc, 0, BOUNDARY, META)
     # Rows past the end have no gradient, but an overflow in one would still put NaN in the sums.
-    pre = masked(preactivation(acc, 0, BOUNDARY, META), rows.mask)
+    # A third layer follows a ReLU, so in those rows it then gives just its bias.
+    if INDEX == 1:
+        pre = masked(pre, rows.mask)
     return between((pre,), (), site, BOUNDARY, META)
 
 
@@ -122,7 +125,10 @@ def segment_on_chip(
     norm_sums, tiles = zero_norm_sums(HEAD), tile_count(total, META)
 
     STAGES: tl.constexpr = META.stages if META.scaled else None
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), num_stages=STAGES):
+    # Addresses that are worked out before the loop spill, unless the activation needs no registers.
+    IN_LOOP: tl.constexpr = COUNT < 3 and not META.scaled
+    first, step = tl.program_id(0), tl.num_programs(0)
+    for tile in tl.range(first, tiles, step, num_stages=STAGES, disable_licm=IN_LOOP):
         rows = row_tile(tile, total, META)
         # Triton 3.6 forgets the fields of a NamedTuple that is appended to a tuple.
         passed = restore(ptrs.x, rows, 0, Site(*sites[0]), HEAD, META)

@@ -128,9 +128,10 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
         return replace(tiling, unroll=unroll, stages=stages)
 
     if width > 64:
-        roomy = hopper and _plain(call)
-        large = Tiling(256, 128, 16) if roomy else Tiling(128, 128, 8)
-        few = [Tiling(128, 128, 8)]
+        # A skip takes registers, and twice as many in fp32.
+        rows = 128 if call.skip_dtype == call.dtype else 64
+        few = [Tiling(128, 128, 8) if _plain(call) else Tiling(rows, 64, 8)]
+        large = Tiling(256, 128, 16) if hopper and _plain(call) and not call.training else few[0]
     else:
         large = Tiling(128, 64, 4) if _plain(call) else Tiling(128, 64, 8)
         few = [Tiling(64, 64, 4), large]
@@ -148,7 +149,9 @@ def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list
         return [], [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
     # A whole layer's weights, loaded ahead, would not fit in shared memory.
     few = Tiling(128 if _plain(call) else 64, 128, 8, 1)
-    staged = Tiling(few.rows, 128, 8, 3, 32, weights="packed", staged=True)
+    staged = Tiling(
+        few.rows if device.architecture == 90 else 64, 128, 8, 3, 32, weights="packed", staged=True
+    )
     quarters = Tiling(128, 256, 8, 4, weights="packed")
     loops = forward_plan(call, Configuration(quarters)).loops
     repeated = [loop.by_quarters for loop in loops if loop.iterations > 1]
@@ -166,10 +169,12 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
     linears = [each for segment in training_layout(call).segments for each in segment.linears]
     if max(max(each.inputs, each.outputs) for each in linears) > 64:
         return [Tiling(64, 128, 8, stages)]
-    # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers.
-    if call.segment_layers > 2 or not _plain(call):
-        return [Tiling(128, 64, 8, stages)]
-    return [Tiling(64, 64, 4, narrow_stages, programs=2), Tiling(128, 64, 8, stages)]
+    # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers. With mma.sync
+    # the weights are in registers too.
+    if device.architecture not in (90, 100):
+        return [Tiling(32, 64, 4, narrow_stages, programs=2)]
+    small, large = Tiling(64, 64, 4, narrow_stages, programs=2), Tiling(128, 64, 8, stages)
+    return [large] if call.segment_layers > 2 or not _plain(call) else [large, small]
 
 
 def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:

@@ -167,7 +167,8 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     cuts: list[tuple[range, bool]] = []
     held = 0
     for index, layer in list(enumerate(layers))[lowest:]:
-        fits = max(layer.inputs, layer.outputs) <= widest
+        crowded = call.skip_dtype != call.dtype and index and not layers[index - 1].plain
+        fits = max(layer.inputs, layer.outputs) <= (64 if crowded else widest)
         area = padded(layer.inputs) * padded(layer.outputs)
         area = area if not index or layers[index - 1].plain else together
         if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < most:

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
+from fusedmlp.kernels.plans import Meta
 from fusedmlp.kernels.products import dot, settled, sum_over_rows
+
+
+@triton.constexpr_function
+def by_ones(meta: Meta) -> bool:
+    """A sum across rows is slow: the bias's is a product with ones, or else it is put off."""
+    return meta.dtype.primitive_bitwidth == 16 and meta.block_m >= 64
 
 
 @triton.jit
@@ -12,8 +19,7 @@ def zero_sums(LINEAR: tl.constexpr, META: tl.constexpr) -> tl.tuple:
     K: tl.constexpr = LINEAR.block_k
     # The weight's longer side comes first, since wgmma needs 64 there.
     dw = tl.full((N, K) if N >= K else (K, N), 0.0, tl.float32)
-    # A sum across rows is slow. In half precision it is a product with ones; else it is put off.
-    if META.dtype.primitive_bitwidth == 16:
+    if by_ones(META):
         db = tl.full((16, N), 0.0, tl.float32)
     else:
         db = tl.full((META.block_m // 2 if META.scaled else META.block_m, N), 0.0, tl.float32)
@@ -37,7 +43,7 @@ def add_to_sums(
         else:
             dw = dot(tl.trans(h), dz, dw, META)
     if LINEAR.dbias >= 0:
-        if META.dtype.primitive_bitwidth == 16:
+        if by_ones(META):
             ones = tl.full((16, META.block_m), 1.0, tl.float32).to(META.dtype)
             db = tl.dot(ones, dz, db)
         elif META.scaled:  # a thread has rows r and r + 8
@@ -64,7 +70,7 @@ def store_sums(
     if LINEAR.dbias >= 0:
         ptrs = partial_ptr + LINEAR.dbias + offs_n
         mask = (offs_n < LINEAR.outputs) & (first_k == 0)
-        if META.dtype.primitive_bitwidth == 16:
+        if by_ones(META):
             copy = tl.arange(0, 16)[:, None]
             tl.store(ptrs[None, :] + copy, db, mask=mask[None, :] & (copy == 0))
         else:
