@@ -5,7 +5,8 @@ does. Here the signature is stated once, so the compile tests also build exactly
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,6 +64,16 @@ class Launch:
             self.kernel[x, y, z](
                 *tensors, *self.constants, num_warps=self.warps, num_stages=self.stages
             )
+
+
+def compile_together(launches: Sequence[Launch], device: Device) -> None:
+    """Most of compiling runs outside Python, so threads shorten it. `load` raises any errors."""
+    import triton
+
+    pool = ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device.index,))
+    with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for launch in launches:
+            launch.compile()
 
 
 def _map(pointer: Callable[[torch.dtype, Any], Any], signature: Any, values: Any) -> Any:

@@ -15,6 +15,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.forward import forward_launcher
+from fusedmlp.kernels.launch import compile_together
 from fusedmlp.kernels.launchers import BackwardLauncher, Binding, Buffers
 from fusedmlp.kernels.layout import segmented, training_layout
 from fusedmlp.kernels.output_gradient import OutputGradient
@@ -111,9 +112,10 @@ class Program:
 
     def load(self) -> None:
         """Compile and load every launch, so that none can fail in backward or in a capture."""
-        if self.device.kind == "gpu":
-            compat.use_writable_cache()
         with self._on_device():
+            if self.device.kind == "gpu":
+                compat.use_writable_cache()
+                compile_together(self.launches, self.device)
             for launch in self.launches:
                 launch.load(self.device)
 
