@@ -62,7 +62,7 @@ def last_resort(call: Call) -> Configuration:
     """It has no wgmma, which is what the reports of wrong results on Hopper have in common."""
     width = _width(call)
     if call.dtype.itemsize == 4:
-        forward = Tiling(32, width, 8, block_k=16, programs=4, staged=True)
+        forward = Tiling(32, max(width, 64), 8, block_k=16, programs=4, staged=True)
         forward = Tiling(32, 32, 8, 1) if call.streamed else forward
         backward = Tiling(32, 32 if call.streamed else 64, 8, 1, block_k=32, programs=2)
     else:

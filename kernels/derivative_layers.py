@@ -120,7 +120,7 @@ def add_weight_gradient(
     LINEAR: tl.constexpr = RUN.linear
     dw = tl.full((LINEAR.block_n, LINEAR.block_k), 0.0, tl.float32)
     for s in tl.static_range(len(h)):
-        if META.scaled and RUN.start > 0:  # one scale for a tile would not suit the input
+        if META.scaled and not LINEAR.outermost:
             dw = sum_over_rows(dz[s], h[s], dw, False, META)
         else:
             dw = dot(tl.trans(dz[s]), h[s], dw, META)

@@ -66,7 +66,7 @@ def _runs(call: Call) -> list[list[int]]:
     before = ["identity", *(layer.activation.name for layer in layers)]
 
     def pattern(i: int) -> object:
-        return layers[i].shapes, before[i], before[i + 1], call.learned[i]
+        return layers[i].shapes, before[i], before[i + 1], call.learned[i], i + 1 == len(layers)
 
     return [list(run) for _, run in itertools.groupby(range(len(layers)), pattern)]
 

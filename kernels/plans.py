@@ -114,6 +114,7 @@ class Linear:
     dweight: int = ABSENT  # offsets in a row of partial sums
     dbias: int = ABSENT
     packed: int = ABSENT  # its offset in the workspace (packing.py)
+    outermost: bool = False  # the chain's first or last, whose outer columns may be in any units
 
     @property
     def inputs(self) -> int:
@@ -244,6 +245,8 @@ def plans_of(chain: Chain) -> tuple[list[Linear], Boundary]:
             shift=entry.get("shift", ABSENT),
             constants=entry.get(CONSTANTS, ABSENT),
         )
+    for end in (0, -1):
+        linears[end] = replace(linears[end], outermost=True)
     return linears, replace(boundary, last=True)
 
 

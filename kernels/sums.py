@@ -36,7 +36,7 @@ def add_to_sums(
 ) -> tl.tuple:
     dw, db = sums
     if LINEAR.dweight >= 0:
-        if META.scaled and not LINEAR.prologue.first:  # the input's columns may be in any units
+        if META.scaled and not LINEAR.outermost:
             dw = sum_over_rows(dz, h, dw, dz.shape[1] < h.shape[1], META)
         elif dz.shape[1] >= h.shape[1]:
             dw = dot(tl.trans(dz), h, dw, META)

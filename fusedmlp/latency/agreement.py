@@ -14,7 +14,7 @@ from fusedmlp.latency.workload import Step, Workload
 
 _SAMPLED_ROWS = 256
 _SAMPLED_VALUES = 2**22  # of one layer in float64, so a very wide network gets fewer rows
-# Rounding moves an activation by about this share of its size. float32's allows for tf32x3.
+# Rounding moves an activation by about this share of its size. float32's allows for split products.
 _ROUNDING = {"float32": 1e-5, "tf32": 2.0**-10, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 # Wide enough for a single output, whose error can be several times the typical one.
 _OUTPUT_SLACK = 8

@@ -81,6 +81,8 @@ class Programs:
             if winner == _TORCH:
                 return Refusal("PyTorch won the race")
             order.sort(key=lambda each: repr(each) != winner)
+            if capturing and not policy.pinned:  # the warm-up may have had other rows
+                order += [c for bound in ROW_BOUNDS[1:] for c in offered(call, self.device, bound)]
             found = self._first_loaded(call, order) if capturing else self._first(call, order)
         except torch.OutOfMemoryError:
             return Refusal("there was no memory left to check the kernel", lasting=False)

@@ -33,7 +33,8 @@ def test_a_command_that_runs_out_of_time_says_where_it_was(tmp_path):
     assert "line 2 in hangs" in ended.output
 
 
-def test_only_tests_of_the_gpu_run_and_a_failure_is_shown_before_the_end(tmp_path):
+def test_only_tests_of_the_gpu_run_and_a_failure_is_shown_before_the_end(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     (tmp_path / "test_some.py").write_text(
         "import os, pytest\n"
         "@pytest.fixture\ndef device(): pass\n"

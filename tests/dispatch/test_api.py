@@ -185,7 +185,7 @@ def test_every_configuration_on_offer_can_be_pinned(strict):
         for configuration in offered:
             with tuning.pinned(configuration):
                 assert str(configuration) in str(fusedmlp.explain(fused, x))
-    assert len(strict) == len(offered) == 4
+    assert len(strict) == len(offered) == 3
 
 
 def test_explain_between_the_passes_and_a_buffer_that_is_rebound():

@@ -200,17 +200,9 @@ def test_offsets_are_widened_before_they_are_multiplied(strict, monkeypatch):
     tile, shift = skipped // route.direct.configuration.forward.rows, skipped * 16 * 4
 
     def far_away(self, *arguments):
-        *grid, x_address, y_address, saved, table, parameters, rows = arguments
-        launch(
-            self,
-            *grid,
-            x_address - shift,
-            y_address - shift,
-            saved,
-            table,
-            parameters,
-            rows + skipped,
-        )
+        *grid, x_address, y_address = arguments[:6]
+        *others, rows = arguments[6:]
+        launch(self, *grid, x_address - shift, y_address - shift, *others, rows + skipped)
 
     def last_tile(self, axis):
         handle = program_id(self, axis)

@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 
 from fusedmlp.kernels.activations import value_and_slope
-from fusedmlp.kernels.plans import Meta
+from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.kernels.configurations import Tiling
+from fusedmlp.kernels.launchers import meta_of
 
 
 @triton.jit
@@ -20,10 +22,9 @@ def activation_kernel(
 
 
 def value_and_slope_of(activation, z):
-    dtype = getattr(tl, str(z.dtype).removeprefix("torch."))
     out = torch.empty(len(z), 2, device=z.device)
     constants = out.new_tensor([activation.a, activation.b])
     block = len(z) if triton.knobs.runtime.interpret else 512
-    meta = Meta(block, 16, dtype, dtype, "ieee")
+    meta = meta_of(uniform_call((16, 16), z.dtype), Tiling(block, 16, 4), False)
     activation_kernel[len(z) // block,](z, out, constants, activation.name, block, meta)
     return out.unbind(1)

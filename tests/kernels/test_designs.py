@@ -131,6 +131,18 @@ def test_split_products_have_fp32s_range(case, few_rows, strict):
     assert "backward" in strict and ("pack" in strict) != few_rows
 
 
+@pytest.mark.parametrize("sizes", [(6, 24, 24, 3), (6, 72, 3), (6, 300, 3)], ids=str)
+def test_the_outputs_gradients_may_be_in_any_units(sizes, strict):
+    """As when a loss weighs its heads very differently."""
+    model, x = network(sizes), randn(9, 6)
+    dy = randn(9, 3) * torch.logspace(-12, 12, 3, device=DEVICE)
+    got = results(fused_copy(model), x, dy)[-2]
+    exact = results(copy.deepcopy(model).double(), x.double(), dy.double())[-2]
+    size = exact.abs().amax(1, keepdim=True)
+    torch.testing.assert_close(got / size, exact / size, rtol=0, atol=1e-5)
+    assert len(strict) >= 2
+
+
 @contextlib.contextmanager
 def compiled(architecture):
     from tests.emulator import project

@@ -74,7 +74,7 @@ def test_the_fastest_wins_and_is_remembered(fastest, gpu):
 
 def test_each_class_of_rows_mode_dtype_and_gpu_has_its_own_race(gpu):
     chosen(1), chosen(257), chosen(ROWS)
-    assert len(gpu.races) == 2 and len(gpu.checked) == 3
+    assert len(gpu.races) == 2 and len(gpu.checked) == len({*gpu.races[0], *gpu.races[1]})
     chosen(call=uniform_call(CALL.chain.sizes, torch.float16, training=True))
     chosen(call=uniform_call(CALL.chain.sizes, torch.bfloat16))
     chosen(device=replace(GPU, name="another"))

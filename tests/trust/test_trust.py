@@ -63,7 +63,7 @@ def test_a_wrong_kernel_gives_way_to_the_last_resort(monkeypatch, strict):
     model, x = network(), randn(4, 5)
     fused = fused_copy(model)
     messages = caught(lambda: [assert_same(fused(x), model(x)) for _ in range(2)])
-    assert len(messages) == len(set(messages)) == 2  # one for each configuration
+    assert len(messages) == 1  # for the one configuration before the last resort
     assert all("the output is wrong on exact integer data" in each for each in messages)
     assert str(last_resort(uniform_call(SMALL, x.dtype))) in str(fusedmlp.explain(fused, x))
     assert not caught(lambda: fused_copy(model)(x))
@@ -74,7 +74,7 @@ def test_a_wrong_backward_is_found_before_the_forward_pass(monkeypatch, kernels)
     sabotage(monkeypatch, "backward", lambda _, flat: flat[-1].add_(1))
     model, x = network(), randn(4, 5)
     fused = fused_copy(model)
-    assert len(caught(lambda: assert_same(results(fused, x), results(model, x)))) == 3
+    assert len(caught(lambda: assert_same(results(fused, x), results(model, x)))) == 2
     assert not kernels and "a layer's gradient is wrong" in str(
         fusedmlp.explain(fused, x.requires_grad_())
     )
@@ -94,7 +94,7 @@ def test_a_kernel_that_does_not_load(monkeypatch, kernels):
     monkeypatch.setattr(Launch, "load", load)
     model, x = network(), randn(4, 5)
     messages = caught(lambda: [assert_same(fused_copy(model)(x), model(x)) for _ in range(2)])
-    assert len(messages) == 3 and all("shared memory" in each for each in messages)
+    assert len(messages) == 2 and all("shared memory" in each for each in messages)
     assert not kernels
 
 

@@ -1,0 +1,63 @@
+"""What the kernels' machine code costs, against the targets and against bench/baseline.json."""
+
+import pytest
+
+from bench import baseline
+from bench.machine_code import TABLE, Case, count
+from fusedmlp.kernels.compiling import compilers
+
+pytest.importorskip("triton")
+pytestmark = [pytest.mark.compiles, pytest.mark.exhaustive]
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with compilers() as pool:
+        yield pool
+
+
+def kernel_of(case, pool, name=""):
+    """The first that multiplies, in the first configuration for many rows on sm_90."""
+    return next(k for k in count([case], 90, pool) if k["wgmma"] and name in k["name"])
+
+
+def test_no_count_is_a_tenth_worse_than_its_record(pool):
+    version, records = baseline.triton_version(), baseline.recorded()
+    if version not in records:
+        pytest.skip(f"there are records only for Triton {' and '.join(records)}")
+    assert not list(baseline.regressions(records[version], baseline.measure(pool)))
+
+
+@pytest.mark.parametrize(
+    ("case", "most"),
+    [
+        (Case("32-64x16-4"), 5.5),
+        (Case("32-64x16-4", "autocast"), 5.5),
+        (Case("32-64x16-4", activation="tanh"), 12),
+        (Case("32-64x16-4", activation="silu"), 20),
+        (Case("32-64x16-4", activation="gelu"), 28),
+        (Case("32-64x16-4", "float32"), 26),
+        *[(Case(shape), 6.5) for shape in ("2-52x8-1", "2-35x16-1")],
+        (Case("2-17x64-1"), 4),
+        (Case("32-64x16-4", mode="training"), 14),
+    ],
+    ids=str,
+)
+def test_instructions_per_row_and_layer(case, most, pool):
+    kernel = kernel_of(case, pool, "backward" * (case.mode == "training"))
+    assert kernel["instructions_per_row_layer"] <= most and not kernel["loop_spills"]
+
+
+def test_weights_are_resident_or_loaded_ahead(pool):
+    for dtype in ("float16", "autocast"):
+        assert kernel_of(Case("32-64x16-4", dtype), pool)["weight_bytes_per_row"] < 100
+    for dtype in ("float16", "tf32", "float32"):
+        assert kernel_of(Case("63-256x8-4", dtype), pool)["weights"] == "ahead"
+    kernel = kernel_of(Case("32-128x8-4"), pool)
+    assert kernel["weights"] == "ahead" and kernel["resident_warps"] >= 16
+
+
+def test_no_configuration_that_races_has_serialised_wgmma(pool):
+    kernels = list(count(TABLE, 90, pool, every=True))
+    assert sum(kernel["wgmma"] for kernel in kernels) > len(TABLE)
+    assert not [kernel for kernel in kernels if kernel["serialised"] or kernel["fault"]]
