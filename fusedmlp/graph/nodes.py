@@ -39,7 +39,9 @@ def operation(node: fx.Node) -> str:
         name = "T"
     else:
         name = getattr(target, "__name__", "")
-        if not any(getattr(each, name, None) is target for each in _NAMESPACES):
+        # Dynamo takes a patch of `F.relu` for PyTorch's own, if it was there when Dynamo loaded.
+        home = getattr(target, "__globals__", vars(torch)).get("__name__", "").partition(".")[0]
+        if home != "torch" or not any(getattr(each, name, None) is target for each in _NAMESPACES):
             return ""
     if name.startswith("__"):
         name = name.strip("_")

@@ -1,5 +1,7 @@
 """Where a chain has to end, or where Dynamo by itself would differ from eager."""
 
+import functools
+
 import numpy
 import pytest
 import torch
@@ -147,6 +149,16 @@ def test_where_a_chain_ends(name, chains):
 def test_derivatives_by_an_input_that_the_weights_depend_on(strict, unchecked):
     assert_as_eager(another_chain_makes_the_weight, order=1, compare=within(1e-4))
     assert strict[:2] == ["forward"] * 2
+
+
+def test_a_patch_that_dynamo_takes_for_pytorchs_own(chains, monkeypatch):
+    @functools.wraps(F.relu)
+    def relu(z):
+        return z.cos()
+
+    monkeypatch.setattr(F, "relu", torch.compiler.allow_in_graph(relu))
+    assert_as_eager(lambda x: c(F.relu(a(x))))
+    assert chains == ["5-16", "16-3"]
 
 
 def test_two_arguments_that_overlap_on_a_later_call(chains):
