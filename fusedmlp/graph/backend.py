@@ -42,7 +42,7 @@ def with_inductor() -> compat.Backend:
     @finds_chains
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         compat.notice_later_hooks()
-        rewrite(module, _as_operators)
+        rewrite(module, _as_operators, settle=True)
         return compat.inductor(module, inputs)
 
     return backend

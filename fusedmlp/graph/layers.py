@@ -9,12 +9,13 @@ from torch import fx
 
 from fusedmlp.graph import spellings
 from fusedmlp.graph.nodes import operation, returns_its_argument, value
-from fusedmlp.graph.spellings import Factor, Normalisation, Product
-from fusedmlp.kernels.chain import IDENTITY, WIDEST_HIDDEN, Activation, Layer
+from fusedmlp.graph.spellings import Factor, Nonlinearity, Normalisation, Product
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Activation, Layer
 
 # A factor moves into a weight only where that cannot overflow or vanish in the weight's dtype.
 _LARGEST_FACTOR = 2.0**20
 _LARGEST_FACTOR_IN_FP16 = 64.0
+_NO_ACTIVATION = Nonlinearity()
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Reading:
     bias_factors: tuple[Factor, ...] = ()
     pending: tuple[Factor, ...] = ()  # read, and waiting for something to take them
     steps: tuple[str, ...] = ()  # as in Layer
-    activation: Activation = IDENTITY
+    activation: Nonlinearity = _NO_ACTIVATION
     normalisation: Normalisation | None = None
     skip: Skip | None = None  # the one that is live
     # Under autocast, a bias that is added by hand gives fp32, where a Linear gives half.
@@ -70,14 +71,14 @@ class Reading:
     def operands(self) -> list[fx.Node]:
         factors = [each.by for each in self.weight_factors + self.pending]
         affine = self.normalisation.parameters if self.normalisation else []
-        given = (self.product.weight, self.bias, *affine, *factors)
+        given = (self.product.weight, self.bias, *affine, *factors, *self.activation.constants)
         return [each for each in given if isinstance(each, fx.Node)]
 
-    def layer(self) -> Layer:
+    def layer(self, activation: Activation) -> Layer:
         """For dispatch, which reads the sizes from each call's weights."""
         steps = self.steps if "activation" in self.steps else (*self.steps, "activation")
         norm = self.normalisation.norm if self.normalisation else None
-        return Layer(0, 0, self.bias is not None, self.activation, norm, steps)
+        return Layer(0, 0, self.bias is not None, activation, norm, steps)
 
     def readers(self) -> list[fx.Node]:
         """Of the result, apart from the sum that it was set aside for."""
@@ -149,11 +150,16 @@ def _with_step(reading: Reading, step: str) -> Reading | None:
     return replace(folded, steps=(*reading.steps, step))
 
 
-def _activated(reading: Reading, activation: Activation) -> Reading | None:
-    frequency = constant_product(reading.pending)
-    if activation.name == "sine" and frequency is not None:
-        reading, activation = replace(reading, pending=()), Activation("sine", frequency)
+def _activated(reading: Reading, activation: Nonlinearity) -> Reading | None:
+    if activation.name == "sine" and (frequency := _frequency(reading.pending)) is not None:
+        reading, activation = replace(reading, pending=()), Nonlinearity("sine", (frequency,))
     return _with_step(replace(reading, activation=activation), "activation")
+
+
+def _frequency(factors: Sequence[Factor]) -> float | fx.Node | None:
+    if len(factors) == 1 and not factors[0].divides and spellings.is_constant(factors[0].by):
+        return factors[0].by
+    return constant_product(factors)
 
 
 def _set_aside(reading: Reading, readers: Sequence[fx.Node]) -> Reading | None:

@@ -1,7 +1,9 @@
 """Replacing each chain of a graph by one call into dispatch."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,18 +16,19 @@ from fusedmlp.graph.layers import Reading, constant_product
 from fusedmlp.graph.matching import Match, find_chains
 from fusedmlp.graph.nodes import operation, value
 from fusedmlp.graph.spellings import Factor
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import Activation, Chain
 
 Runner = Callable[[Tensor, list[Tensor]], Tensor]  # takes the input and the chain's parameters
 MakeRunner = Callable[[Chain], Runner]
 
 
-def rewrite(module: fx.GraphModule, make_runner: MakeRunner) -> None:
+def rewrite(module: fx.GraphModule, make_runner: MakeRunner, *, settle: bool = False) -> None:
+    """With `settle`, each value of an activation's constant gets a graph of its own."""
     graph = module.graph
     matches = find_chains(graph)
     builder = _Builder(graph)
     # One chain may read another's result, so nothing is replaced until every call is there.
-    results = [builder.call(match, make_runner) for match in matches]
+    results = [builder.call(match, make_runner, settle) for match in matches]
     for match, new in zip(matches, results, strict=True):
         for layer, node in zip(match.heads or match.layers[-1:], new, strict=True):
             layer.result.replace_all_uses_with(node)
@@ -34,7 +37,7 @@ def rewrite(module: fx.GraphModule, make_runner: MakeRunner) -> None:
     for node in builder.bypassed:
         graph.erase_node(node)
     for _, body in compat.checkpoints(module):
-        rewrite(body, make_runner)
+        rewrite(body, make_runner, settle=settle)
     module.recompile()
 
 
@@ -58,17 +61,23 @@ class _Builder:
         self._calls: set[fx.Node] = set()
         self.bypassed: list[fx.Node] = []  # views that nothing needs any more
 
-    def call(self, match: Match, make_runner: MakeRunner) -> list[fx.Node]:
+    def call(self, match: Match, make_runner: MakeRunner, settle: bool) -> list[fx.Node]:
         """Returns the node of the chain's result, or of each head's."""
         layers = match.layers + match.heads[:1]
-        runner = make_runner(Chain(tuple(reading.layer() for reading in layers)))
+        constants = tuple(reading.activation.constants for reading in layers)
+        more: tuple[Any, ...] = ()
+        if settle or not any(isinstance(each, fx.Node) for own in constants for each in own):
+            chain = Chain(tuple(reading.layer(reading.activation.settled()) for reading in layers))
+            runner: Callable[..., Tensor] = make_runner(chain)
+        else:
+            runner, more = _with_constants(layers, make_runner), (constants,)
         assert match.place
         with self._graph.inserting_before(match.place):
             parameters = [each for layer in match.layers for each in self._parameters(layer)]
             if not match.heads:
-                return [self._add(runner, match.x, parameters)]
+                return [self._add(runner, match.x, parameters, *more)]
             by_role = list(zip(*map(self._parameters, match.heads), strict=True))
-            heads = self._add(_with_heads(runner), match.x, parameters, by_role)
+            heads = self._add(_with_heads(runner), match.x, parameters, by_role, *more)
             return [self._add(operator.getitem, heads, head) for head in range(len(match.heads))]
 
     def _add(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:
@@ -113,10 +122,28 @@ class _Builder:
         return node
 
 
-def _with_heads(runner: Runner) -> Callable[..., Sequence[Tensor]]:
+def _with_constants(readings: Sequence[Reading], make_runner: MakeRunner) -> Callable[..., Tensor]:
+    """A runner that also takes each layer's constants. All their values share one kernel."""
+    layers = [reading.layer(Activation(reading.activation.name)) for reading in readings]
+
+    @functools.lru_cache(maxsize=8)
+    def runner_for(constants: tuple[tuple[float, ...], ...]) -> Runner:
+        own = (
+            replace(layer, activation=Activation(layer.activation.name, *map(float, given)))
+            for layer, given in zip(layers, constants, strict=True)
+        )
+        return make_runner(Chain(tuple(own)))
+
+    def fused_chain(x: Tensor, parameters: list[Tensor], constants: Any) -> Tensor:
+        return runner_for(constants)(x, parameters)
+
+    return fused_chain
+
+
+def _with_heads(runner: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
     def fused_chain_with_heads(
-        x: Tensor, parameters: list[Tensor], by_role: Sequence[Sequence[Tensor]]
+        x: Tensor, parameters: list[Tensor], by_role: Sequence[Sequence[Tensor]], *more: Any
     ) -> Sequence[Tensor]:
-        return run_heads(lambda last: runner(x, parameters + last), by_role)
+        return run_heads(lambda last: runner(x, parameters + last, *more), by_role)
 
     return fused_chain_with_heads

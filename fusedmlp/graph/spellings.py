@@ -15,7 +15,6 @@ from fusedmlp.kernels.chain import Activation, Norm
 
 _MATMULS = {"matmul": "other", "linalg_matmul": "other", "mm": "mat2"}  # the second one's keyword
 _EINSUM = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
-_GELUS = {"none": Activation("gelu"), "tanh": Activation("gelu_tanh")}
 # The arguments that follow the input, with PyTorch's defaults.
 _ACTIVATIONS: dict[str, dict[str, Any]] = {
     "relu": {},
@@ -49,6 +48,21 @@ class Factor:
 
     by: float | fx.Node
     divides: bool = False
+
+
+@dataclass(frozen=True)
+class Nonlinearity:
+    """An activation. A constant that changes from call to call, as when annealed, is a node."""
+
+    name: str = "identity"
+    constants: tuple[float | fx.Node, ...] = ()
+
+    def settled(self) -> Activation:
+        """With the present constants. Dynamo traces again when one changes."""
+        return Activation(self.name, *map(constant, self.constants))
+
+
+_GELUS = {"none": Nonlinearity("gelu"), "tanh": Nonlinearity("gelu_tanh")}
 
 
 @dataclass(frozen=True)
@@ -138,10 +152,10 @@ def _other(node: fx.Node, z: fx.Node, first: Any, second: Any) -> Any:
     return first if second is z and not operation(node).endswith("_") else None
 
 
-def activation(node: fx.Node) -> Activation | None:
+def activation(node: fx.Node) -> Nonlinearity | None:
     name = operation(node).removesuffix("_")
     if name == "sin":
-        return Activation("sine", 1.0) if arguments(node, "input") else None
+        return Nonlinearity("sine", (1.0,)) if arguments(node, "input") else None
     if name == "gelu":
         given = arguments(node, "input", approximate="none")
         return _GELUS.get(given["approximate"]) if given else None
@@ -151,13 +165,13 @@ def activation(node: fx.Node) -> Activation | None:
     # F.elu_ takes more constants in the place where F.elu takes a flag.
     if given is None or not isinstance(given["inplace"], bool):
         return None
-    constants = [constant(given[key]) for key in _ACTIVATIONS[name]]
-    return None if None in constants else Activation(name, *constants)
+    constants = tuple(given[key] for key in _ACTIVATIONS[name])
+    return Nonlinearity(name, constants) if all(map(is_constant, constants)) else None
 
 
 def gated_activation(
     z: fx.Node, readers: Sequence[fx.Node]
-) -> tuple[Activation, list[fx.Node]] | None:
+) -> tuple[Nonlinearity, list[fx.Node]] | None:
     """`z * sigmoid(z)` or `z * tanh(softplus(z))`, and its nodes."""
     if len(readers) != 2:
         return None
@@ -169,11 +183,11 @@ def gated_activation(
         return None
     if nodes.returns_its_argument(gate):
         return None
-    gates = [activation(each) for each in path]
+    gates = [found and found.settled() for found in map(activation, path)]
     if gates == [Activation("sigmoid")]:
-        return Activation("silu"), [*path, last]
+        return Nonlinearity("silu"), [*path, last]
     if gates == [Activation("softplus", 1.0, 20.0), Activation("tanh")]:
-        return Activation("mish"), [*path, last]
+        return Nonlinearity("mish"), [*path, last]
     return None
 
 
@@ -229,11 +243,18 @@ def transposed_from(node: fx.Node) -> Any:
     return source if swaps else None
 
 
-def constant(argument: Any) -> Any:
-    """A number as a float, or None. Dynamo traces again if one that it had left open changes."""
-    from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols
+def is_constant(argument: Any) -> bool:
+    """A number that does not depend on a tensor's values."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     number = value(argument)
-    if isinstance(number, (torch.SymInt, torch.SymFloat)) and not has_free_unbacked_symbols(number):
-        number = guard_scalar(number)
-    return float(number) if isinstance(number, (int, float)) else None
+    if isinstance(number, (torch.SymInt, torch.SymFloat)):
+        return not has_free_unbacked_symbols(number)
+    return isinstance(number, (int, float))
+
+
+def constant(argument: Any) -> Any:
+    """A number as a float, or None. Dynamo traces again if one that it had left open changes."""
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return float(guard_scalar(value(argument))) if is_constant(argument) else None

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import fusedmlp
+from fusedmlp.graph import compat
 from fusedmlp.kernels.chain import Activation
 from tests.graph.support import a, assert_as_eager, b, c, e, gain, within
 from tests.support import DEVICE, assert_equal, network, randn
@@ -156,6 +157,20 @@ def test_a_number_that_changes_from_call_to_call(chains):
     for slope in (0.1, 0.2, 0.3, 0.0):
         assert_as_eager(lambda x, s=slope: leaky(x, s), lambda x, s=slope: compiled(x, s))
     assert chains[:3] == ["5-16-16-3"] * 3
+
+
+def test_annealed_constants_are_no_new_variants(strict, unchecked, chains, monkeypatch):
+    def annealed(x, k):
+        h = b(torch.sin(k * b(F.softplus(a(x), k))))
+        h = F.elu(b(F.leaky_relu(h, k)), k)
+        return c(h), e(h)
+
+    monkeypatch.setattr(compat, "MOST_VARIANTS", 2)
+    compiled = fusedmlp.compile(annealed)
+    for k in (0.5, 1.5, 2.5):
+        assert_as_eager(lambda x, k=k: annealed(x, k), lambda x, k=k: compiled(x, k))
+    assert [layer.activation.a for layer in chains.layers[-1]] == [2.5] * 4 + [0]
+    assert strict == ["forward", "backward"] * 3
 
 
 def test_a_factor_that_fp16_cannot_hold_in_a_weight_stays_outside(chains):
