@@ -11,6 +11,8 @@ from fusedmlp import compat
 # With no other name and no branch, a forward can depend on nothing but its list of children.
 _LOOP_NAMES = {"_modules", "values", "items", "children", "named_children"}
 _LOOP_NAMES |= {"enumerate", "range", "len", "list", "tuple"}
+# The loop is tried on a plain Sequential, so the class must not have changed these.
+_WAYS_TO_A_CHILD = ("__getitem__", "__len__", "children", "named_children")
 
 
 def calls_sequentials_forward(kind: type) -> bool:
@@ -27,7 +29,10 @@ def calls_sequentials_forward(kind: type) -> bool:
 
 def is_plain_loop(module: nn.Module) -> bool:
     """Whether its forward hands one value through the children in turn, and does nothing else."""
-    forward = type(module).forward
+    kind = type(module)
+    if any(getattr(kind, name) is not getattr(nn.Sequential, name) for name in _WAYS_TO_A_CHILD):
+        return False
+    forward = kind.forward
     code = getattr(forward, "__code__", None)
     if code is None or code.co_freevars or code.co_exceptiontable:
         return False

@@ -88,6 +88,18 @@ def test_children_skips_a_shared_activation_so_that_loop_is_not_plain():
         assert type(fusedmlp.fuse(kind(*network(activation=lambda: shared)), trust=[kind])) is kind
 
 
+def test_a_class_that_hides_a_child_from_its_loop_is_not_plain():
+    class Headless(subclass(*PLAIN[2])):
+        def __len__(self):
+            return super().__len__() - 1
+
+        def __getitem__(self, index):
+            return list(self.children())[index]
+
+    with pytest.warns(UserWarning, match="more than a plain loop"):
+        assert type(fusedmlp.fuse(Headless(*network()), trust=[Headless])) is Headless
+
+
 def normed(count):
     layers = [(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(count)]
     return nn.Sequential(*(each for pair in layers for each in pair)).to(DEVICE)
