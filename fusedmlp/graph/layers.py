@@ -10,7 +10,7 @@ from torch import fx
 from fusedmlp.graph import spellings
 from fusedmlp.graph.nodes import operation, returns_its_argument, value
 from fusedmlp.graph.spellings import Factor, Nonlinearity, Normalisation, Product
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Activation, Layer
+from fusedmlp.kernels.chain import WIDEST_END, WIDEST_HIDDEN, Activation, Layer
 
 # A factor moves into a weight only where that cannot overflow or vanish in the weight's dtype.
 _LARGEST_FACTOR = 2.0**20
@@ -166,6 +166,9 @@ def _set_aside(reading: Reading, readers: Sequence[fx.Node]) -> Reading | None:
     """If this is where a residual block starts. The chain has to reach the sum, or end here."""
     if len(readers) != 2 or reading.skip or operation(max(readers)) not in ("add", "add_"):
         return None
+    inputs = reading.product.sizes[0]
+    if isinstance(inputs, int) and inputs > WIDEST_END:
+        return None  # PyTorch takes this layer, and would have to take all the blocks with it
     skip = Skip(reading.result, max(readers), reading.dtype_kept)
     return _with_step(replace(reading, skip=skip), "skip")
 

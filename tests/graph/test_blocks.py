@@ -132,6 +132,17 @@ def test_a_block_that_is_too_wide_leaves_the_rest_fused(chains):
     assert chains == ["5-16-16", "16-512-16"]
 
 
+def test_a_stem_with_too_many_inputs_leaves_the_blocks_fused(chains):
+    stem = nn.Linear(1025, 16, device=DEVICE)
+
+    def function(x):
+        h = stem(x)
+        return h + d(b(h).relu())
+
+    assert_as_eager(function, x=torch.randn(4, 1025, device=DEVICE))
+    assert chains == ["1025-16", "16-16-16"]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["meshgraphnet", "bro_actor"])
 def test_no_product_or_norm_is_left_to_pytorch(name, strict, unchecked):
