@@ -4,13 +4,24 @@ A head that no loss reads gets no gradient in eager, so an optimizer leaves it a
 would hand it zeros, and momentum or weight decay would then move it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusedmlp import compat
+
+
+@dataclass
+class _Read:
+    """The heads that a loss has read."""
+
+    now: Collection[int] = ()  # in the latest backward pass
+    # In one with `create_graph`. A second derivative reaches their weights without passing the
+    # split, but not their biases.
+    for_good: Collection[int] = ()
 
 
 def run_heads(
@@ -25,7 +36,7 @@ def run_heads(
     if not learns or compat.observer():
         y = chain_with([torch.cat(list(parts)) for parts in by_role])
         return _copies(y, sizes)
-    read: set[int] = set()
+    read = _Read()
     y = chain_with([_Stack.apply(read, sizes, *parts) for parts in by_role])
     return _Split.apply(read, sizes, y)
 
@@ -38,20 +49,21 @@ def _copies(y: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
 
 class _Stack(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, read: set[int], sizes: list[int], *parts: Tensor) -> Tensor:
-        ctx.read, ctx.sizes = read, sizes
+    def forward(ctx: Any, read: _Read, sizes: list[int], *parts: Tensor) -> Tensor:
+        ctx.read, ctx.sizes, ctx.weights = read, sizes, parts[0].dim() == 2
         ctx.set_materialize_grads(False)
         return torch.cat(parts)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         parts = [None] * len(ctx.sizes) if gradient is None else gradient.split(ctx.sizes)
-        return None, None, *(part if head in ctx.read else None for head, part in enumerate(parts))
+        read = {*ctx.read.now, *(ctx.read.for_good if ctx.weights else ())}
+        return None, None, *(part if head in read else None for head, part in enumerate(parts))
 
 
 class _Split(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, read: set[int], sizes: list[int], y: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, read: _Read, sizes: list[int], y: Tensor) -> tuple[Tensor, ...]:
         ctx.read, ctx.sizes = read, sizes
         ctx.set_materialize_grads(False)
         return _copies(y, sizes)
@@ -61,8 +73,9 @@ class _Split(torch.autograd.Function):
         given = {head: each for head, each in enumerate(gradients) if each is not None}
         if not given:
             return None, None, None
-        # Never cleared: a second derivative reaches the weights without coming through here.
-        ctx.read.update(given)
+        ctx.read.now = set(given)
+        if torch.is_grad_enabled():
+            ctx.read.for_good = {*ctx.read.for_good, *given}
         like = next(iter(given.values()))
         parts = [
             like.new_zeros(*like.shape[:-1], size) if each is None else each

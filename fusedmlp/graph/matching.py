@@ -66,7 +66,7 @@ def dense_layers(graph: fx.Graph) -> list[fx.Node]:
     found: list[fx.Node] = []
     data, activations = set[fx.Node](), set[fx.Node]()
     for node in graph.nodes:
-        inputs = node.all_input_nodes
+        inputs = [each for each in node.all_input_nodes if not _is_size(value(each))]
         is_data = any(each in data for each in inputs) if inputs else _may_be_data(node)
         is_activation = any(each in activations for each in inputs)
         if product := spellings.any_product(node):
@@ -84,6 +84,11 @@ def dense_layers(graph: fx.Graph) -> list[fx.Node]:
             if is_activation:
                 activations.add(node)
     return found
+
+
+def _is_size(given: Any) -> bool:
+    """`torch.rand(rows, 2)` makes data, also once `rows` varies."""
+    return isinstance(given, torch.SymInt | torch.Size)
 
 
 def _may_be_data(node: fx.Node) -> bool:

@@ -124,6 +124,16 @@ def test_products_that_are_no_layers(chains):
     assert chains == ["5-16", "5-16"]
 
 
+def test_points_that_the_function_draws_itself(chains):
+    def sampled(x):
+        return (torch.rand(len(x), 5, device=DEVICE) @ a.weight.T).tanh() @ c.weight.T
+
+    compiled = fusedmlp.compile(sampled)
+    for rows in (4, 7):
+        assert_as_eager(sampled, compiled, x=randn(rows, 5))
+    assert chains == ["5-16-3"] * 2
+
+
 def old_weight_norm(linear):
     with warnings.catch_warnings(action="ignore"):
         nn.utils.weight_norm(linear)
@@ -198,6 +208,23 @@ def test_a_head_that_no_loss_reads_gets_no_gradient(order, chains):
     compiled = fusedmlp.compile(heads)
     assert_as_eager(lambda x: heads(x)[1], lambda x: compiled(x)[1], order=order)
     assert chains == ["5-16-16-5"]
+
+
+def test_nor_does_a_head_that_only_an_earlier_backward_pass_read(chains):
+    first, second = fusedmlp.compile(heads)(randn(4, 5))
+    torch.autograd.grad(first.sum(), a.weight, retain_graph=True)
+    unread, read = torch.autograd.grad(second.sum(), [c.weight, e.weight], allow_unused=True)
+    assert unread is None and read.any() and chains == ["5-16-16-5"]
+
+
+def test_nor_does_the_bias_of_a_head_whose_derivative_alone_is_read(strict, unchecked):
+    def residual(net, x):
+        u, p = net(x)
+        return u, torch.autograd.grad(p.sum(), x, create_graph=True)[0]
+
+    compiled = fusedmlp.compile(heads)
+    assert_as_eager(lambda x: residual(heads, x), lambda x: residual(compiled, x))
+    assert strict[0] == "forward" and "derivative" in strict
 
 
 @pytest.mark.parametrize("grad_mode", [True, False])
