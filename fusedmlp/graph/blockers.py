@@ -30,22 +30,30 @@ class Blockers:
                 continue
             if len(readers) > 1:
                 names = " and ".join(dict.fromkeys(map(self._name, readers)))
+                names = "Linears" if names == "a Linear" else names
                 return f"{len(readers)} readers of one value ({names})"
             return self._name(readers[0]) if readers[0] not in self._layers else _why(readers[0])
         return ""
 
     def before(self, x: fx.Node) -> str:
         """The same for the layer before one with this input, as a clause."""
+        activations = []
         while x not in self._layers and x.all_input_nodes and len(_readers(x)) == 1:
             source = x.all_input_nodes[0]
-            if not (_is_minor(x, source) or spellings.activation(x)):
+            if spellings.activation(x):
+                activations.append(x)
+            elif not _is_minor(x, source):
                 break
             x = source
+        if x in self._layers and len(activations) > 1:  # a layer takes only one
+            x = activations[-2]
         if x.op == "placeholder":
             return ""
         if len(_readers(x)) > 1:
             return "its input has other readers"
-        return "" if x in self._layers else f"its input comes from {self._name(x)}"
+        if x in self._layers:
+            return f"it is parted from the layer before by {_why(x)}"
+        return f"its input comes from {self._name(x)}"
 
     def _name(self, node: fx.Node) -> str:
         if node in self._layers:

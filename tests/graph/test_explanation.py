@@ -90,8 +90,13 @@ def shared(x):
     ],
 )
 def test_each_blocker_of_a_function_is_named(function, blocker):
-    count, first, _ = lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")
-    assert count == "0 of 2 layers fused" and blocker in first
+    count, first, second = lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")
+    assert count == "0 of 2 layers fused" and blocker in first and "single Linear" not in second
+
+
+def test_a_second_activation_is_named_on_both_sides():
+    model = fusedmlp.compile(nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Tanh(), nn.Linear(8, 2)))
+    assert all("Tanh" in line for line in lines(model, torch.randn(4, 5), gpu="sm_90")[1:])
 
 
 @pytest.mark.parametrize("front_end", [fusedmlp.fuse, fusedmlp.compile])
