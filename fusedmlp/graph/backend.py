@@ -22,6 +22,7 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     backward pass. Each chain is dispatched when it is called, as a Sequential's is.
     """
     compat.leave_custom_functions_to_eager(module)
+    compat.leave_inexact_numpy_to_eager(module)
     compat.notice_later_hooks()
     rewrite(module, _through_dispatch)
     restore_checkpoints(module)
@@ -41,6 +42,7 @@ def with_inductor() -> compat.Backend:
 
     @finds_chains
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compat.leave_inexact_numpy_to_eager(module)
         compat.notice_later_hooks()
         rewrite(module, _as_operators, settle=True)
         return compat.inductor(module, inputs)

@@ -80,6 +80,21 @@ def leave_custom_functions_to_eager(module: fx.GraphModule) -> None:
             raise SkipFrame("fusedmlp runs a custom autograd.Function in eager")
 
 
+def leave_inexact_numpy_to_eager(module: fx.GraphModule) -> None:
+    """Dynamo's NumPy gives `np.arange(n) / n` in float32, where NumPy has float64."""
+    from torch._dynamo.exc import SkipFrame
+
+    def dtype(node: fx.Node) -> Any:
+        return getattr(node.meta.get("example_value"), "dtype", None)
+
+    for node in module.graph.nodes:
+        given = [each for each in map(dtype, node.all_input_nodes) if each]
+        from_integers = not any(each.is_floating_point for each in given)
+        divides = numpy_operation(node) in ("truediv", "divide", "true_divide")
+        if divides and from_integers and dtype(node) is torch.float32:
+            raise SkipFrame("fusedmlp leaves a division of integer arrays to NumPy")
+
+
 def notice_later_hooks() -> None:
     """Dynamo would not look again whether a module that had no hooks has one now."""
     from torch._dynamo.guards import GuardBuilder, install_guard
@@ -131,6 +146,9 @@ def _careful(convert: Any) -> Any:
     skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 
     def convert_carefully(frame: Any, *arguments: Any) -> Any:
+        # Dynamo would swap an optimizer's step for another, and on a GPU change its settings.
+        if frame.f_globals.get("__name__", "").startswith("torch.optim."):
+            return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
         variants[frame.f_code] += 1
         if variants[frame.f_code] <= MOST_VARIANTS:
             # A call that fails runs in eager, which raises the error that the user knows.
@@ -160,6 +178,7 @@ def _like_eager(code: CodeType) -> Iterator[None]:
         config.patch(
             recompile_limit=2**30,
             accumulated_recompile_limit=2**30,
+            allow_rnn=True,  # or a recurrent policy's whole forward is left to eager
             allow_unspec_int_on_nn_module=True,  # or a step counter makes each call a variant
             use_numpy_random_stream=True,  # or NumPy's numbers come from PyTorch's generator
             record_runtime_overhead=False,  # marks for the profiler, at 3 µs a call

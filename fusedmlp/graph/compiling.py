@@ -63,6 +63,7 @@ class CompiledFunction:
     def __init__(self, function: Callable[..., Any], inductor: bool) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__, self._inductor = function, inductor
+        self._generates = inspect.isgeneratorfunction(inspect.unwrap(function))
         self._traced: dict[object, Callable[..., Any]] = {}
         compat.load_dynamo()  # `explain` looks for compiled code only then
 
@@ -72,6 +73,8 @@ class CompiledFunction:
         return self.traced()(*arguments, **options)
 
     def traced(self) -> Callable[..., Any]:
+        if self._generates:  # Dynamo would run it to its end before the first item is asked for
+            return self.__wrapped__
         # Inductor's code holds the choice of kernels, so it is good for one state of the settings.
         state = self._inductor and not recorders and settings.now
         if state not in self._traced:
@@ -128,25 +131,35 @@ def _compiled_module(model: nn.Module, inductor: bool) -> Any:
         "__prepare_scriptable__": lambda _: model,
         "__call__": _method(model, "__call__", CompiledFunction(model, inductor)),
     }
-    for name in _entry_points(kind):
-        members[name] = _method(model, name, CompiledFunction(getattr(model, name), inductor))
+    if inspect.isfunction(inspect.getattr_static(kind, "forward")):
+        members["forward"] = _method(model, "forward", CompiledFunction(model.forward, inductor))
+    for name in _added_methods(kind):
+        members[name] = _added_method(getattr(kind, name), inductor)
     twin = object.__new__(type(kind)(kind.__name__, (kind,), members))
     object.__setattr__(twin, "__dict__", model.__dict__)
     return twin
 
 
-def _entry_points(kind: type) -> list[str]:
-    """`forward`, and the public methods that the model's authors added, such as `act`."""
+def _added_methods(kind: type) -> list[str]:
+    """The public methods that the model's authors added, such as `act`."""
     found = {name: inspect.getattr_static(kind, name) for name in dir(kind) if name[0] != "_"}
     return [
         name
         for name, member in found.items()
         if inspect.isfunction(member)
-        and (
-            name == "forward"
-            or not (hasattr(nn.Module, name) or (member.__module__ or "").startswith("torch."))
-        )
+        and not (hasattr(nn.Module, name) or (member.__module__ or "").startswith("torch."))
     ]
+
+
+def _added_method(function: Callable[..., Any], inductor: bool) -> Callable[..., Any]:
+    """Its `self` is the compiled module, so that what it returns or hands to L-BFGS is as well."""
+    compiled = CompiledFunction(function, inductor)
+
+    @functools.wraps(function, updated=())
+    def method(*arguments: Any, **options: Any) -> Any:
+        return compiled(*arguments, **options)
+
+    return method
 
 
 def _method(model: nn.Module, name: str, compiled: CompiledFunction) -> Callable[..., Any]:

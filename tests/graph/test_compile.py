@@ -98,6 +98,44 @@ def test_methods(chains):
     assert chains == ["5-16-16-3"] * 3
 
 
+class Solver(Field):
+    def reset(self):
+        return self
+
+    def stream(self, x):
+        for _ in range(2):
+            yield self(x)
+
+    def fit(self, x, optimizer):
+        def closure():
+            optimizer.zero_grad()
+            loss = self(x).square().mean()
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+
+@torch.no_grad()
+def test_a_generator_waits_until_it_is_asked(chains):
+    model, x = Solver(), randn(4, 5)
+    stream = fusedmlp.compile(model).reset().stream(x)
+    next(stream)
+    model.layers[-1].bias.add_(1)
+    assert_same(next(stream), model(x))
+    assert chains == ["5-16-16-3"] * 2
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.LBFGS])
+def test_an_optimizer_in_a_method_takes_eagers_step(kind, chains):
+    model, x = Solver().cpu(), torch.randn(4, 5)
+    solvers = [fusedmlp.compile(copy.deepcopy(model)), model]
+    for solver in solvers:
+        solver.fit(x, kind(solver.parameters(), lr=0.01))
+    assert_equal(*(each.state_dict() for each in solvers))
+    assert set(chains) == {"5-16-16-3"}
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("kind", [Field, pytest.param(Broken, marks=pytest.mark.exhaustive)])
 def test_more_instances_than_dynamo_allows(kind, chains):
@@ -157,6 +195,18 @@ def test_a_global_hook_that_comes_later(chains):
     with nn.modules.module.register_module_forward_hook(lambda module, inputs, z: 2 * z):
         assert_same(compiled(x), model(x))
     assert len(chains) == 1
+
+
+def test_layers_beside_a_recurrent_one(chains):
+    memory, head = nn.GRU(5, 5, device=DEVICE), Field()
+    leaves = [*memory.parameters(), *head.parameters()]
+
+    def policy(x):
+        x = memory(x)[0]
+        return head.layers[2](head.layers[0](x).relu())
+
+    assert_as_eager(policy, leaves=leaves)
+    assert chains == ["5-16-3"]
 
 
 def test_the_backend_has_a_name():

@@ -223,3 +223,11 @@ def test_numpy_keeps_its_own_random_numbers():
         numpy.random.seed(0)
         results.append(function(x))
     assert_equal(*results)
+
+
+def test_numpy_keeps_its_precision(chains):
+    def net(x):
+        return c(a(x).relu())
+
+    _, grid = fusedmlp.compile(lambda x: (net(x), numpy.arange(3) / 3))(randn(4, 5))
+    assert grid.tolist() == [0, 1 / 3, 2 / 3] and chains == ["5-16-3"]
