@@ -18,6 +18,7 @@ from fusedmlp.errors import InputError
 SAMPLE_RECORDS = 200
 _CHUNK_CELLS = 2**17
 _FIGURES = re.compile(r"[^\w]*\d[\d\W]*([eT][\d\W]+Z?)?|-?inf|true|false", re.IGNORECASE)
+_FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
 
 
 class Record(NamedTuple):
@@ -60,6 +61,8 @@ def build_table(
     names, notes = _names(header, body), []
     if header is None:
         notes.append(f"The file has no header: its columns are named 1 to {len(names)}.")
+    elif len(names) > len(header.cells):
+        notes.append("The header is one name short: took the first cells for the rows' names.")
     if sample[0] is not (top := header or body[0]):
         notes.append(f"Skipped the text above line {top.line}.")
 
@@ -99,6 +102,8 @@ def build_table(
         notes.append(f"Skipped a remark or a repeated header on {_lines(skipped)}.")
     if long:
         problems.append(f"there are more cells than the header's {width} on {_lines(long)}")
+        if not lines:
+            raise InputError(f"{source}: {problems[0]}")
     if short and separator == " ":  # any cell could be the absent one
         problems.append(f"there are fewer cells than the header's {width} on {_lines(short)}")
     elif short:
@@ -158,6 +163,13 @@ def _names(header: Record | None, body: Sequence[Record]) -> tuple[str, ...]:
     names = tuple(cell.strip() for cell in header.cells)
     if len(names) == width + 1 and names[0] == "#":
         return names[1:]  # np.savetxt
-    if len(names) == width - 1 and any(record.cells[-1] for record in body):
+    if len(names) == width - 1 and any(one.cells[-1] for one in body) and _has_row_names(body):
         return ("", *names)  # R leaves its row names out of the header
     return names
+
+
+def _has_row_names(body: Sequence[Record]) -> bool:
+    """Else the cell too many may be anywhere, such as a decimal comma without quotes."""
+    firsts = [record.cells[0].strip() for record in body]
+    measured = all(map(is_figures, firsts)) and any(map(_FRACTION.fullmatch, firsts))
+    return len(set(firsts)) == len(firsts) and not measured

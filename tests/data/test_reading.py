@@ -409,3 +409,16 @@ def test_masked_values_are_missing_and_sparse_tensors_are_read():
     masked = load_data((np.ma.masked_equal(x, x[3, 1]), y), drop_bad_rows=True)
     assert np.array_equal(masked.x, np.delete(x, 3, axis=0))
     assert np.array_equal(load_data((torch.tensor(x).to_sparse(), y)).x, x)
+
+
+@pytest.mark.parametrize("row", ["{n}.5,{m},7,{m}", "{m},1,{n},5", "{n}.5,New York,{m},x"])
+def test_a_cell_too_many_in_every_row_does_not_shift_the_names(load, row):
+    rows = "".join(row.format(n=n, m=n % 9) + "\n" for n in range(40))
+    with pytest.raises(
+        InputError, match=r"more cells than the header's 3 on line 2 and 39 more lines$"
+    ):
+        load(f"a,b,y\n{rows}")
+
+
+def test_row_names_without_a_place_in_the_header_are_pointed_out(load):
+    assert "one name short" in load(SAME["R's row names"]).notes[0]
