@@ -146,7 +146,10 @@ class Reader:
 
     def _holds_compact_dates(self, place: int, filled: np.ndarray) -> bool:
         """Such as 20240131, which would also pass for a number."""
-        if not re.match(r"(19|20)\d{6}\b", str(self.table.frame[place].iloc[filled.argmax()])):
+        stored = self.table.frame[place]
+        if self.table.own_targets and stored.dtype.kind in "iuf":
+            return False  # the model of (x, y) takes that x as it is
+        if not re.match(r"(19|20)\d{6}\b", str(stored.iloc[filled.argmax()])):
             return False
         return bool(cells.matching(self.texts(place), dates.COMPACT)[filled].all())
 

@@ -422,3 +422,14 @@ def test_a_cell_too_many_in_every_row_does_not_shift_the_names(load, row):
 
 def test_row_names_without_a_place_in_the_header_are_pointed_out(load):
     assert "one name short" in load(SAME["R's row names"]).notes[0]
+
+
+def test_a_dictionary_is_columns_though_two_are_called_x_and_y():
+    x, z, y = VALUES.T
+    assert load_data({"x": x, "y": y, "z": z.tolist()}).input_names == ("x", "z")
+    assert load_data({"x": VALUES[:, :2], "y": y, "weights": z}).input_names == ("x0", "x1")
+
+
+def test_an_array_of_numbers_is_the_inputs_as_it_stands():
+    x = np.c_[20240101 + np.arange(40) % 28, VALUES[:, 0]]
+    assert np.array_equal(load_data((x, VALUES[:, 2])).x, x)
