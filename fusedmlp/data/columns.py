@@ -32,6 +32,7 @@ class Column:
     values: np.ndarray
     date_format: str | None = None
     doubt: str | None = None  # why the values could also be read in another way
+    decimal: str | None = None  # the mark, where the numbers are text that shows or needs one
 
     @property
     def gaps(self) -> np.ndarray:
@@ -71,11 +72,11 @@ class Reader:
     def texts(self, place: int) -> pa.ChunkedArray:
         return cells.texts(self.table.frame[place])
 
-    def read(self, place: int, kind: str, date_format: str | None = None) -> Column:
-        """As a column whose kind is known."""
+    def read(self, place: int, kind: str, known: str | None = None) -> Column:
+        """As a column whose kind is known, and perhaps its date format or its decimal mark."""
         if kind == CATEGORY:
             return Column(self.table.name(place), CATEGORY, cells.labels(self.texts(place)))
-        found = self.numbers(place) if kind == NUMBER else self._dates(place, date_format)
+        found = (self.numbers if kind == NUMBER else self._dates)(place, known)
         return self.checked(place, found)
 
     def judge(self, place: int) -> Column | None:
@@ -106,7 +107,7 @@ class Reader:
             return np.asarray(stored.isna())
         return cells.missing(self.texts(place))
 
-    def numbers(self, place: int) -> Column:
+    def numbers(self, place: int, known: str | None = None) -> Column:
         """With NaN for whatever is no number."""
         stored, name = self.table.frame[place], self.table.name(place)
         if isinstance(stored.dtype, np.dtype) and stored.dtype.kind in "biuf":
@@ -115,8 +116,8 @@ class Reader:
             stored = stored.dt.total_seconds() if stored.dtype.kind == "m" else stored
             return Column(name, NUMBER, stored.to_numpy(np.float64, na_value=np.nan))
         texts = self.texts(place)
-        mark, doubt = self._decimal(texts, name)
-        return Column(name, NUMBER, cells.numbers(texts, mark), doubt=doubt)
+        mark, doubt = self._decimal(texts, name, known)
+        return Column(name, NUMBER, cells.numbers(texts, mark or "."), doubt=doubt, decimal=mark)
 
     def checked(self, place: int, column: Column, other_remedy: str = "") -> Column:
         """Report its doubt and its bad cells, which become gaps."""
@@ -211,23 +212,37 @@ class Reader:
         )
         return Column(name, DATE, found.days, found.format, doubt)
 
-    def _decimal(self, texts: pa.ChunkedArray, name: str) -> tuple[str, str | None]:
-        """The column's own cells decide, then the other columns, then the separator's custom."""
+    def _decimal(
+        self, texts: pa.ChunkedArray, name: str, known: str | None
+    ) -> tuple[str | None, str | None]:
+        """The column's own cells decide, then the other columns, then the separator's custom.
+
+        Custom does not overrule the mark that is `known` from training.
+        """
         if self.form.decimal is not None:
             return "." if self.form.decimal in ("point", ".") else ",", None
         own = cells.evidence(texts)
+        if not any(own):
+            return None, None
         if own.doubtful is None or bool(own.points) != bool(own.commas):
             return "," if own.commas > own.points else ".", None
         points, commas = self._marks_in_use
-        if points != commas:
-            return "," if commas else ".", None
         mark, separator = "," if "," in own.doubtful else ".", self.table.separator
         # 950 beside 1.011 looks like thousands; a fixed three decimals would give 950.000.
         fixed = mark == "." and not cells.matching(texts, r"^[+-]?\d+$").any()
-        if separator == "," and mark == ".":
-            return ".", None
-        if not points and (separator == "," or (mark == "," if separator == ";" else fixed)):
-            taken = "," if separator == ";" else "."
+        custom, usual = "," if separator == ";" else ".", (separator, mark) == (",", ".")
+        taken, sure = None, False
+        if points != commas:
+            taken = "," if commas else "."
+            sure = not (separator in (",", ";") and mark == custom != taken)
+        elif known in (None, custom) and (
+            usual
+            or (not points and (separator == "," or (mark == "," if separator == ";" else fixed)))
+        ):
+            taken, sure = custom, usual
+        if sure:
+            return taken, None
+        if taken:
             role = "a decimal" if taken == mark else "a thousands"
             self.notes.append(
                 f"Took the {mark!r} of {own.doubtful!r} in {name!r} for {role} mark: see --decimal."

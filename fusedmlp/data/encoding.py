@@ -30,6 +30,7 @@ class Number:
     high: float | None = None
     fill: float | None = None
     flags_gaps: bool = False
+    decimal: str | None = None
 
     @property
     def input_names(self) -> list[str]:
@@ -156,7 +157,8 @@ class Encoder:
     def read(self, reader: Reader) -> list[Column]:
         """The features' columns out of another table. The reader gathers what is wrong."""
         wanted = [
-            (f.name, f.kind, f.format if isinstance(f, Date) else None) for f in self.features
+            (f.name, f.kind, f.format if isinstance(f, Date) else getattr(f, "decimal", None))
+            for f in self.features
         ]
         return read_columns(reader, wanted, (self.names, *self.layouts))
 
@@ -191,18 +193,18 @@ class Encoder:
 def read_columns(
     reader: Reader, wanted: Sequence[tuple[str, str, str | None]], layouts: Sequence[Sequence[str]]
 ) -> list[Column]:
-    """Each (name, kind, date format), by name; or by position, where the table has no names."""
+    """Each (name, kind, date format or decimal mark), by name; without names, by position."""
     table = _with_names(reader.table, layouts)
     reader.table, columns, absent = table, [], []
     names = [name for name, _, _ in wanted]
-    for index, (name, kind, date_format) in enumerate(wanted):
+    for index, (name, kind, known) in enumerate(wanted):
         places = table.find(name)
         if len(places) > 1 and len(places) == names.count(name):  # as it was in training
             places = [places[names[:index].count(name)]]
         if len(places) > 1:
             reader.problems.append(f"{name!r} names {len(places)} columns; rename all but one")
         elif places:
-            columns.append(reader.read(places[0], kind, date_format))
+            columns.append(reader.read(places[0], kind, known))
         else:
             absent.append(name)
     if absent:
@@ -273,7 +275,7 @@ def _learn_number(column: Column) -> Number:
     fields: dict[str, Any] = {"name": column.name, "low": low, "high": high, "fill": fill}
     fields["flags_gaps"] = len(seen) < len(column.values)
     if column.kind == NUMBER:
-        return Number(**fields)
+        return Number(**fields, decimal=column.decimal)
     # A cycle can be learned only if the dates go round it, in steps of under half a turn.
     step = np.median(np.diff(np.unique(seen))) if high > low else math.inf
     cycles = [cycle for cycle, days in _DAYS.items() if 2 * step < days <= 1.1 * (high - low)]

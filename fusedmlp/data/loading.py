@@ -243,7 +243,7 @@ def _with_test_rows(
     reader = Reader(
         without_totals(open_table(_as_pair(test), form), form), form, main.drop_bad_rows
     )
-    wanted = [(one.name, one.kind, one.date_format) for one in columns]
+    wanted = [(one.name, one.kind, one.date_format or one.decimal) for one in columns]
     found = read_columns(reader, wanted, [main.table.names])
     found[len(inputs) :] = [without_gap_words(one, main) for one in found[len(inputs) :]]
     own_inputs, own_targets = _usable_rows(reader, found[: len(inputs)], found[len(inputs) :])

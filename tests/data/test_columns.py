@@ -160,3 +160,20 @@ def test_a_guessed_task_is_said_and_a_category_dtype_is_no_guess():
     assert "Guessed the task, regression" in load_data(frame).notes[0]
     assert not load_data(frame, task="regression").notes
     assert load_data(frame.astype({"y": "category"})).heads == (40,)
+
+
+@pytest.mark.parametrize(("cell", "other", "sep"), [("1.011", "2,5", ","), ("1,011", "2.5", ";")])
+def test_thousands_against_the_custom_of_the_separator_are_pointed_out(load, cell, other, sep):
+    data = load(table([cell, "950"], sep, b=other))
+    assert data.x[0, 0] == 1011 and "a thousands mark: see --decimal" in data.notes[0]
+
+
+def test_later_rows_are_not_read_against_the_decimal_mark_of_training(load, tmp_path):
+    training = table(["1.011", "2.000.000"])
+    (later := tmp_path / "later.csv").write_text("a,n,y\n1.234,99,5\n")
+    stored = Encoder.from_json(load(training).encoder.to_json())
+    for options in ({"test": later}, {"encoder": stored}):
+        text = training if "test" in options else table(["1.234"])
+        with pytest.raises(InputError, match=r"'1\.234'.*--decimal"):
+            load(text, **options)
+        assert load(text, **options, decimal="comma").x[-1, 0] == 1234
