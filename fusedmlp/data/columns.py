@@ -1,13 +1,14 @@
 """What a column holds, judged on all its rows: numbers, dates, categories, or nothing of use."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fusedmlp.data import cells, dates
 from fusedmlp.data.table import Form, Table, counted, name_key
@@ -19,6 +20,7 @@ FEW_VALUES = 32
 _STRAY_SHARE = 0.1  # up to here, words among numbers or dates are slips
 _STRAY_WORDS = 3  # and so are a few, such as "trace", however often they come
 _LISTED_PROBLEMS = 20
+_HALF_A_CENTURY = 50 * 365  # days
 _INDEX_NAMES = ("index", "idx", "id", "row", "rowid", "rownames", "#", "level0")
 _ID_ENDING = re.compile(r"[\W_](id|Id|ID)$|[a-z](Id|ID)$")
 
@@ -91,15 +93,16 @@ class Reader:
             return None
         remedy = f"--ignore {name!r} to leave the column out"
         dated = stored.dtype.kind == "M" or self._holds_compact_dates(place, filled)
+        tried = []
         for read in (self._dates,) if dated else (self.numbers, self._dates):
-            column = read(place)
+            tried.append(column := read(place))
             if self._mostly_fits(place, column, filled):
                 if column.kind == NUMBER and self._is_identifier(place, column.values[filled]):
                     return self._left_out(place, "an index")
                 if column.kind == NUMBER and stored.dtype.kind in "OU":
                     self._note_codes(place)
                 return self.checked(place, column, f"{remedy}, or --categories {name!r}")
-        return self._categories(place)
+        return self._categories(place, tried)
 
     def missing(self, place: int) -> np.ndarray:
         stored = self.table.frame[place]
@@ -123,6 +126,7 @@ class Reader:
         """Report its doubt and its bad cells, which become gaps."""
         if column.doubt:
             self.problems.append(column.doubt)
+        self._note_scale(place, column)
         good = np.abs(column.values, dtype=np.float64) < LARGEST_VALUE
         if good.all():
             return column
@@ -159,6 +163,20 @@ class Reader:
             name = self.table.name(place)
             self.notes.append(f"Took {name!r} as numbers, despite leading zeros: see --categories.")
 
+    def _note_scale(self, place: int, column: Column) -> None:
+        """Cells that may be a hundred times, or a hundred years, from what was meant."""
+        if self.table.frame[place].dtype.kind not in "OU" or column.gaps.all():
+            return
+        known = column.values[~column.gaps]
+        if column.kind == NUMBER:
+            percent = np.asarray(pc.ends_with(self.texts(place), "%"))[~column.gaps]
+            if percent.any() and (np.abs(known) > 1)[~percent].any():
+                self.notes.append(
+                    f"Only some cells of {column.name!r} have a %: 5% is 0.05, and 5 is 5."
+                )
+        elif "%y" in str(column.date_format) and np.ptp(known) > _HALF_A_CENTURY:
+            self.notes.append(f"Took the two-digit years of {column.name!r} for 1969 to 2068.")
+
     def _mostly_fits(self, place: int, column: Column, filled: np.ndarray) -> bool:
         fits = ~np.isnan(column.values)
         strays = filled & ~fits
@@ -180,12 +198,12 @@ class Reader:
         whole = (values == np.round(values)).all()
         return bool(whole and (leading or len(np.unique(values)) == len(values)))
 
-    def _categories(self, place: int) -> Column | None:
+    def _categories(self, place: int, tried: Sequence[Column] = ()) -> Column | None:
         column = self.read(place, CATEGORY)
         filled = column.values[~self.missing(place)]
         distinct = len(pd.unique(filled))
         if distinct > len(filled) / 2 or (place == 0 and not self.table.names[0]):
-            return self._left_out(place, "an identifier or free text")
+            return self._left_out(place, self._why_text(place, tried))
         if len(pd.unique(column.values)) == 1:
             return self._left_out(place, "the same text in every row")
         if sums := [text for text in pd.unique(filled) if re.search(r"(?i)total$", text)]:
@@ -193,6 +211,28 @@ class Reader:
                 f"Kept the rows whose {column.name!r} is {sums[0]!r}, though they may be sums."
             )
         return column
+
+    def _why_text(self, place: int, tried: Sequence[Column]) -> str:
+        """Numbers or dates that only an option or a mix of marks spoils are a problem."""
+        texts, filled = self.texts(place), ~self.missing(place)
+        for column in tried:
+            stray = texts.filter(filled & column.gaps)
+            example, remedy = stray[0].as_py()[:40], None
+            if column.kind == NUMBER:
+                other = cells.numbers(stray, "." if column.decimal == "," else ",")
+                if column.decimal and not np.isnan(other).any():
+                    remedy = "correct --decimal" if self.form.decimal else "use one decimal mark"
+            elif self.form.dates:
+                found = dates.read_dates(stray, None)
+                remedy = "correct --dates" if found and not np.isnan(found.days).any() else None
+            if remedy:
+                self.problems.append(
+                    f"column {column.name!r} has {column.kind}s in another form, such as "
+                    f"{example!r}; {remedy}, or pass --ignore {column.name!r}"
+                )
+            if 2 * len(stray) <= filled.sum():
+                return f"{column.kind}s mixed with text, such as {example!r}"
+        return "an identifier or free text"
 
     def _left_out(self, place: int, why: str) -> Column | None:
         name = self.table.names[place]

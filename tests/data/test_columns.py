@@ -177,3 +177,28 @@ def test_later_rows_are_not_read_against_the_decimal_mark_of_training(load, tmp_
         with pytest.raises(InputError, match=r"'1\.234'.*--decimal"):
             load(text, **options)
         assert load(text, **options, decimal="comma").x[-1, 0] == 1234
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "remedy"),
+    [
+        ([f"{n}{',.'[n % 2]}5" for n in range(ROWS)], {}, "use one decimal mark"),
+        (Y, {"decimal": "comma"}, "correct --decimal"),
+        (DAYS.strftime("%m/%d/%Y"), {"dates": "dmy"}, "correct --dates"),
+    ],
+)
+def test_numbers_and_dates_in_another_form_are_no_free_text(load, cells, options, remedy):
+    with pytest.raises(InputError, match=f"'a' has .* in another form.*{remedy}"):
+        load(table(cells), **options)
+
+
+@pytest.mark.parametrize(
+    ("cells", "note"),
+    [
+        ([n if n % 4 else f"<{n}" for n in range(ROWS)], "numbers mixed with text, such as '<0'"),
+        (["5%", "7"], "Only some cells of 'a' have a %"),
+        (["13.02.55", "14.03.85"], "years of 'a' for 1969 to 2068"),
+    ],
+)
+def test_a_reading_that_may_not_be_meant_is_pointed_out(load, cells, note):
+    assert note in load(table(cells)).notes[0]
