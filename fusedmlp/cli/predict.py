@@ -4,7 +4,6 @@ import csv
 import io
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -100,10 +99,13 @@ def _probabilities(saved: "Saved", outputs: "np.ndarray") -> Columns:
 
 
 def _csv(columns: Columns) -> str:
-    def safe(row: Sequence[Any]) -> list[Any]:
-        return [f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row]
+    def safe(cell: Any) -> Any:
+        if not isinstance(cell, str):
+            return cell
+        # Some versions of csv leave a lone \r unquoted, and what follows it would start a row.
+        return "'" * bool(_FORMULA.match(cell)) + re.sub(r"\r\n?", "\n", cell)
 
     text = io.StringIO()
     rows = zip(*([name, *values] for name, values in columns), strict=True)
-    csv.writer(text, lineterminator="\n").writerows(map(safe, rows))
+    csv.writer(text, lineterminator="\n").writerows(map(safe, row) for row in rows)
     return text.getvalue()

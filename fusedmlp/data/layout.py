@@ -110,7 +110,9 @@ def build_table(
         notes.append(f"Took the last cells as missing on {_lines(short)}, for lack of separators.")
     columns = map(pa.chunked_array, zip(*chunks, strict=True))
     frame = pd.DataFrame(dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns))), copy=False)
-    table = Table(source, names, frame, notes=tuple(notes), problems=tuple(problems))
+    expected = itertools.count(top.line + (header is not None))
+    hole = next((line for line, own in zip(expected, lines, strict=False) if line != own), None)
+    table = Table(source, names, frame, hole=hole, notes=tuple(notes), problems=tuple(problems))
     return replace(table, named=header is not None, separator=separator, lines=np.array(lines))
 
 

@@ -48,6 +48,7 @@ class Table:
     own_targets: int = 0  # the last columns, where the source itself says that they are y
     separator: str | None = None
     lines: np.ndarray | None = None  # of each row, in a text file or a sheet
+    hole: int | None = None  # the first line between the header and the last row that starts no row
     notes: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
 

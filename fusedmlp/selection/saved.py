@@ -84,6 +84,10 @@ class Saved:
             f"{table.source}, once encoded,", len(table.frame), len(self.encoder.input_names)
         )
         notes = [*(table.notes if table.lines is not None else ()), *reader.notes]
+        if table.hole is not None:
+            notes.append(
+                f"Line {table.hole} starts no row and gets no answer, so later answers move up."
+            )
         return table, self.encoder.encode(columns), [*notes, *self.encoder.doubts(columns)]
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
@@ -105,7 +109,7 @@ class Saved:
         if not (classes := self.report["classes"]):
             return list(outputs.T)
         ranges = self.report["data"]["target_outputs"]
-        return [np.array(classes[a:b])[outputs[:, a:b].argmax(axis=1)] for a, b in ranges]
+        return [_labels(classes[a:b])[outputs[:, a:b].argmax(axis=1)] for a, b in ranges]
 
     def _encoded(self, rows: Any, form: Mapping[str, str | None]) -> np.ndarray:
         _, x, doubts = self.read(rows, **form)
@@ -117,6 +121,11 @@ class Saved:
         weight = next(self.model.parameters())
         dtype = torch.float64 if isinstance(self.model, ScaledModel) else weight.dtype
         return torch.from_numpy(x).to(weight.device, dtype)
+
+
+def _labels(classes: list[Any]) -> np.ndarray:
+    """The report has booleans as text, and to NumPy the text 'False' is true."""
+    return np.array([False, True] if classes == ["False", "True"] else classes)
 
 
 def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") -> Saved:

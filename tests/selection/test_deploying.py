@@ -198,3 +198,24 @@ def test_runtime_onnx_times_onnx_runtime(xy, single, measured, monkeypatch):
     monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.01)
     assert fusedmlp.select(xy, **single, runtime="onnx", rows=1).choice.path == "onnxruntime"
     assert shapes == {(1, 2)} and not measured
+
+
+@pytest.mark.parametrize("line", [2, 4])
+def test_a_line_without_an_answer_is_named(folder, tmp_path, line):
+    lines = NEW[:5].to_csv(index=False).splitlines()
+    lines[line - 1] = ",,,,"
+    (tmp_path / "new.csv").write_text("\n".join(lines))
+    with pytest.warns(UserWarning, match=f"Line {line} starts no row"):
+        assert len(fusedmlp.load(folder).predict(tmp_path / "new.csv")) == 4
+
+
+def test_a_target_of_booleans_is_predicted_as_booleans(xy, single):
+    x, y = xy[0], xy[1] > 0
+    labels = fusedmlp.select((x, y), **{**single, "params": 460}).predict(x)
+    assert labels.dtype == bool and (labels == y).mean() > 0.9
+
+
+def test_a_carriage_return_in_a_cell_starts_no_row(cli, folder, tmp_path):
+    NEW[:1].assign(id="a\r=1+1").to_json(rows := tmp_path / "new.json", orient="records")
+    assert cli("predict", folder, rows, "--keep", "id", "--out", tmp_path / "out.csv").status == 0
+    assert pd.read_csv(tmp_path / "out.csv")["id"].tolist() == ["a\n=1+1"]
