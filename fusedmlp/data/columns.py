@@ -93,7 +93,7 @@ class Reader:
             return None
         remedy = f"--ignore {name!r} to leave the column out"
         dated = stored.dtype.kind == "M" or self._holds_compact_dates(place, filled)
-        tried = []
+        tried: list[Column] = []
         for read in (self._dates,) if dated else (self.numbers, self._dates):
             tried.append(column := read(place))
             if self._mostly_fits(place, column, filled):
@@ -217,14 +217,14 @@ class Reader:
         texts, filled = self.texts(place), ~self.missing(place)
         for column in tried:
             stray = texts.filter(filled & column.gaps)
-            example, remedy = stray[0].as_py()[:40], None
+            example, remedy = stray[0].as_py()[:40], ""
             if column.kind == NUMBER:
                 other = cells.numbers(stray, "." if column.decimal == "," else ",")
                 if column.decimal and not np.isnan(other).any():
                     remedy = "correct --decimal" if self.form.decimal else "use one decimal mark"
             elif self.form.dates:
                 found = dates.read_dates(stray, None)
-                remedy = "correct --dates" if found and not np.isnan(found.days).any() else None
+                remedy = "correct --dates" if found and not np.isnan(found.days).any() else ""
             if remedy:
                 self.problems.append(
                     f"column {column.name!r} has {column.kind}s in another form, such as "
@@ -270,18 +270,17 @@ class Reader:
         mark, separator = "," if "," in own.doubtful else ".", self.table.separator
         # 950 beside 1.011 looks like thousands; a fixed three decimals would give 950.000.
         fixed = mark == "." and not cells.matching(texts, r"^[+-]?\d+$").any()
-        custom, usual = "," if separator == ";" else ".", (separator, mark) == (",", ".")
-        taken, sure = None, False
+        custom = "," if separator == ";" else "."
+        customary = separator == "," or (mark == "," if separator == ";" else fixed)
+        taken: str | None = None
         if points != commas:
             taken = "," if commas else "."
-            sure = not (separator in (",", ";") and mark == custom != taken)
-        elif known in (None, custom) and (
-            usual
-            or (not points and (separator == "," or (mark == "," if separator == ";" else fixed)))
-        ):
-            taken, sure = custom, usual
-        if sure:
-            return taken, None
+            if not (separator in (",", ";") and mark == custom != taken):
+                return taken, None
+        elif known in (None, custom):
+            if separator == "," and mark == ".":
+                return ".", None
+            taken = custom if customary and not points else None
         if taken:
             role = "a decimal" if taken == mark else "a thousands"
             self.notes.append(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -128,9 +127,8 @@ def load_data(
 
 def _as_pair(data: Any) -> Any:
     if isinstance(data, Mapping) and data.keys() >= {"x", "y"}:
-        shapes = {getattr(one, "shape", (length_hint(one),)) for one in data.values()}
-        if len(data) == 2 or len(shapes) > 1 or len(shapes.pop()) != 1:  # else it is columns
-            return data["x"], data["y"]
+        columns = len(data) > 2 and all(np.ndim(one) == 1 for one in data.values())
+        return data if columns else (data["x"], data["y"])
     if isinstance(data, list) and len(data) == 2 and not isinstance(data[0], Mapping):
         return tuple(data)
     return data
