@@ -23,6 +23,11 @@ class Activation:
     a: float = 0.0  # LeakyReLU's negative_slope, ELU's alpha, Softplus's beta
     b: float = 0.0  # Softplus's threshold
 
+    @property
+    def cheap(self) -> bool:
+        """It takes next to no instructions or registers."""
+        return self.name in ("relu", "identity")
+
 
 IDENTITY = Activation()
 RELU = Activation("relu")

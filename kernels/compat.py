@@ -72,6 +72,18 @@ def aligned_pointer(dtype: torch.dtype) -> object:
     return MockTensor(dtype)
 
 
+def hash_source(kernel: Any) -> str:
+    """Triton does this once, at first need, and keeps a wrong hash if it is interrupted."""
+    return str(kernel.cache_key)
+
+
+def cache_folder(key: str) -> Any:
+    """One of Triton's, with `get_file` and `put`."""
+    from triton.runtime.cache import get_cache_manager
+
+    return get_cache_manager(key)
+
+
 def load(compiled: Any) -> tuple[Callable[..., None], tuple[object, ...]]:
     """Load onto the current device. Launch with `run(x, y, z, stream, *handles, *arguments)`.
 

@@ -11,7 +11,8 @@ from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.layout import forward_plan, segmented, training_layout
 from fusedmlp.kernels.plans import padded
 
-_MOST_RESIDENT_LAYERS = 20  # they are unrolled
+# They are unrolled. More of them spill, or take too long to compile.
+_MOST_RESIDENT_LAYERS, _MOST_SMOOTH_RESIDENT_LAYERS = 20, 5
 
 
 @dataclass(frozen=True)
@@ -83,21 +84,31 @@ def _plain(call: Call) -> bool:
     return all(layer.plain for layer in call.chain.layers)
 
 
+def _cheap(call: Call) -> bool:
+    return all(layer.activation.cheap for layer in call.chain.layers[:-1])
+
+
+def _awkward(call: Call) -> bool:
+    """Its weights have to be cast, or read two bytes at a time."""
+    return call.parameter_dtype != call.dtype or any(x % 16 for x in call.chain.sizes[1:-1])
+
+
 def _resident(call: Call, device: Device) -> list[Tiling]:
     sizes, layers = call.chain.sizes, call.chain.layers
     weights = 2 * sum(padded(layer.inputs) * padded(layer.outputs) for layer in layers)
     # Beside the weights there is a tile of the input, and one on its way out.
     rows = 256 if device.architecture == 90 else 128
     tiles = rows * (2 * padded(sizes[0]) * call.input_dtype.itemsize + 128)
+    most = _MOST_RESIDENT_LAYERS if _cheap(call) else _MOST_SMOOTH_RESIDENT_LAYERS
     if (
         max(sizes) > 64
-        or not (_plain(call) and 1 < len(layers) <= _MOST_RESIDENT_LAYERS)
+        or not (_plain(call) and 1 < len(layers) <= most)
         or weights + tiles > device.shared_memory
         or device.architecture == 100  # its tensor memory has no room for unrolled layers
     ):
         return []
-    # 16 warps have no registers to spare for casts or for saving.
-    warps = 8 if call.training or call.parameter_dtype != call.dtype else rows // 16
+    # 16 warps have no registers to spare for casts, masks or saving.
+    warps = 8 if call.training or _awkward(call) else rows // 16
     return [Tiling(rows, 64, warps, programs=256 // rows, weights="resident")]
 
 
@@ -135,11 +146,10 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
     else:
         large = Tiling(128, 64, 4) if _plain(call) else Tiling(128, 64, 8)
         few = [Tiling(64, 64, 4), large]
-    # Packing pays where weights would be cast, or read two bytes at a time. In place, a loop
-    # loads an address before a weight, and takes five stages to have two weights under way.
-    hidden = call.chain.sizes[1:-1]
-    awkward = call.parameter_dtype != call.dtype or any(size % 16 for size in hidden)
-    large = replace(large, stages=3, weights="packed") if awkward else replace(large, stages=5)
+    # In place, a loop loads an address before a weight, and takes five stages to have two weights
+    # under way.
+    packed = replace(large, stages=3, weights="packed")
+    large = packed if _awkward(call) else replace(large, stages=5)
     many = [*_resident(call, device), fitted(large), fitted(few[-1])]
     return many, [fitted(each) for each in few]
 
@@ -148,16 +158,16 @@ def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list
     if device.architecture == 100:
         return [], [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
     # A whole layer's weights, loaded ahead, would not fit in shared memory.
+    staged = Tiling(64, 128, 8, 3, 32, weights="packed", staged=True)
+    if device.architecture != 90:  # with mma.sync, the weights take registers too
+        return [staged], [replace(staged, stages=2, weights="in place")]
     few = Tiling(128 if _plain(call) else 64, 128, 8, 1)
-    staged = Tiling(
-        few.rows if device.architecture == 90 else 64, 128, 8, 3, 32, weights="packed", staged=True
-    )
     quarters = Tiling(128, 256, 8, 4, weights="packed")
     loops = forward_plan(call, Configuration(quarters)).loops
     repeated = [loop.by_quarters for loop in loops if loop.iterations > 1]
-    if device.architecture == 90 and repeated and all(repeated):
+    if repeated and all(repeated):
         return [quarters, few], [few]
-    return [few, staged] if device.architecture == 90 else [staged, few], [few]
+    return [few, replace(staged, rows=few.rows)], [few]
 
 
 def _half_backward(call: Call, device: Device) -> list[Tiling]:
@@ -174,7 +184,7 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
     if device.architecture not in (90, 100):
         return [Tiling(32, 64, 4, narrow_stages, programs=2)]
     small, large = Tiling(64, 64, 4, narrow_stages, programs=2), Tiling(128, 64, 8, stages)
-    return [large] if call.segment_layers > 2 or not _plain(call) else [large, small]
+    return [large, small] if call.segment_layers == 2 and _plain(call) and _cheap(call) else [large]
 
 
 def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:

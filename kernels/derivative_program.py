@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 
 from torch import Tensor
 
@@ -11,8 +10,6 @@ from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.derivatives import Pull
 from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.program import Program, entries_of, operand
-
-_entries = lru_cache(maxsize=1024)(entries_of)
 
 
 class DerivativeProgram(Program):
@@ -25,6 +22,7 @@ class DerivativeProgram(Program):
         self.launches = [each.launch for each in self._pulls.values()]
         self._programs = device.multiprocessors * configuration.forward.programs
         self._index = device.index
+        self._latest: tuple[Call | None, tuple[int, ...], tuple[int, ...]] = None, (), ()
 
     def pull(
         self,
@@ -39,7 +37,10 @@ class DerivativeProgram(Program):
             if math.gcd(*addresses) % 16 or not all(map(Tensor.is_contiguous, parameters)):
                 parameters = [operand(parameter) for parameter in parameters]
                 addresses = tuple(map(Tensor.data_ptr, parameters))
-            entries = _entries(self.call, addresses)
+            call, known, entries = self._latest
+            if call is not self.call or known != addresses:
+                entries = entries_of(self.call, addresses)
+                self._latest = self.call, addresses, entries
             launcher = self._pulls[len(tensors) - 2]
             return launcher(tensors, asked, entries, self._stream(), programs or self._programs)
 

@@ -4,9 +4,10 @@ Triton's own call inspects every argument on every launch, which costs more than
 does. Here the signature is stated once, so the compile tests also build exactly what runs.
 """
 
+import contextlib
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,12 +69,19 @@ class Launch:
 
 def compile_together(launches: Sequence[Launch], device: Device) -> None:
     """Most of compiling runs outside Python, so threads shorten it. `load` raises any errors."""
-    import triton
 
-    pool = ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device.index,))
-    with pool, triton.AsyncCompileMode(pool, ignore_errors=True):
-        for launch in launches:
+    def attempt(launch: Launch) -> None:
+        with contextlib.suppress(Exception), torch.cuda.device(device.index):
             launch.compile()
+
+    for launch in launches:
+        compat.hash_source(launch.kernel)
+    # Not an executor: those refuse work once the main thread has ended, as a server's may have.
+    threads = [threading.Thread(target=attempt, args=(launch,)) for launch in launches]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
 
 
 def _map(pointer: Callable[[torch.dtype, Any], Any], signature: Any, values: Any) -> Any:

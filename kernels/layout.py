@@ -145,7 +145,7 @@ def segmented(call: Call, device: Device) -> Call:
 
     The saved buffer keeps the size that it has for `call`, and the gradients keep their order.
     """
-    cheap = all(x.plain and x.activation.name in ("relu", "identity") for x in call.chain.layers)
+    cheap = all(x.plain and x.activation.cheap for x in call.chain.layers)
     narrow = call.dtype.itemsize == 2 and max(call.chain.sizes) <= 64
     if call.training and cheap and narrow and device.architecture == 90:
         longer = replace(call, segment_layers=3)
@@ -158,7 +158,7 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     """Runs of layers whose weight gradients fit in registers together, and whether they do.
 
     From the machine code on sm_90: two or three layers of 64 or one of 128 fit in half precision,
-    and fp32 has room for one of 64. A norm or a skip takes the registers of the other layers.
+    and fp32 has room for one of 64. After a norm or a skip, so has half precision.
     """
     half, layers = call.dtype.itemsize == 2, call.chain.layers
     widest, together = (128, call.segment_layers * 64 * 64) if half else (64, 64 * 64)
@@ -167,10 +167,10 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     cuts: list[tuple[range, bool]] = []
     held = 0
     for index, layer in list(enumerate(layers))[lowest:]:
-        crowded = call.skip_dtype != call.dtype and index and not layers[index - 1].plain
+        crowded = index and not layers[index - 1].plain
         fits = max(layer.inputs, layer.outputs) <= (64 if crowded else widest)
         area = padded(layer.inputs) * padded(layer.outputs)
-        area = area if not index or layers[index - 1].plain else together
+        area = together if crowded else area
         if cuts and cuts[-1][1] and fits and held + area <= together and len(cuts[-1][0]) < most:
             cuts[-1], held = (range(cuts[-1][0].start, index + 1), True), held + area
         else:

@@ -124,8 +124,8 @@ def linear(
         else:
             tile = start_from_bias(b_ptr, n, LINEAR.n_tiles[j].size, LINEAR, META)
         for i in tl.static_range(len(parts)):
-            if i * parts[0][0].shape[1] < LINEAR.inputs:
-                tile = add_product(tile, parts[i], w_ptr, n, i * parts[0][0].shape[1], LINEAR, META)
+            if i * LINEAR.block_k < LINEAR.inputs:
+                tile = add_product(tile, parts[i], w_ptr, n, i * LINEAR.block_k, LINEAR, META)
         acc += (tile,)
     if META.stage:
         for k in range(0, LINEAR.inputs + opaque_zero(), META.block_k):

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import triton
-from triton.runtime.cache import get_cache_manager
 
 from fusedmlp.kernels import compat, sass
 from fusedmlp.kernels.devices import Device, absent
@@ -174,7 +173,7 @@ def _output_of(
 ) -> str:
     """What a tool prints for a file. It takes as long as compiling, so Triton's cache keeps it."""
     key = hashlib.sha256(repr((triton.__version__, command[1:])).encode() + content)
-    cache = get_cache_manager(key.hexdigest())
+    cache = compat.cache_folder(key.hexdigest())
     if kept := cache.get_file("output.txt"):
         return Path(kept).read_text()
     with tempfile.TemporaryDirectory() as folder:

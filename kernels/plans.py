@@ -7,10 +7,12 @@ of each slot, and then, if its activation has constants, their bits. A layer out
 its entries as arguments of the launch. In a loop it reads them from a table (table.py).
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from fusedmlp.kernels.chain import Chain, Layer, Norm
@@ -34,6 +36,8 @@ class Meta:
     planes: int
     stage: int  # the width of a stage (linears.py), or 0
     stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
+    # Triton's cache sees the fields of these records, but not the code of their properties.
+    source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
 
 
 @dataclass(frozen=True)

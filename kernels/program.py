@@ -80,6 +80,7 @@ class Program:
         )
         make = streamed.streamed_launcher if call.streamed else make
         self._forward = make(planned, configuration)
+        self._forward_programs = device.multiprocessors * configuration.forward.programs
         self._launch = self._forward.launch if self._forward.simple else None
         self._backward: list[BackwardLauncher] = []
         self._saved_columns = 0
@@ -144,20 +145,29 @@ class Program:
                 x_address, y.data_ptr(), 0, 0, binding[0], binding[1], rows,
             )  # fmt: skip
         else:
-            self._forward(x, y.data_ptr(), 0, binding, rows, stream, self.device)
+            self._forward(x, y.data_ptr(), 0, binding, rows, stream, self._forward_programs)
         return y
 
     def forward(
-        self, x: Tensor, parameters: Sequence[Tensor], *, remember: bool = True
+        self,
+        x: Tensor,
+        parameters: Sequence[Tensor],
+        *,
+        remember: bool = True,
+        programs: int | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The output, and what backward needs. Without `remember`, no allocation outlives them."""
+        """The output, and what backward needs. Without `remember`, no allocation outlives them.
+
+        A check passes few `programs`, so that each meets several tiles of a small input.
+        """
         with self._on_device():
             x, parameters = operand(x), [operand(parameter) for parameter in parameters]
             rows, stream = x.numel() // self._inputs, self._stream()
             binding = self._bind(tuple(map(_address, parameters)), stream, remember)
             y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
             saved = y.new_empty(rows * self._saved_columns, dtype=self.call.dtype)
-            self._forward(x, y.data_ptr(), saved.data_ptr(), binding, rows, stream, self.device)
+            programs = programs or self._forward_programs
+            self._forward(x, y.data_ptr(), saved.data_ptr(), binding, rows, stream, programs)
         return y, saved
 
     def backward(
@@ -174,7 +184,6 @@ class Program:
         """The input's gradient (empty unless asked for) and the parameters', flat.
 
         That one is in the parameters' dtype or, without `rounded`, in fp32.
-        A check passes few `programs`, so that each meets several tiles of a small input.
         """
         with self._on_device():
             x, saved, given = operand(x), operand(saved), operand(dy)

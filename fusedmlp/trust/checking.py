@@ -101,7 +101,7 @@ def per_layer(call: Call, gradients: Sequence[Tensor | None]) -> list[Tensor]:
 def _run_kernels(program: "Program", sample: Sample, programs: int | None) -> _Result:
     call = program.call
     with PoisonedOutputs():
-        y, saved = program.forward(sample.x, sample.parameters, remember=False)
+        y, saved = program.forward(sample.x, sample.parameters, remember=False, programs=programs)
         if not call.training:
             return _Result(y, None, [])
         dx, flat = program.backward(
@@ -227,8 +227,10 @@ def imprecision(
         floor *= 8 * max(1.0, math.sqrt(max(call.chain.sizes) / 256))
     size, error = float(exact.norm()), float((got - exact).norm())
     allowed = factor * float((eager - exact).norm()) + slack * floor * size
+    if not math.isfinite(allowed):  # eager overflowed, so half of the digits must do
+        allowed = math.sqrt(floor) * size
     allowed += torch.finfo(got.dtype).smallest_normal * floor * math.sqrt(got.numel())
-    if not math.isfinite(allowed) or error <= allowed:
+    if error <= allowed:
         return None
     message = f"{name} is off by {error:.1e} on random data, where {allowed:.1e} is allowed"
     return Mismatch(message, slight=error <= 16 * allowed + 1e-4 * size)

@@ -5,6 +5,7 @@ changes the order. During a CUDA graph capture, only what is loaded already is a
 """
 
 import bisect
+import math
 import threading
 import time
 import warnings
@@ -150,13 +151,16 @@ class Programs:
             repr(each) == winner and not isinstance(self._admitted(call, each), Refusal)
             for each in order
         )
-        if not stands and (winner := self._race(call, rows, order)):
-            verdicts.remember(self.device, ("race", *key), winner)
+        if not stands:
+            winner, fair = self._race(call, rows, order)
+            if winner and fair:
+                verdicts.remember(self.device, ("race", *key), winner)
         if winner:
             self._winners[key] = winner
         return winner
 
-    def _race(self, call: Call, rows: int, order: list[Configuration]) -> str | None:
+    def _race(self, call: Call, rows: int, order: list[Configuration]) -> tuple[str | None, bool]:
+        """The winner, and whether all had the memory to take part."""
         deadline = time.monotonic() + race.budget_seconds()
         racing = contenders(call, self.device, rows)  # the last resort need not be one
         entrants: list[Program] = []
@@ -168,10 +172,10 @@ class Programs:
         # A step with derivatives also runs the programs of the orders below.
         below = [self.get(replace(call, order=k), rows, Policy(True)) for k in range(call.order)]
         lower = [each for each in below if not isinstance(each, Refusal)]
-        if not entrants:
-            return None
+        if not entrants or any(isinstance(each, Refusal) and not each.lasting for each in below):
+            return None, False
         if len(lower) < len(below):
-            return _TORCH
+            return _TORCH, True
         isolation.wait_for(self.device)
         try:
             seconds = isolation.isolated(
@@ -180,12 +184,13 @@ class Programs:
         except RuntimeError as error:
             if not isolation.is_lost(self.device):  # the entrants are sound, so the call can go on
                 warnings.warn(f"fusedmlp could not time its kernels: {error}", stacklevel=2)
-                return None
+                return None, False
             if isinstance(error, race.EntrantFailed):
                 raise admission.banned(call, error.configuration, self.device, error) from error
             raise
         names = [*(repr(entrant.configuration) for entrant in entrants), _TORCH]
-        return None if (index := race.winner(seconds)) is None else names[index]
+        index = race.winner(seconds)
+        return None if index is None else names[index], max(seconds) < math.inf
 
 
 by_device: dict[Device, Programs] = {}

@@ -1,5 +1,6 @@
 """Qualifying a machine: every configuration on offer, against PyTorch."""
 
+import itertools
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -17,8 +18,10 @@ from fusedmlp.trust import isolation
 from fusedmlp.trust.checking import Mismatch, check
 from fusedmlp.trust.programs import offered
 
-# Between them they reach every tiling, a loop over layers, ragged tiles and both chunked ends.
+# Between them they reach a loop over layers, ragged tiles and both chunked ends.
 _SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 224, 256, 130), (2, 333, 1))
+# These add the tilings of odd widths and of a loop over the widest layers.
+_SHAPES_WITH_OWN_TILINGS = ((5, *[52] * 6, 3), (9, *[256] * 5, 4))
 # On sm_90, backward kernels for these have overwritten a tile that a product was still reading.
 _SHAPES_THAT_RACED = ((32, 256, 4), (784, 32, 10), (2, 333, 2))
 _ACTIVATIONS = (
@@ -69,7 +72,7 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
                 call = uniform_call(sizes, dtype, training=training, tf32=tf32)
                 # Training runs the forward kernel too, in the same tiling.
                 every = not quick and (on_gpu or training)
-                configurations = _every(call, device)[: None if every else 1]
+                configurations = every_configuration(call, device)[: None if every else 1]
                 found += [Case(call, configuration) for configuration in configurations]
     if quick:
         return found
@@ -80,10 +83,18 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         (32, 256, 4), torch.float16, activation=Activation("silu"), bias=False, training=True
     )
     for call in (*raced, replace(silu, input_gradient=False)):
-        found += [Case(call, configuration) for configuration in _every(call, device)]
+        found += [Case(call, configuration) for configuration in every_configuration(call, device)]
+    for sizes, training in itertools.product(_SHAPES_WITH_OWN_TILINGS, (False, True)):
+        call, known = (
+            uniform_call(sizes, torch.float16, training=training),
+            {x.configuration for x in found},
+        )
+        found += [Case(call, x) for x in every_configuration(call, device) if x not in known]
 
     small = uniform_call((10, 32, 3), torch.float16, training=True)
     others = [replace(small, parameter_dtype=torch.float32)]  # autocast
+    inference = uniform_call(small.chain.sizes, torch.float16)
+    others.append(replace(inference, input_dtype=torch.float32, parameter_dtype=torch.float32))
     others.append(uniform_call(small.chain.sizes, torch.float32, training=True, tf32=True))
     others += [
         uniform_call(
@@ -117,7 +128,7 @@ def _with_blocks(width: int, dtype: torch.dtype, norm: Norm) -> Call:
     return Call(chain, dtype, dtype, dtype, False, True, (True,) * len(chain.parameters))
 
 
-def _every(call: Call, device: Device) -> list[Configuration]:
+def every_configuration(call: Call, device: Device) -> list[Configuration]:
     """Some are offered only for many rows, and some only for few."""
     return list(dict.fromkeys(offered(call, device, _ROWS_FOR_RACES) + offered(call, device, 1)))
 

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 def folder() -> Path:
     if chosen := os.environ.get("FUSEDMLP_CACHE_DIR"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fusedmlp")
 
 

@@ -2,10 +2,12 @@ import contextlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 
+from bench.machine_code import TABLE
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.trust import isolation, qualification
@@ -110,3 +112,15 @@ def test_every_tiling_of_an_equal_width_chain_is_checked():
         for dtype in (torch.float16, torch.float32):
             call = uniform_call((64, *[width] * 4, 4), dtype, training=True)
             assert checked >= set(offered(call, device, 1))
+
+
+def test_every_tiling_of_the_published_counts_is_checked():
+    def tilings(configurations):
+        pairs = [(each.forward, each.backward) for each in configurations]
+        return {pair for both in pairs for pair in enumerate(both)}
+
+    device = replace(devices.absent(90), kind="gpu")
+    checked = tilings(case.configuration for case in qualification.cases(device))
+    for case in TABLE:
+        if not case.call().order:
+            assert checked >= tilings(qualification.every_configuration(case.call(), device)), case

@@ -22,15 +22,15 @@ from fusedmlp.kernels.program import Program
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust.checking import check
 from fusedmlp.trust.programs import offered
-from fusedmlp.trust.qualification import Case, Outcome, cases
+from fusedmlp.trust.qualification import Case, Outcome, cases, every_configuration
 from tests.emulator import driver
 from tests.emulator.errors import Unsupported
+from tests.kernels.blocks import BLOCKS, residual_call
 
 __all__ = ["ACTIVATIONS", "cases", "cases_of", "describe", "emulated", "random_case", "run_case"]
 
 ACTIVATIONS = {name: activations.describe(make()) for name, make in activations.MODULES.items()}
 ACTIVATIONS |= {"gelu_tanh": Activation("gelu_tanh"), "identity": IDENTITY}
-_MANY_ROWS = 2**20
 
 
 class Emulated(Device):
@@ -95,7 +95,7 @@ def cases_of(
     )
     call = replace(call, input_gradient=training and input_gradient, order=order)
     call = _computed_in(call, dtype, autocast)
-    return [Case(call, configuration) for configuration in offered(call, device, _MANY_ROWS)]
+    return [Case(call, configuration) for configuration in every_configuration(call, device)]
 
 
 def _computed_in(call: Call, name: str, autocast: bool) -> Call:
@@ -137,14 +137,28 @@ def random_case(device: Device, seed: int) -> Case:
     if call.input_gradient and draw.random() < 0.4:
         higher = replace(call, order=draw.randint(1, 2))
         call = call if obstacle(higher) else higher
-    *usual, last_resort = offered(call, device, _MANY_ROWS)
-    return Case(call, draw.choice([*usual * 4, last_resort]))
+    if not call.order and draw.random() < 0.12:
+        activation, head = (
+            draw.choice(["relu", "relu", "silu", "gelu", "tanh"]),
+            draw.choice([0, 3, 40]),
+        )
+        shape = draw.choice(list(BLOCKS)), max(size(widest), 8), draw.randint(1, 4)
+        blocks = residual_call(
+            *shape, call.dtype, activation=activation, head=head, training=call.training
+        )
+        call = _computed_in(blocks, dtype, autocast=call.parameter_dtype != call.dtype)
+    configurations = every_configuration(call, device)
+    last = offered(call, device, 1)[-1]
+    return Case(
+        call, draw.choices(configurations, [1 if x == last else 4 for x in configurations])[0]
+    )
 
 
 def describe(outcome: Outcome) -> str:
     call = outcome.case.call
     layers = call.chain.layers
     words = [str(Shape(call.chain.sizes)), layers[0].activation.name]
+    words += ["blocks"] * (not all(layer.plain for layer in layers))
     words += ["no bias"] * (not any(layer.bias for layer in layers))
     words += ["tf32" if call.tf32 else str(call.dtype).removeprefix("torch.")]
     words += ["autocast"] * (call.parameter_dtype != call.dtype)

@@ -8,6 +8,10 @@ from unittest import mock
 
 import pytest
 
+from bench.machine_code import Case
+from fusedmlp.kernels.configurations import candidates
+from fusedmlp.kernels.program import Program
+from fusedmlp.trust.samples import random_sample
 from tests.emulator import project
 from tests.emulator.__main__ import main
 
@@ -57,3 +61,34 @@ def test_the_command_reports_each_configuration_and_fails_on_a_race():
     with mock.patch.object(project, "emulated", unguarded):
         status, lines = command(line)
     assert status == 1 and lines[0][0] == "failed"
+
+
+def counted(architecture, case, rows):
+    """The emulator's counters for each launch of one training step, by kernel."""
+    with project.emulated(architecture) as (device, gpu):
+        call = case.call()
+        program = Program(call, candidates(call, device, few_rows=False)[0], device)
+        program.load()
+        sample = random_sample(call, rows, device.tensors)
+        _, saved = program.forward(sample.x, sample.parameters)
+        program.backward(sample.x, sample.parameters, saved, sample.dy)
+    return {record.kernel: record.counters for record in gpu.records}
+
+
+@pytest.mark.exhaustive
+def test_a_training_step_moves_under_3_kb_for_each_further_row():
+    def moved(rows):
+        counters = counted(90, Case("32-64x16-4", mode="training"), rows).values()
+        return 32 * sum(x["global_sectors_read"] + x["global_sectors_written"] for x in counters)
+
+    assert 1000 < (moved(1024) - moved(512)) / 512 <= 3000
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("architecture", "width"), [(89, 64), (89, 256), (80, 64)])
+def test_no_bank_conflicts_grow_with_depth(architecture, width):
+    def conflicts(depth):
+        counters = counted(architecture, Case(f"32-{width}x{depth}-4", mode="training"), 128)
+        return sum(each["bank_conflicts"] for each in counters.values())
+
+    assert conflicts(8) == conflicts(12)

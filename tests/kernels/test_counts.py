@@ -1,10 +1,14 @@
 """What the kernels' machine code costs, against the targets and against bench/baseline.json."""
 
 import pytest
+import torch
 
 from bench import baseline
 from bench.machine_code import TABLE, Case, count
-from fusedmlp.kernels.compiling import compilers
+from fusedmlp.kernels import devices
+from fusedmlp.kernels.compiling import compilers, machine_code_of
+from fusedmlp.kernels.configurations import candidates
+from tests.kernels.blocks import residual_call
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.compiles, pytest.mark.exhaustive]
@@ -55,6 +59,17 @@ def test_weights_are_resident_or_loaded_ahead(pool):
         assert kernel_of(Case("63-256x8-4", dtype), pool)["weights"] == "ahead"
     kernel = kernel_of(Case("32-128x8-4"), pool)
     assert kernel["weights"] == "ahead" and kernel["resident_warps"] >= 16
+
+
+@pytest.mark.parametrize(
+    ("block", "width", "autocast"),
+    [("pre-norm", 64, False), ("pre-norm", 128, False), ("bro", 128, True)],
+)
+def test_blocks_do_not_spill(block, width, autocast, pool):
+    call = residual_call(block, width, 8, torch.bfloat16, autocast=autocast)
+    configuration = candidates(call, devices.absent(90), few_rows=False)[0]
+    codes = pool.submit(machine_code_of, call, configuration, 90).result()
+    assert sum(code.wgmma for code in codes) >= 2 and not any(code.loop_spills for code in codes)
 
 
 def test_no_configuration_that_races_has_serialised_wgmma(pool):

@@ -12,7 +12,7 @@ from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.configurations import candidates
 from fusedmlp.trust.checking import check
 from tests.kernels.blocks import BLOCKS, residual_call
-from tests.support import DEVICE, fused_copy, network, randn, results
+from tests.support import DEVICE, assert_same, fused_copy, network, randn, results
 
 HERE = devices.gpu(0) if DEVICE == "cuda" else devices.INTERPRETER
 HALF, FLOAT = torch.float16, torch.float32
@@ -141,6 +141,14 @@ def test_the_outputs_gradients_may_be_in_any_units(sizes, strict):
     size = exact.abs().amax(1, keepdim=True)
     torch.testing.assert_close(got / size, exact / size, rtol=0, atol=1e-5)
     assert len(strict) >= 2
+
+
+def test_a_large_gradient_meets_a_tile_of_zeros(strict):
+    model, x, dy = network((4, 8, 8, 1)), randn(5, 4), randn(5, 1) * 1e9
+    model[0].bias.data.fill_(-100)
+    model[2].bias.data.fill_(1)
+    assert_same(results(fused_copy(model), x, dy), results(model, x, dy))
+    assert "backward" in strict
 
 
 @contextlib.contextmanager

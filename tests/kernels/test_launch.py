@@ -49,8 +49,19 @@ def test_the_driver_gets_each_kernels_arguments(tmp_path):
     )
     assert set(printed.split()) == {
         f"{name}_kernel"
-        for name in ("table", "forward", "output_gradient", "backward", "weight_gradient")
+        for name in (
+            "table",
+            "forward",
+            "output_gradient",
+            "backward",
+            "weight_gradient",
+            "derivative",
+        )
     }
+
+
+def flattened(value):
+    return [x for each in value for x in flattened(each)] if isinstance(value, tuple) else [value]
 
 
 def main():
@@ -71,9 +82,7 @@ def main():
     load, call = Launch.load, Launch.__call__
 
     def checked(self, x, y, z, stream, *arguments):
-        flat = [
-            part for each in arguments for part in (each if isinstance(each, tuple) else [each])
-        ]
+        flat = flattened(arguments)
         compiled = self.compile()
         widths = re.findall(
             r"\.param \.\w(\d+)", compiled.asm["ptx"].split(".entry")[1].split(")")[0]
@@ -93,6 +102,9 @@ def main():
         model(x).sum().backward()
         with torch.no_grad():
             model(x), model(x)
+        small = fusedmlp.fuse(network((2, 16, 1), nn.Tanh, dtype=torch.half))
+        x = torch.ones(1, 2, dtype=torch.half, requires_grad=True)
+        torch.autograd.grad(small(x).sum(), x, create_graph=True)
 
 
 if __name__ == "__main__":

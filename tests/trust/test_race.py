@@ -112,6 +112,14 @@ def test_other_constants_need_no_check_and_no_race(gpu):
     assert list(verdicts.folder().iterdir()) == files
 
 
+def test_a_race_that_lacked_memory_is_run_again_at_the_next_start(gpu):
+    gpu.times[SECOND] = float("inf")
+    assert chosen() == chosen() == THIRD and len(gpu.races) == 1
+    gpu.times[SECOND] = 1
+    restart()
+    assert chosen() == SECOND
+
+
 FAULT = "CUDA error: an illegal memory access was encountered\nFor debugging consider passing"
 
 

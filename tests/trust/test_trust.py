@@ -15,7 +15,7 @@ from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.dispatch.reports import recorders
 from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_call
-from fusedmlp.kernels.configurations import last_resort
+from fusedmlp.kernels.configurations import candidates, last_resort
 from fusedmlp.trust import admission, checking
 from fusedmlp.trust.programs import Programs, offered
 from tests.support import (
@@ -212,3 +212,20 @@ def test_annealing_a_constant_builds_nothing_and_keeps_nothing(strict, untrusted
     assert [len(each.tried) for each in untrusted.values()] == [1]
     gc.collect()
     assert [each() for each in programs[:-2]] == [None] * 2
+
+
+def test_the_check_still_judges_where_eager_overflows():
+    exact, call = torch.ones(8, dtype=torch.float64), uniform_call(SMALL, torch.half)
+    eager = torch.full((8,), torch.inf)
+    assert not checking.imprecision("y", exact.half(), eager, exact, call, False)
+    assert checking.imprecision("y", 1.1 * exact.half(), eager, exact, call, False)
+
+
+def test_the_check_gives_a_persistent_program_several_tiles(launches, monkeypatch):
+    call, grids, launch = uniform_call(SMALL, torch.half), [], Launch.__call__
+    device = replace(kernel_device(), multiprocessors=132)
+    program = Program(call, candidates(call, device, few_rows=False)[0], device)
+    program.load()
+    monkeypatch.setattr(Launch, "__call__", lambda *each: (grids.append(each[1]), launch(*each)))
+    assert checking.check(program) is None
+    assert set(launches) == {"resident"} and max(grids) <= 1 + (DEVICE == "cuda")
