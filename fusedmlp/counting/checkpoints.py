@@ -12,10 +12,11 @@ from fusedmlp.files import user_path
 from fusedmlp.shapes.tally import Count, Kind
 
 _BUFFER = re.compile(
-    r"(^|\.)(running_(mean|var)|inv_freq|(cos|sin)_cached|weight_u|_[uv]"
+    r"(^|\.)(running_(mean|var)|inv_freq|(cos|sin)_cached|freqs_(cis|cos|sin)|weight_u|_[uv]"
     r"|(\w+_)?mask|tril|masked_bias)$"
 )
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
+_MASK = re.compile(r"mask|causal", re.IGNORECASE)
 _EMBEDDING = re.compile(r"(emb[^.]*|(^|\.)(wte|wpe|shared))(\.\d+)*$", re.IGNORECASE)
 
 
@@ -54,10 +55,17 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[Checkpoint, list[Entr
 def _is_buffer(entry: Entry, names: set[str]) -> bool:
     if entry.leaf == "weight_v":  # weight_norm's parameter, but spectral_norm's buffer
         return entry.name.removesuffix("v") + "u" in names
-    if entry.leaf == "bias" and _ATTENTION.search(layer_name(entry.name)) and _is_square(entry):
-        return True  # GPT-2's name for its causal mask
+    if _is_square(entry) and _is_named_as_a_mask(entry):
+        return True
     learnable = (entry.floating or is_one_byte(entry)) and not entry.loose
     return bool(_BUFFER.search(entry.name)) or not (learnable or entry.is_weight)
+
+
+def _is_named_as_a_mask(entry: Entry) -> bool:
+    if entry.leaf != "bias":  # GPT-2's name for its causal mask, and so that of its many copies
+        return bool(_MASK.search(entry.leaf))
+    for_any_head = len(entry.dimensions) == 4 and entry.size > 1
+    return for_any_head or bool(_ATTENTION.search(layer_name(entry.name)))
 
 
 def _is_square(entry: Entry) -> bool:

@@ -121,6 +121,6 @@ def _values(file: Path, name: str) -> Any:
 
 
 def _natural_order(entry: Entry) -> list[Any]:
-    """The format keeps no layer order; this at least puts layer 2 before layer 10."""
-    pieces = re.split(r"([0-9]+)", entry.name)
+    """The format keeps no layer order; so 2 goes before 10, and an encoder before a decoder."""
+    pieces = re.split(r"([0-9]+)", re.sub(r"\bdec", "enc~", entry.name))
     return [(len(piece), piece) if odd % 2 else piece for odd, piece in enumerate(pieces)]

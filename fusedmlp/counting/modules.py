@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from fusedmlp.counting.layers import Entry, layer_name, tally_entries
-from fusedmlp.counting.quantised import is_one_byte, packed, scale_names
+from fusedmlp.counting.quantised import PACKED_ATTRIBUTES, is_one_byte, packed, scale_names
 from fusedmlp.errors import InputError
 from fusedmlp.shapes.tally import Count, Kind
 
@@ -34,7 +34,7 @@ def count(model: nn.Module) -> Count:
     modules = dict(model.named_modules())
     entries, buffers = [], []
     for path, module in modules.items():
-        if hasattr(module, "_packed_params"):  # torch.ao keeps its weights outside any tensor
+        if any(hasattr(module, name) for name in PACKED_ATTRIBUTES):
             raise packed(path or "the model")
         for name, tensor in module.named_parameters(path, recurse=False):
             if nn.parameter.is_lazy(tensor):

@@ -43,6 +43,13 @@ class _SkippedDict(_Skipped):
         return OrderedDict()
 
 
+class _SkippedList(_Skipped):
+    """And appends only to real lists."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
+
 def read_pickled(file: Path, *, zipped: bool) -> tuple[list[Entry], str | None]:
     """The tensors, and the key that held them in a training checkpoint."""
     content = _load(file, zipped)
@@ -70,8 +77,13 @@ def _load(file: Path, zipped: bool) -> Any:
             name = refused[1] if "." in refused[1] else f"builtins.{refused[1]}"
             if name in stand_ins or len(stand_ins) == _MOST_CLASSES:
                 raise _unsafe(name) from None
-            base = _SkippedDict if name.lower().endswith(("dict", "cfgnode")) else _Skipped
-            stand_ins[name] = type("Skipped", (base,), {"name": name})
+            stand_ins[name] = type("Skipped", (_stand_in_base(name),), {"name": name})
+
+
+def _stand_in_base(name: str) -> type[_Skipped]:
+    if name == "collections.deque":
+        return _SkippedList
+    return _SkippedDict if name.lower().endswith(("dict", "cfgnode")) else _Skipped
 
 
 def _unsafe(name: str) -> InputError:

@@ -6,7 +6,11 @@ from collections.abc import Iterable
 from fusedmlp.counting.layers import Entry, by_layer
 from fusedmlp.errors import InputError
 
-_PACKED_NAME = re.compile(r"(^|\.)(_packed_params|q_?weight|weight_packed|quant_state|W_q)(\.|$)")
+# Where torch.ao keeps weights outside any tensor: in most layers, in RNNs, and in their cells.
+PACKED_ATTRIBUTES = ("_packed_params", "_all_weight_values", "_packed_weight_ih")
+_PACKED_NAME = re.compile(
+    rf"(^|\.)({'|'.join(PACKED_ATTRIBUTES)}|q_?weight|weight_packed|quant_state|W_q)(\.|$)"
+)
 # What libraries pack several weights into. A file does not say how many.
 _CONTAINERS = ("uint8", "uint16", "uint32", "int16", "int32", "float4_e2m1fn_x2")
 _SCALE = re.compile(r"scale|zero_point|^(SCB|weight_format|zeros)$")

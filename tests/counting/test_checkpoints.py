@@ -64,6 +64,11 @@ def test_an_mlps_shape_comes_back_in_order(file, save):
     assert dense_chain(count_checkpoint(file).count) == fusedmlp.Shape(sizes)
 
 
+def test_an_autoencoder_starts_with_its_encoder(file):
+    save_file(nn.ModuleDict({"encoder": mlp(9, 4, 2), "decoder": mlp(2, 4, 9)}).state_dict(), file)
+    assert dense_chain(count_checkpoint(file).count) == fusedmlp.Shape([9, 4, 2, 4, 9])
+
+
 @pytest.mark.parametrize("format", ["zip", "legacy"])
 def test_tied_weights_count_once(file, format):
     model = nn.ModuleDict({"wte": nn.Embedding(9, 4), "head": nn.Linear(4, 9, bias=False)})
@@ -139,7 +144,9 @@ def test_an_interrupted_download_is_refused(file, save):
 
 
 @pytest.mark.parametrize("save", [torch.save, save_file])
-@pytest.mark.parametrize("name", ["bias", "mask", "attn_mask", "causal_mask", "tril"])
+@pytest.mark.parametrize(
+    "name", ["bias", "mask", "attn_mask", "causal_mask", "tril", "attnMask", "mask_cache", "causal"]
+)
 def test_a_mask_is_no_parameter_and_a_linear_named_attn_keeps_its_bias(file, save, name):
     block = nn.ModuleDict({"qkv": nn.Linear(4, 12), "attention": nn.Linear(4, 4)})
     block.register_buffer(name, torch.ones(1, 1, 9, 9).tril())
@@ -147,6 +154,15 @@ def test_a_mask_is_no_parameter_and_a_linear_named_attn_keeps_its_bias(file, sav
     save(nn.ModuleDict({"attn": block}).state_dict(), file)
     checkpoint = count_checkpoint(file)
     assert (checkpoint.count.parameters, checkpoint.buffers) == (60 + 20 + 4, 81)
+
+
+def test_gpt2s_mask_under_any_layer_name_and_rotary_tables_are_no_parameters(file):
+    model = nn.ModuleDict({"mixer": nn.ModuleDict({"qkv": nn.Linear(4, 12)})})
+    model.mixer.register_buffer("bias", torch.ones(1, 1, 9, 9).tril())
+    model.register_buffer("freqs_cis", torch.ones(9, 2, dtype=torch.complex64))
+    model.bias = nn.Parameter(torch.zeros(1, 1, 1, 1))
+    torch.save(model.state_dict(), file)
+    assert count_checkpoint(file).count.parameters == 61
 
 
 class Options(dict):
@@ -169,6 +185,7 @@ def test_options_and_scores_are_skipped_and_never_built(file, format, key):
         "args": argparse.Namespace(rate=0.1, folder=Path("runs"), device=torch.device("cpu")),
         "best": np.mean([0.5, 0.6]),
         "history": collections.defaultdict(list, loss=[np.float32(1)], curve=np.arange(3.0)),
+        "recent": collections.deque([0.5, np.float32(1)], maxlen=100),
         "started": datetime.datetime(2026, 1, 1),
         "options": Options(),
     }
@@ -220,6 +237,17 @@ def test_quantised_files_are_counted_or_refused(file, save, weight, dtype, scale
     else:
         with pytest.raises(InputError, match=f"0.{weight} is quantised and packed"):
             count_checkpoint(file)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.LSTMCell, nn.GRUCell, nn.RNNCell])
+def test_a_quantised_recurrent_layer_is_refused_as_a_module_and_as_a_file(file, kind):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(kind(4, 8), mlp(8, 2)), {kind})
+    with pytest.raises(InputError, match="0 is quantised and packed"):
+        fusedmlp.count(model)
+    torch.save(model.state_dict(), file)
+    with pytest.raises(InputError, match="is quantised and packed"):
+        count_checkpoint(file)
 
 
 @pytest.mark.parametrize(("suffix", "save"), [("safetensors", save_file), ("bin", torch.save)])
