@@ -18,6 +18,7 @@ from fusedmlp.shapes.transformer import DEFAULT_LAYERS, Transformer, equal_size_
 
 _EXAMPLE = "--layers 12 --width 768 --vocab 50257 --positions 1024"
 _BUDGET_EXAMPLE = "--params 800k --vocab 8192 --positions 128"
+_MEASURED_VOCABULARY = 8192  # the times are also given for the layers alone, so any will do
 _REQUIRED = {"layers": "--layers", "width": "--width", "vocabulary": "--vocab"}
 
 
@@ -37,7 +38,9 @@ def transformer(
     ] = None,
     layers: Annotated[str | None, _number("Layers, L.")] = None,
     width: Annotated[str | None, _number("Model width, d.")] = None,
-    vocabulary: Annotated[str | None, _number("Tokens.", "--vocab", "--vocabulary")] = None,
+    vocabulary: Annotated[
+        str | None, _number("Tokens; 8,192 with --params and --measure.", "--vocab", "--vocabulary")
+    ] = None,
     positions: Annotated[str | None, _number("Learned positions; 0 or absent if rotary.")] = None,
     heads: Annotated[str | None, _number("Attention heads.")] = None,
     kv_heads: Annotated[str | None, _number("Key-value heads, for grouped queries.")] = None,
@@ -98,6 +101,8 @@ def transformer(
     source = _source(" ".join(model)) if model else None
     if params is not None:
         budget = parse_count(params, "non-embedding budget")
+        if measure and source is None:
+            fields.setdefault("vocabulary", _MEASURED_VOCABULARY)
         models = equal_size_transformers(
             budget,
             _design(source, family, fields),

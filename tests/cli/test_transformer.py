@@ -86,6 +86,7 @@ def test_measure_times_every_shape(transformer, monkeypatch):
     assert [one["width"] for one in times] == [one["width"] for one in document["shapes"]]
     assert all(one["next_token_us"] > 0 < one["sequence_us"] for one in times)
     assert "2 layers take" in transformer(line).out
+    assert "8,192 tied tokens" in transformer("--params 100k --depths 2 --measure --context 2").out
 
 
 @pytest.mark.parametrize(
