@@ -3,6 +3,7 @@ import importlib.util
 import json
 import secrets
 import site
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,8 @@ import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.selection import costs
 from fusedmlp.selection.activations import Activations
-from fusedmlp.selection.shrinking.distilling import Distiller
+from fusedmlp.selection.shrinking.distilling import Distiller, class_loss
+from fusedmlp.selection.shrinking.opening import open_model
 from fusedmlp.selection.shrinking.original import from_module
 from tests.support import DEVICE, KERNEL_PATH
 
@@ -77,6 +79,35 @@ def test_without_labels_the_result_is_a_smaller_twin_and_the_original_stays(tmp_
 def test_distilling_improves_on_the_refit():
     report = fusedmlp.shrink(mlp(1, nn.ReLU), X, to=150, steps=100, device="cpu").report
     assert report["choice"]["error"] < 0.8 * report["choice"]["refit_error"]
+
+
+def test_the_loss_for_classes_minds_likely_classes_most_at_any_scale():
+    taught = torch.tensor([[5.0, 4, -4, -5, 100, -100]])
+
+    def miss(place, scale=1):
+        own = taught + F.one_hot(torch.tensor(place), 6)
+        return float(class_loss(scale * taught, (4, 2))(scale * own, scale * taught))
+
+    assert miss(0) > 2 * miss(3) > 0
+    assert miss(0, 1000) == pytest.approx(miss(0), rel=1e-3)
+    assert class_loss(taught, (4, 2))(taught, taught) == 0
+    assert class_loss(taught, (4, 2))(taught + 1, taught) > 1e-3
+    assert class_loss(0 * taught, (6,))(taught, 0 * taught).isfinite()
+
+
+def test_only_classes_are_distilled_by_their_probabilities(monkeypatch):
+    losses, loss = [], Distiller.loss
+    monkeypatch.setattr(Distiller, "loss", lambda self: losses.append(loss(self)) or losses[-1])
+    for task in ("classification", "regression"):
+        fusedmlp.shrink(mlp(), X, to=20, task=task, steps=1, device="cpu")
+        assert (losses[-1] is F.mse_loss) == (task == "regression")
+
+
+def test_distilling_a_wide_model_gives_no_advice_on_fusing(recwarn):
+    model = Activations().network(fusedmlp.Shape([4, 300, 300, 1]), "cpu")
+    result = fusedmlp.shrink(model, X, to="95%", steps=1, device="cpu")
+    assert any(min(one.sizes[1:-1]) > 256 for one in result.candidates)
+    assert not [one.message for one in recwarn if "shrinking" in Path(one.filename).parts[-2:]]
 
 
 def test_the_command_from_a_checkpoint_to_predictions(cli):
@@ -261,6 +292,19 @@ def test_a_checkpoint_that_is_more_than_an_mlp_is_refused(change, cause):
     torch.save(mlp().state_dict() | change, "model.pt")
     with pytest.raises(InputError, match=cause):
         fusedmlp.shrink("model.pt", X, to=0.5, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("names", "order"),
+    [("first second third last", "first, second, third, last"), ("first fc1 fc2 last", None)],
+)
+def test_an_order_of_layers_that_is_a_guess_is_stated(names, order):
+    layers = [nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)]
+    model = nn.ModuleDict(zip(names.split(), layers, strict=True))
+    safetensors.torch.save_file(model.state_dict(), "model.safetensors")
+    activation, *others = open_model("model.safetensors", X, None, None, {})[0].notes
+    assert "took relu" in activation
+    assert [order in note for note in others] == [True] * bool(order)
 
 
 @pytest.mark.exhaustive

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import fusedmlp
 from fusedmlp.data.dataset import blocks
 from fusedmlp.errors import InputError
+from fusedmlp.nn.fusing import fuse_quietly
 from fusedmlp.selection.quality import Problem, plain_network
 from fusedmlp.selection.scaling import Weights
 from fusedmlp.selection.settings import Recipe
@@ -21,6 +21,7 @@ from fusedmlp.shapes.shape import Shape
 
 REFIT_ROWS = 6144
 _MOST_VALUES = 2**26  # of the inputs and outputs that are kept to learn from
+_SCORE_WEIGHT = 0.1  # of the squared error, beside the divergence; it beat either loss alone
 
 
 @dataclass(frozen=True)
@@ -60,21 +61,45 @@ def prepare_lesson(
     return Lesson(inputs, outputs, dict(zip((plan.shape for plan in plans), starts, strict=True)))
 
 
+def class_loss(scores: Tensor, heads: Sequence[int]) -> Callable[[Tensor, Tensor], Tensor]:
+    """The divergence of softened probabilities, which spends the units on the likely classes.
+
+    The temperature is the spread of the original's `scores`, so their scale does not matter. A
+    little squared error keeps the scores themselves, which probabilities fix only up to a shift.
+    """
+    sizes = list(heads)
+    spreads = [float(one.std(dim=1, correction=0).mean()) or 1.0 for one in scores.split(sizes, 1)]
+
+    def of_head(own: Tensor, taught: Tensor, temperature: float) -> Tensor:
+        own, taught = own / temperature, taught / temperature
+        logs = own.log_softmax(dim=1), taught.log_softmax(dim=1)
+        divergence = nn.functional.kl_div(*logs, reduction="batchmean", log_target=True)
+        return divergence + _SCORE_WEIGHT * nn.functional.mse_loss(own, taught)
+
+    def loss(own: Tensor, taught: Tensor) -> Tensor:
+        parts = map(of_head, own.split(sizes, 1), taught.split(sizes, 1), spreads)
+        return torch.stack(list(parts)).mean()
+
+    return loss
+
+
 @dataclass(frozen=True)
 class Distiller(Trainer):
     lesson: Lesson
 
     def usual_rate(self, shape: Shape) -> float:
-        """Low, so as not to undo the refit; the search climbs. At width 1,024 it went up to 27×."""
-        return min(3e-3, 0.3 / max(shape.sizes[1:-1]))
+        """Where the search starts. At widths 432 and 640 the best were 1 to 3 over the width."""
+        return min(3e-3, 2 / max(shape.sizes[1:-1]))
 
     def network(self, trial: Trial) -> nn.Sequential:
         start, activations = self.lesson.starts[trial.shape], self.problem.activations
         plain = plain_network(trial.shape, start, torch.float32, self.device, activations)
-        return fusedmlp.fuse(plain)
+        fuse_quietly(plain)  # a layer too wide for the kernels is nothing for the user to mend
+        return plain
 
     def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
-        return nn.functional.mse_loss
+        heads = self.problem.data.heads
+        return class_loss(self.lesson.y[:REFIT_ROWS], heads) if heads else nn.functional.mse_loss
 
     def batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
         x, y, size = self.lesson.x, self.lesson.y, self.recipe.batch_size

@@ -59,7 +59,7 @@ def open_model(
     original = from_checkpoint(model, Activations(hidden or "relu", output or IDENTITY))
     if hidden is None:
         note = "A checkpoint does not record its activation: took relu, which --activation changes."
-        original = replace(original, notes=(note,))
+        original = replace(original, notes=(note, *original.notes))
     return original, _numbers(data, original.shape, options)
 
 

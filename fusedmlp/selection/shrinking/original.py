@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -87,7 +88,22 @@ def from_checkpoint(path: str | os.PathLike[str], activations: Activations) -> O
         )
     values = {name: entry.load() for name, entry in found.items() if name in known and entry.load}
     pairs = [(values[weight], values.get(bias)) for weight, bias in leaves]
-    return Original(source, shape, _weights(source, pairs), activations, guessed=True)
+    notes = _order_notes(names, shape)
+    return Original(source, shape, _weights(source, pairs), activations, notes, guessed=True)
+
+
+def _order_notes(names: Sequence[str], shape: Shape) -> tuple[str, ...]:
+    """Square layers of one size chain in any order, and only their numbers can vouch for one."""
+    stems: dict[int, set[str]] = {}
+    for name, layer in zip(names, shape.layers, strict=True):
+        if layer.inputs == layer.outputs:
+            stems.setdefault(layer.inputs, set()).add(re.sub(r"\d+", "", name))
+    if all(len(alike) == 1 for alike in stems.values()):
+        return ()
+    return (
+        f"A checkpoint does not record the order of its layers: took {', '.join(names)}. "
+        "If that is wrong, give the module to fusedmlp.shrink.",
+    )
 
 
 def linears_of(model: nn.Module) -> tuple[Shape, list[nn.Linear]]:
