@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import nn
 
-import fusedmlp
 from fusedmlp.data import objects
 from fusedmlp.data.columns import Reader
 from fusedmlp.data.dataset import blocks
@@ -23,6 +22,7 @@ from fusedmlp.data.table import Form, Table, check_size
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 from fusedmlp.latency.environment import resolve_device, resolve_dtype
+from fusedmlp.nn.fusing import fuse_quietly
 from fusedmlp.selection import report as layout
 from fusedmlp.selection.activations import IDENTITY, Activations
 from fusedmlp.selection.quality import plain_network
@@ -170,7 +170,8 @@ def open_files(read: Callable[[str], bytes], device: torch.device, where: str) -
         device,
         activations_of(report),
     )
-    model: nn.Module = fusedmlp.fuse(network)
+    fuse_quietly(network)
+    model: nn.Module = network
     if not described["raw_inputs"]:
         stored = _document(checked, layout.SCALING_FILE, where, 1)
         maps = (np.array(stored[name], dtype=np.float64) for name in Scaling.__dataclass_fields__)
