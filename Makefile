@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
-ANY_VERSION := bench cli data latency selection shapes test_packaging.py
+ANY_VERSION := bench cli data latency selection shapes shrinking test_packaging.py
 
 .PHONY: run test test-all lint bench gpu-report
 
@@ -14,8 +14,8 @@ test: $(VENV)/.dev
 
 # The second run leaves out what does not depend on the version of PyTorch or Triton.
 test-all: $(VENV)/.dev $(OLDEST)/.test
-	$(BIN)/pytest -n 2
-	$(OLDEST)/bin/pytest -n 2 $(addprefix --ignore=tests/,$(ANY_VERSION))
+	$(BIN)/pytest -n 2 --dist worksteal
+	$(OLDEST)/bin/pytest -n 2 --dist worksteal $(addprefix --ignore=tests/,$(ANY_VERSION))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -134,8 +134,9 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
         element = 2 if tiling.weights == "packed" else call.parameter_dtype.itemsize
         ends = min(call.chain.sizes[0], 64) * (tiling.rows + width) * call.input_dtype.itemsize
         room = device.shared_memory - 2 * tiling.rows * width * call.training - 2**14
-        buffers = room // (layer_bytes * element) if 2 * ends <= room else 1
-        stages = tiling.stages if buffers >= 3 else min(2, max(1, buffers))
+        buffers = room // (layer_bytes * element) if 2 * ends <= room else 0
+        two_stages = 2 if unroll == 1 else 1  # mma.sync reads into registers, and frees its buffer
+        stages = tiling.stages if buffers >= 3 else 2 if buffers >= two_stages else 1
         return replace(tiling, unroll=unroll, stages=stages)
 
     if width > 64:

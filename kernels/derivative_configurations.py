@@ -26,7 +26,7 @@ def candidates(call: Call, device: Device) -> list[Configuration]:
         on_tensor_cores = _tiling(64, 4)
     else:  # wide layers accept a few spills, to read each weight half as often
         on_tensor_cores = _tiling(rows * (1 + wide), 8)
-    if call.dtype != torch.float32 or call.tf32:
+    if call.dtype != torch.float32 or (call.tf32 and call.order == 1):
         return [Configuration(on_tensor_cores)]
 
     plain = Configuration(_tiling(32 if narrow else rows, 8))

@@ -8,6 +8,7 @@ its scratch area (derivative_layout.py), and brings the gradients down again.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import triton
@@ -177,10 +178,12 @@ class Pull:
         entries = tuple(INTEGER if role == CONSTANTS else call.parameter_dtype for role in roles)
         matrix, inputs = (INTEGER,) * 3, 1 + directions
         signature = ((matrix,) * inputs, matrix, (INTEGER,) * inputs, INTEGER, entries)
+        # Four streams take more instructions and registers to scale than TF32 would save.
+        products = replace(call, tf32=call.tf32 and call.order < 2)
         self.launch = Launch(
             derivative_kernel,
             (*signature, call.dtype, torch.float32, INTEGER, INTEGER),
-            (sweep, meta_of(call, tiling, configuration.split_fp32)),
+            (sweep, meta_of(products, tiling, configuration.split_fp32)),
             tiling.warps,
             tiling.stages,
         )

@@ -1,6 +1,8 @@
 """Set-up for every test: the interpreter where there is no GPU, and a private cache."""
 
 import os
+import secrets
+import site
 from dataclasses import dataclass
 
 import pytest
@@ -35,6 +37,17 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+RAY_TOKEN = secrets.token_hex(32)  # one for all tests, since Ray reads it once in a process
+
+
+@pytest.fixture
+def ray_home(tmp_path, monkeypatch):
+    """No test reads the developer's own Ray set-up. The token lets a second process join."""
+    monkeypatch.setenv("RAY_AUTH_TOKEN", RAY_TOKEN)
+    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
+    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 @dataclass

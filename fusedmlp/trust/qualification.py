@@ -70,8 +70,9 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         for dtype, tf32 in kinds:
             for training in (False, True):
                 call = uniform_call(sizes, dtype, training=training, tf32=tf32)
-                # Training runs the forward kernel too, in the same tiling.
-                every = not quick and (on_gpu or training)
+                # Training runs the forward kernel too, in the same tiling. The other tilings of
+                # bf16 and TF32 are those of fp16 and fp32.
+                every = not quick and (on_gpu or training) and (dtype, tf32) in kinds[:2]
                 configurations = every_configuration(call, device)[: None if every else 1]
                 found += [Case(call, configuration) for configuration in configurations]
     if quick:

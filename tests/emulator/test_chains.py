@@ -7,8 +7,9 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 
-from bench.machine_code import Case
+from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.configurations import candidates
 from fusedmlp.kernels.program import Program
 from fusedmlp.trust.samples import random_sample
@@ -16,7 +17,7 @@ from tests.emulator import project
 from tests.emulator.__main__ import main
 
 pytestmark = pytest.mark.emulated
-SHARES = 6  # so that pytest's workers can divide the cases
+SHARES = 12  # so that pytest's workers can divide the cases
 
 
 def assert_pass(cases, device, gpu):
@@ -63,10 +64,9 @@ def test_the_command_reports_each_configuration_and_fails_on_a_race():
     assert status == 1 and lines[0][0] == "failed"
 
 
-def counted(architecture, case, rows):
+def counted(architecture, call, rows):
     """The emulator's counters for each launch of one training step, by kernel."""
     with project.emulated(architecture) as (device, gpu):
-        call = case.call()
         program = Program(call, candidates(call, device, few_rows=False)[0], device)
         program.load()
         sample = random_sample(call, rows, device.tensors)
@@ -77,8 +77,11 @@ def counted(architecture, case, rows):
 
 @pytest.mark.exhaustive
 def test_a_training_step_moves_under_3_kb_for_each_further_row():
+    """Without biases, since the counters would take their cached reads for memory traffic."""
+    call = uniform_call((32, *[64] * 16, 4), torch.float16, bias=False, training=True)
+
     def moved(rows):
-        counters = counted(90, Case("32-64x16-4", mode="training"), rows).values()
+        counters = counted(90, call, rows).values()
         return 32 * sum(x["global_sectors_read"] + x["global_sectors_written"] for x in counters)
 
     assert 1000 < (moved(1024) - moved(512)) / 512 <= 3000
@@ -88,7 +91,8 @@ def test_a_training_step_moves_under_3_kb_for_each_further_row():
 @pytest.mark.parametrize(("architecture", "width"), [(89, 64), (89, 256), (80, 64)])
 def test_no_bank_conflicts_grow_with_depth(architecture, width):
     def conflicts(depth):
-        counters = counted(architecture, Case(f"32-{width}x{depth}-4", mode="training"), 128)
+        call = uniform_call((32, *[width] * depth, 4), torch.float16, training=True)
+        counters = counted(architecture, call, 128)
         return sum(each["bank_conflicts"] for each in counters.values())
 
     assert conflicts(8) == conflicts(12)

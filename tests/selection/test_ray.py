@@ -4,8 +4,6 @@ import functools
 import importlib.util
 import json
 import os
-import secrets
-import site
 import socket
 import subprocess
 import sys
@@ -23,16 +21,8 @@ from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.runners import open_runner
 from fusedmlp.selection.training import Trainer
 
-TOKEN = secrets.token_hex(32)  # one for all tests, since Ray reads it once in a process
+pytestmark = pytest.mark.usefixtures("ray_home")
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
-
-
-@pytest.fixture(autouse=True)
-def _own_home(tmp_path, monkeypatch):
-    """No test reads the developer's own Ray set-up. The token lets a second process join."""
-    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
-    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
-    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 def scores(report):

@@ -1,8 +1,6 @@
 import copy
 import importlib.util
 import json
-import secrets
-import site
 from pathlib import Path
 
 import numpy as np
@@ -337,10 +335,7 @@ def test_distilling_runs_the_kernels(monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
-def test_ray_gives_the_same_scores(tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    monkeypatch.setenv("PYTHONUSERBASE", site.getuserbase())
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_ray_gives_the_same_scores(ray_home, monkeypatch):
     model = mlp(1)
     here = fusedmlp.shrink(model, X, to=0.5, **QUICK)
     monkeypatch.setattr(Distiller, "_fit", None)  # so no trial can run in this process
