@@ -12,10 +12,10 @@ run: $(VENV)/.run
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m "not exhaustive"
 
-# The second run leaves out what does not depend on the version of PyTorch or Triton.
+# The first run leaves out what does not depend on the version of PyTorch or Triton.
 test-all: $(VENV)/.dev $(OLDEST)/.test
-	$(BIN)/pytest -n 2 --dist worksteal
 	$(OLDEST)/bin/pytest -n 2 --dist worksteal $(addprefix --ignore=tests/,$(ANY_VERSION))
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
