@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([\w.]+)([^;]*);")
+# Some versions print scheduling notes after the operands, such as &req={0} and ?WAIT4_END_GROUP.
+_LINE = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([\w.]+)([^;&?]*)[^;]*;")
 _PRODUCTS = ("HMMA", "HGMMA", "UTCHMMA")
 # These start with a register that they only read.
 _WRITE_NO_REGISTER = ("ST", "RED", "BAR", "WARPSYNC", "LDGSTS", "R2UR", "R2P")

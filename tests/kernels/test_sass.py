@@ -14,6 +14,12 @@ def code(*lines):
     return sass.parse("\n".join(f"/*{16 * n:04x}*/   {line} ;" for n, line in enumerate(lines)))
 
 
+@pytest.mark.parametrize("notes", ["?WAIT4_END_GROUP", "&req={0,1} &wr=0x2 ?trans1"])
+def test_scheduling_notes_are_no_operands(notes):
+    lines = "DEPBAR.LE SB0, 0x1", "MOV R1, R2", "@P0 BRA 0x0", "EXIT"
+    assert code(*[f"{line}      {notes}" for line in lines]) == code(*lines)
+
+
 @pytest.mark.parametrize(
     "write",
     [
