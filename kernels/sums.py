@@ -21,8 +21,11 @@ def zero_sums(LINEAR: tl.constexpr, META: tl.constexpr) -> tl.tuple:
     dw = tl.full((N, K) if N >= K else (K, N), 0.0, tl.float32)
     if by_ones(META):
         db = tl.full((16, N), 0.0, tl.float32)
+    elif META.scaled:
+        # Not as [rows / 2, N]: Triton 3.6 sums the wrong threads of such a reshape (Triton #9219).
+        db = tl.full((META.block_m // 16, 8, N), 0.0, tl.float32)
     else:
-        db = tl.full((META.block_m // 2 if META.scaled else META.block_m, N), 0.0, tl.float32)
+        db = tl.full((META.block_m, N), 0.0, tl.float32)
     return dw, db
 
 
@@ -47,7 +50,7 @@ def add_to_sums(
             ones = tl.full((16, META.block_m), 1.0, tl.float32).to(META.dtype)
             db = tl.dot(ones, dz, db)
         elif META.scaled:  # a thread has rows r and r + 8
-            db += tl.sum(dz.reshape(META.block_m // 16, 2, 8, dz.shape[1]), 1).reshape(db.shape)
+            db += tl.sum(dz.reshape(META.block_m // 16, 2, 8, dz.shape[1]), 1)
         else:
             db += dz.to(tl.float32)
     return settled(dw), settled(db)
@@ -74,7 +77,7 @@ def store_sums(
             copy = tl.arange(0, 16)[:, None]
             tl.store(ptrs[None, :] + copy, db, mask=mask[None, :] & (copy == 0))
         else:
-            tl.store(ptrs, tl.sum(db, 0), mask=mask)
+            tl.store(ptrs, tl.sum(tl.sum(db, 1) if META.scaled else db, 0), mask=mask)
     if LINEAR.dweight >= 0:
         if N >= K:
             offs_n, offs_k = offs_n[:, None], offs_k[None, :]
