@@ -14,7 +14,8 @@ test: $(VENV)/.dev
 
 # The first run leaves out what does not depend on the version of PyTorch or Triton.
 test-all: $(VENV)/.dev $(OLDEST)/.test
-	$(OLDEST)/bin/pytest -n 2 --dist worksteal $(addprefix --ignore=tests/,$(ANY_VERSION))
+	$(OLDEST)/bin/pytest -n 2 --dist worksteal -m 'not newest_only' \
+		$(addprefix --ignore=tests/,$(ANY_VERSION))
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: $(VENV)/.dev

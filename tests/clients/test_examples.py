@@ -7,6 +7,7 @@ from tests.support import KERNEL_PATH, ROOT, run_python
 
 
 @pytest.mark.exhaustive
+@pytest.mark.newest_only
 def test_digits():
     pytest.importorskip("sklearn")
     printed = run_python(ROOT / "examples" / "digits.py", "--steps", 15, TRITON_INTERPRET=None)
@@ -16,6 +17,7 @@ def test_digits():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.newest_only
 def test_fit_image(tmp_path):
     out = tmp_path / "fit.png"
     printed = run_python(
@@ -27,6 +29,7 @@ def test_fit_image(tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.newest_only
 def test_burgers(tmp_path):
     out = tmp_path / "burgers.png"
     printed = run_python(ROOT / "examples" / "burgers.py", "--steps", 300, "--out", out)

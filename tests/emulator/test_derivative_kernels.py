@@ -39,6 +39,7 @@ def test_narrow_layers_are_right_and_do_not_spill(architecture, width, dtype, ac
     ("sizes", "dtype", "order"),
     [((39, 256, 256, 257), "float32", 1), ((2, 128, 128, 2), "float16", 2)],
 )
+@pytest.mark.newest_only
 def test_wide_layers(sizes, dtype, order):
     with project.emulated(90) as (device, gpu):
         assert_pass(project.cases_of(device, sizes, dtype, "silu", order=order)[:1], device, gpu)
@@ -64,6 +65,7 @@ def test_the_check_rejects_a_wrong_kernel(fault):
 
 
 @slow
+@pytest.mark.newest_only
 def test_the_example_solves_burgers_equation_to_eagers_error():
     points, fused, steps = burgers.draw_points(64, "cpu"), burgers.network("cpu"), 100
     eager, grid = fusedmlp.unfuse(copy.deepcopy(fused)), burgers.grid(21, "cpu")

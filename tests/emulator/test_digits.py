@@ -44,6 +44,7 @@ def eager_accuracy(seed, training, test, autocast):
         pytest.param(89, False, marks=slow),
     ],
 )
+@pytest.mark.newest_only
 def test_it_learns_as_eager_does(architecture, autocast):
     training, test = digits.digits("cpu")
     batch = [each[: digits.BATCH] for each in training]

@@ -118,7 +118,11 @@ def compare_with_eager(seed, dtype, tolerance):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 220), marks=pytest.mark.exhaustive)]
+    "seeds",
+    [
+        range(20),
+        pytest.param(range(20, 220), marks=[pytest.mark.exhaustive, pytest.mark.newest_only]),
+    ],
 )
 def test_the_rewritten_graph_in_float64(seeds, chains):
     for seed in seeds:

@@ -65,6 +65,7 @@ def test_weights_are_resident_or_loaded_ahead(pool):
     ("block", "width", "autocast"),
     [("pre-norm", 64, False), ("pre-norm", 128, False), ("bro", 128, True)],
 )
+@pytest.mark.newest_only
 def test_blocks_do_not_spill(block, width, autocast, pool):
     call = residual_call(block, width, 8, torch.bfloat16, autocast=autocast)
     configuration = candidates(call, devices.absent(90), few_rows=False)[0]

@@ -180,6 +180,7 @@ def test_compiled_split_products_have_fp32s_range():
 @pytest.mark.emulated
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("architecture", "width"), [(90, 64), (89, 32), (80, 128)])
+@pytest.mark.newest_only
 def test_split_products_stay_precise_at_depth(architecture, width):
     """Tensor cores truncate, and only the emulator does so too."""
     with compiled(architecture) as device:
@@ -193,6 +194,7 @@ def test_split_products_stay_precise_at_depth(architecture, width):
     ("architecture", "block", "width", "options"),
     [(90, "pre-norm", 128, {}), (89, "bro", 40, {"autocast": True, "head": 0})],
 )
+@pytest.mark.newest_only
 def test_compiled_blocks(architecture, block, width, options):
     with compiled(architecture) as device:
         assert_passes_compiled(residual_call(block, width, 3, torch.bfloat16, **options), device)

@@ -116,6 +116,7 @@ def test_fp32_forward_has_tensor_cores_and_spills_little(architecture, width, bu
     ],
     ids=str,
 )
+@pytest.mark.newest_only
 def test_other_chains_fit(architecture, case, build):
     (codes,) = build(case.call(), architecture)
     assert codes and all(code.tensor_core_instructions for code in codes)
@@ -138,6 +139,7 @@ def test_the_last_resort_has_no_wgmma(dtype, build):
 
 @exhaustive
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.newest_only
 def test_every_activation_compiles_and_keeps_nan(dtype, build):
     """The compiler turns some selections into a maximum, which `build` would object to."""
     names = [*MODULES, "gelu_tanh"]

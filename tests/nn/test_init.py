@@ -105,6 +105,7 @@ def test_an_unknown_scheme_lists_the_known_ones():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.newest_only
 def test_64_narrow_layers_fit_the_exponential_in_1500_steps():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = fusedmlp.FusedMLP([2, *[17] * 64, 1], init="looks_linear", device=device)
