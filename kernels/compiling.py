@@ -30,7 +30,7 @@ def usable_cores() -> int:
 
 @contextmanager
 def compilers(workers: int | None = None) -> Iterator[Executor]:
-    """Submit `machine_code_of` or `compile_program` to it. A worker starts when it is needed."""
+    """Submit this module's functions to it. A worker starts when it is needed."""
     pool = ProcessPoolExecutor(
         workers or usable_cores(),
         multiprocessing.get_context("spawn"),
@@ -54,6 +54,15 @@ def machine_code_of(
 
     with _launches(call, configuration, architecture) as launches:
         return [build(launch, architecture) for launch in launches]
+
+
+def first_fault(call: Call, configuration: Configuration, device: devices.Device) -> str | None:
+    """Why the program must not run on the device, if its machine code shows a reason."""
+    from fusedmlp.kernels.machine_code import compile_for, fault_in
+
+    with _launches(call, configuration, device.architecture) as launches:
+        kernels = (compile_for(launch, device.architecture) for launch in launches)
+        return next(filter(None, (fault_in(kernel, device) for kernel in kernels)), None)
 
 
 def compile_program(call: Call, configuration: Configuration, architecture: int) -> None:

@@ -83,11 +83,22 @@ def build(launch: Launch, architecture: int) -> MachineCode:
     return read(compiled, architecture, launch.work, time.perf_counter() - began)
 
 
+def fault_in(compiled: Any, device: Device) -> str | None:
+    """Disassembling is slow, and the only fault that it can show is one of wgmma."""
+    dump = listing(compiled, instructions="wgmma" in compiled.asm["ptx"])
+    return _read(compiled, dump, device.architecture, None, 0.0).fault(device)
+
+
 def read(
     compiled: Any, architecture: int, work: Work | None = None, seconds: float = 0.0
 ) -> MachineCode:
     """Of any kernel that Triton has compiled."""
-    dump = listing(compiled)
+    return _read(compiled, listing(compiled), architecture, work, seconds)
+
+
+def _read(
+    compiled: Any, dump: str, architecture: int, work: Work | None, seconds: float
+) -> MachineCode:
     code = sass.parse(dump)
     loop = sass.hot_loop(code)
     in_loop = Counter(each.name for each in loop)
@@ -152,10 +163,11 @@ def resident_warps(
     return warps * min(by_warps, most_programs, by_shared, by_tensor_memory)
 
 
-def listing(compiled: Any) -> str:
+def listing(compiled: Any, *, instructions: bool = True) -> str:
     """The kernel's resources and its SASS."""
     tool, environment = compat.cuobjdump()
-    return _output_of([tool, "-res-usage", "-sass"], compiled.asm["cubin"], ".cubin", environment)
+    command = [tool, "-res-usage", *["-sass"] * instructions]
+    return _output_of(command, compiled.asm["cubin"], ".cubin", environment)
 
 
 def _serialised(compiled: Any, code: sass.Code) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, Norm, uniform_call
-from fusedmlp.kernels.compiling import compilers, machine_code_of
+from fusedmlp.kernels.compiling import compilers, first_fault
 from fusedmlp.kernels.configurations import Configuration
 from fusedmlp.kernels.devices import Device
 from fusedmlp.trust import isolation
@@ -137,16 +137,13 @@ def every_configuration(call: Call, device: Device) -> list[Configuration]:
 def qualify(todo: Sequence[Case], device: Device, repeats: int) -> Iterator[Outcome]:
     """Nothing that was remembered counts. Under the interpreter, each case is also compiled."""
     with compilers() as pool, closing(_Runner(device, repeats)) as runner:
-        builds = [
-            pool.submit(machine_code_of, case.call, case.configuration, device.architecture)
-            for case in todo
-        ]
+        builds = [pool.submit(first_fault, case.call, case.configuration, device) for case in todo]
         for case, build in zip(todo, builds, strict=True):
             try:
-                faults = [fault for code in build.result() if (fault := code.fault(device))]
+                fault = build.result()
             except Exception as error:
-                faults = [f"{type(error).__name__}: {str(error)[-300:]}"]
-            yield Outcome(case, "failed", faults[0]) if faults else runner.run(case)
+                fault = f"{type(error).__name__}: {str(error)[-300:]}"
+            yield Outcome(case, "failed", fault) if fault else runner.run(case)
 
 
 class _Runner:

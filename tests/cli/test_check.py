@@ -38,7 +38,7 @@ def one_chain(monkeypatch):
     case = qualification.Case(call, offered(call, kernel_device(), 1)[0])
     monkeypatch.setattr(qualification, "cases", lambda device, quick: [case] * 3)
     monkeypatch.setattr(qualification, "compilers", ThreadPoolExecutor)
-    monkeypatch.setattr(qualification, "machine_code_of", lambda *arguments: [])
+    monkeypatch.setattr(qualification, "first_fault", lambda *arguments: None)
 
 
 def harm_forward(monkeypatch, harm):

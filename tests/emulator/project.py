@@ -14,11 +14,10 @@ import torch
 from fusedmlp.dispatch import backend
 from fusedmlp.execution import activations
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, uniform_call
-from fusedmlp.kernels.compiling import machine_code_of
+from fusedmlp.kernels.compiling import first_fault
 from fusedmlp.kernels.derivative_layout import obstacle
 from fusedmlp.kernels.derivative_program import program_of
 from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.program import Program
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust.checking import check
 from fusedmlp.trust.programs import offered
@@ -61,20 +60,13 @@ def run_case(case: Case, device: Device) -> Outcome:
     try:
         program = program_of(case.call, case.configuration, device)
         program.load()
-        if fault := _fault_in_machine_code(program):
+        if fault := first_fault(case.call, case.configuration, device):  # what ptxas adds
             return Outcome(case, "failed", fault)
         mismatch = check(program)
     except Exception as error:
         status = "unknown" if isinstance(error, Unsupported) else "failed"
         return Outcome(case, status, f"{type(error).__name__}: {error}")
     return Outcome(case, "failed", mismatch.message) if mismatch else Outcome(case, "passed")
-
-
-def _fault_in_machine_code(program: Program) -> str | None:
-    """What ptxas adds, and the emulator cannot see."""
-    device = program.device
-    builds = machine_code_of(program.call, program.configuration, device.architecture)
-    return next(filter(None, (code.fault(device) for code in builds)), None)
 
 
 def cases_of(

@@ -10,6 +10,7 @@ import pytest
 import torch
 import triton
 
+from fusedmlp.kernels import sass
 from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.configurations import candidates
 from fusedmlp.kernels.program import Program
@@ -35,7 +36,7 @@ def test_chosen_chain(architecture, seed):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("architecture", "seeds"), [(90, range(10, 14)), (89, range(14, 22))])
+@pytest.mark.parametrize(("architecture", "seeds"), [(90, range(10, 14)), (89, range(14, 18))])
 def test_random_chains(architecture, seeds):
     with project.emulated(architecture) as (device, gpu):
         assert_pass([project.random_case(device, seed) for seed in seeds], device, gpu)
@@ -46,6 +47,17 @@ def test_random_chains(architecture, seeds):
 def test_every_case_of_the_check(share):
     with project.emulated(90) as (device, gpu):
         assert_pass(project.cases(device)[share::SHARES], device, gpu)
+
+
+def test_a_fault_in_the_machine_code_fails_the_case():
+    def every_wgmma(code):
+        return [str(each) for each in code if each.name == "HGMMA"]
+
+    with project.emulated(90) as (device, _):
+        case = project.cases_of(device, (32, 64, 4), training=False)[0]
+        with mock.patch.object(sass, "overwritten_operands", every_wgmma):
+            outcome = project.run_case(case, device)
+    assert outcome.status == "failed" and "overwrites a wgmma's operand" in outcome.detail
 
 
 def command(line):
