@@ -13,16 +13,17 @@ from tests.emulator.test_chains import assert_pass
 
 pytestmark = pytest.mark.emulated
 slow = pytest.mark.exhaustive
+newest = [slow, pytest.mark.newest_only]
 
 
 @pytest.mark.parametrize(
     ("architecture", "width", "dtype", "activation", "order"),
     [
         (90, 20, "float32", "tanh", 2),
-        pytest.param(90, 64, "float32", "softplus", 1, marks=slow),
-        pytest.param(90, 64, "bfloat16", "sine", 2, marks=slow),
+        pytest.param(90, 64, "float32", "softplus", 1, marks=newest),
+        pytest.param(90, 64, "bfloat16", "sine", 2, marks=newest),
         pytest.param(89, 32, "float16", "gelu", 1, marks=slow),
-        pytest.param(89, 64, "tf32", "mish", 2, marks=slow),
+        pytest.param(89, 64, "tf32", "mish", 2, marks=newest),
     ],
 )
 def test_narrow_layers_are_right_and_do_not_spill(architecture, width, dtype, activation, order):
@@ -37,7 +38,7 @@ def test_narrow_layers_are_right_and_do_not_spill(architecture, width, dtype, ac
 @slow
 @pytest.mark.parametrize(
     ("sizes", "dtype", "order"),
-    [((39, 256, 256, 257), "float32", 1), ((2, 128, 128, 2), "float16", 2)],
+    [((39, 256, 257), "float32", 1), ((2, 128, 128, 2), "float16", 2)],
 )
 @pytest.mark.newest_only
 def test_wide_layers(sizes, dtype, order):

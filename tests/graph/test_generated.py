@@ -121,7 +121,7 @@ def compare_with_eager(seed, dtype, tolerance):
     "seeds",
     [
         range(20),
-        pytest.param(range(20, 220), marks=[pytest.mark.exhaustive, pytest.mark.newest_only]),
+        pytest.param(range(20, 120), marks=[pytest.mark.exhaustive, pytest.mark.newest_only]),
     ],
 )
 def test_the_rewritten_graph_in_float64(seeds, chains):

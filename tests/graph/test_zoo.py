@@ -9,6 +9,7 @@ from tests.zoo import ZOO
 from tests.zoo.coverage import coverage_of, table
 
 exhaustive = pytest.mark.exhaustive
+newest = [exhaustive, pytest.mark.newest_only]
 QUICK = ("deepxde_fnn", "e3nn_radial", "sb3_ppo")
 MOSTLY_FUSED = [
     *("nerf_pytorch", "siren", "deepxde_fnn", "e3nn_radial", "rsl_rl", "torchrl_mlp", "sb3_ppo"),
@@ -17,7 +18,7 @@ MOSTLY_FUSED = [
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=exhaustive) for name in ZOO]
+    "name", [name if name in QUICK else pytest.param(name, marks=newest) for name in ZOO]
 )
 def test_results(name, kernels, unchecked):
     case = ZOO[name]()

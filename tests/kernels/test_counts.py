@@ -73,6 +73,7 @@ def test_blocks_do_not_spill(block, width, autocast, pool):
     assert sum(code.wgmma for code in codes) >= 2 and not any(code.loop_spills for code in codes)
 
 
+@pytest.mark.newest_only
 def test_no_configuration_that_races_has_serialised_wgmma(pool):
     kernels = list(count(TABLE, 90, pool, every=True))
     assert sum(kernel["wgmma"] for kernel in kernels) > len(TABLE)

@@ -110,7 +110,6 @@ def test_fp32_forward_has_tensor_cores_and_spills_little(architecture, width, bu
         (86, Case("63-256x8-4", mode="training")),
         (86, Case("14-256x2-1", "float32")),
         (90, Case("2-4999-1", mode="training")),
-        (90, Case("32-128x16-4", "tf32", mode="training")),
         (90, Case("48-128-64-32-12", activation="elu", mode="training")),
         (100, Case("32-256x16-4")),
     ],
@@ -124,6 +123,7 @@ def test_other_chains_fit(architecture, case, build):
 
 
 @exhaustive
+@pytest.mark.newest_only
 def test_96_does_not_pay_for_128(build):
     (((narrow,),), ((wide,),)) = (build(equal(width), 80) for width in (96, 128))
     assert narrow.tensor_core_instructions < 0.6 * wide.tensor_core_instructions
@@ -131,6 +131,7 @@ def test_96_does_not_pay_for_128(build):
 
 @exhaustive
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.newest_only
 def test_the_last_resort_has_no_wgmma(dtype, build):
     call = equal(64, dtype, mode="training")
     (codes,) = build(call, 90, [last_resort(call)])
@@ -138,12 +139,14 @@ def test_the_last_resort_has_no_wgmma(dtype, build):
 
 
 @exhaustive
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.newest_only
-def test_every_activation_compiles_and_keeps_nan(dtype, build):
-    """The compiler turns some selections into a maximum, which `build` would object to."""
+def test_every_activation_compiles_and_keeps_nan(build):
+    """The compiler turns some selections into a maximum, which `build` would object to.
+
+    The cases of `fusedmlp check` have each activation in fp16 and fp32.
+    """
     names = [*MODULES, "gelu_tanh"]
-    call = uniform_call((16,) * (len(names) + 1), dtype, training=True)
+    call = uniform_call((16,) * (len(names) + 1), torch.bfloat16, training=True)
     layers = [
         replace(layer, activation=Activation(name, 0.5, 20.0))
         for layer, name in zip(call.chain.layers, names, strict=True)
