@@ -36,6 +36,7 @@ def test_stable_baselines_dqn(tmp_path, strict):
     assert_same(loaded, ours.q_net(torch.ones(1, 4, device=DEVICE))[0].cpu())
 
 
+@pytest.mark.newest_only
 def test_a_deep_network_follows_eagers_loss_curve(strict):
     torch.manual_seed(1)
     fused = fusedmlp.FusedMLP([2, *[32] * 16, 1], init="looks_linear", device=DEVICE)

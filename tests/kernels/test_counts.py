@@ -25,6 +25,7 @@ def kernel_of(case, pool, name=""):
     return next(k for k in count([case], 90, pool) if k["wgmma"] and name in k["name"])
 
 
+@pytest.mark.newest_only
 def test_no_count_is_a_tenth_worse_than_its_record(pool):
     version, records = baseline.triton_version(), baseline.recorded()
     if version not in records:

@@ -77,6 +77,7 @@ def test_backward_has_a_barrier_before_each_segment_that_reads_another(build):
 
 @exhaustive
 @pytest.mark.parametrize("width", [32, 128])
+@pytest.mark.newest_only
 def test_half_training_spills_nothing_on_sm_90(width, build):
     call = equal(width, mode="training")
     for codes in build(call, 90, offered(call, 90)):
