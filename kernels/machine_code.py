@@ -80,20 +80,14 @@ def compile_for(launch: Launch, architecture: int) -> Any:
 def build(launch: Launch, architecture: int) -> MachineCode:
     began = time.perf_counter()
     compiled = compile_for(launch, architecture)
-    return read(compiled, architecture, launch.work, time.perf_counter() - began)
+    seconds = time.perf_counter() - began
+    return _read(compiled, listing(compiled), architecture, launch.work, seconds)
 
 
 def fault_in(compiled: Any, device: Device) -> str | None:
     """Disassembling is slow, and the only fault that it can show is one of wgmma."""
     dump = listing(compiled, instructions="wgmma" in compiled.asm["ptx"])
     return _read(compiled, dump, device.architecture, None, 0.0).fault(device)
-
-
-def read(
-    compiled: Any, architecture: int, work: Work | None = None, seconds: float = 0.0
-) -> MachineCode:
-    """Of any kernel that Triton has compiled."""
-    return _read(compiled, listing(compiled), architecture, work, seconds)
 
 
 def _read(
