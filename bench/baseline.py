@@ -16,7 +16,7 @@ from typing import Any
 
 from bench.machine_code import TABLE, Case, count
 from fusedmlp.files import write_atomically
-from fusedmlp.kernels.compiling import compilers
+from fusedmlp.kernels.precompile import compilers
 
 FILE = Path(__file__).with_name("baseline.json")
 CASES = {

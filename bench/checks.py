@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.journal import ROOT, Entry
 from bench.processes import run_command
-from fusedmlp.kernels.compiling import usable_cores
+from fusedmlp.kernels.precompile import usable_cores
 
 # A check starts again from nothing when it is cut short, so it starts only with this many seconds
 # left. They are estimates.

@@ -20,9 +20,9 @@ import torch
 
 from fusedmlp.errors import InputError
 from fusedmlp.execution import activations
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, uniform_call
-from fusedmlp.kernels.compiling import compilers, machine_code_of
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.precompile import compilers, machine_code_of
 from fusedmlp.latency.records import MODES
 from fusedmlp.shapes import parse_shape
 from fusedmlp.trust.programs import contenders

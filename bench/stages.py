@@ -17,7 +17,7 @@ from bench import STARTED_AT, host_time, targets
 from bench.journal import GIVEN_UP, HOST_RECORDS, RECORDS, STARTED
 from bench.warming import compile_ahead
 from fusedmlp.cli.bench_table import conditions, rows_label
-from fusedmlp.kernels import devices
+from fusedmlp.kernels.planning import devices
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.ceilings import measure_ceiling, with_shares
 from fusedmlp.latency.environment import describe_environment, resolve_device

@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from fusedmlp.dispatch.backend import standing_in
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.compiling import compile_program, compilers, usable_cores
-from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import Configuration
+from fusedmlp.kernels.precompile import compile_program, compilers, usable_cores
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.variants import fused
 from fusedmlp.latency.workload import build_workload

@@ -18,7 +18,7 @@ from fusedmlp.errors import InputError
 from fusedmlp.graph import accounts, survey
 from fusedmlp.graph.compat import compiling_only_for
 from fusedmlp.graph.survey import KERNEL_PATHS, Survey, identity
-from fusedmlp.kernels import devices
+from fusedmlp.kernels.planning import devices
 from fusedmlp.nn.restoring import left_as_found, shared
 from fusedmlp.shapes.shape import Shape
 

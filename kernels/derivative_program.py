@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.derivatives import Pull
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.ops.higher_order import Pull
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.kernels.program import Program, entries_of, operand
 
 

@@ -15,7 +15,7 @@ import numpy
 import torch
 
 from fusedmlp.kernels import compat
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
 
 # In a signature, a dtype is a 16-byte aligned pointer, and this is any 64-bit integer: it is too
 # large for 32 bits and odd, so Triton assumes nothing about it.

@@ -16,8 +16,8 @@ from typing import Any, Literal
 import triton
 
 from fusedmlp.kernels import compat, sass
-from fusedmlp.kernels.devices import Device, absent
 from fusedmlp.kernels.launch import Launch, Work
+from fusedmlp.kernels.planning.devices import Device, absent
 
 # The call for which weight traffic is stated: a large batch on an H100.
 _ROWS, _MULTIPROCESSORS = 2**20, 132

@@ -9,20 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels import compat, streamed
-from fusedmlp.kernels.backward import Backward
+from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.forward import forward_launcher
 from fusedmlp.kernels.launch import compile_together
-from fusedmlp.kernels.launchers import BackwardLauncher, Binding, Buffers
-from fusedmlp.kernels.layout import segmented, training_layout
-from fusedmlp.kernels.output_gradient import OutputGradient
-from fusedmlp.kernels.plans import CONSTANTS, entry_roles
-from fusedmlp.kernels.resident import resident_launcher
-from fusedmlp.kernels.table import TableWriter
-from fusedmlp.kernels.weight_gradient import WeightGradient
+from fusedmlp.kernels.ops import streamed
+from fusedmlp.kernels.ops.address_table import TableWriter
+from fusedmlp.kernels.ops.backward import Backward
+from fusedmlp.kernels.ops.forward import forward_launcher
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Binding, Buffers
+from fusedmlp.kernels.ops.output_gradient import OutputGradient
+from fusedmlp.kernels.ops.resident import resident_launcher
+from fusedmlp.kernels.ops.weight_gradient import WeightGradient
+from fusedmlp.kernels.planning.buffers import segmented, training_layout
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.specs import CONSTANTS, entry_roles
+from fusedmlp.kernels.planning.tilings import Configuration
 
 _MOST_BINDINGS = 1024
 _address = Tensor.data_ptr

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.kernels.planning import devices
 from fusedmlp.trust.samples import integer_sample
 
 ROOT = Path(__file__).parent.parent

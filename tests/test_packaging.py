@@ -47,7 +47,7 @@ def test_a_wheel_built_from_the_sdist(source, tmp_path):
     packed = {
         name for name in zipfile.ZipFile(wheel).namelist() if name.startswith("fusedmlp/kernels/")
     }
-    assert packed == {f"fusedmlp/kernels/{path.name}" for path in (ROOT / "kernels").glob("*.py")}
+    assert packed == {f"fusedmlp/{path.relative_to(ROOT)}" for path in ROOT.glob("kernels/**/*.py")}
     run_python(*PIP, "install", *OFFLINE, "--target", tmp_path / "target", wheel)
     assert_runs(tmp_path / "target", tmp_path)
 

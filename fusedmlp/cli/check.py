@@ -12,7 +12,7 @@ from fusedmlp.errors import InputError, Refusal
 from fusedmlp.shapes.shape import Shape
 
 if TYPE_CHECKING:
-    from fusedmlp.kernels.devices import Device
+    from fusedmlp.kernels.planning.devices import Device
     from fusedmlp.trust.qualification import Outcome
 
 _NO_GPU = (
@@ -88,7 +88,7 @@ def check(
 def _target(place: Any) -> "Device":
     from fusedmlp.dispatch.backend import State
     from fusedmlp.dispatch.plans import programs_for
-    from fusedmlp.kernels.devices import INTERPRETER
+    from fusedmlp.kernels.planning.devices import INTERPRETER
 
     if place.type == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from fusedmlp.errors import InputError
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.devices import INTERPRETER, Device
+from fusedmlp.kernels.planning.devices import INTERPRETER, Device
+from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.trust.programs import Policy
 
 BACKENDS = ("auto", "triton", "torch")

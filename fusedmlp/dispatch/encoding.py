@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from fusedmlp.kernels import chain, layout
+from fusedmlp.kernels import chain
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.planning import buffers
 from fusedmlp.trust.verdicts import source_digest
 
 
@@ -57,7 +58,7 @@ def decode(description: str) -> Call:
 
 def _digest(call: Call) -> str:
     """PyTorch's compile cache outlives an upgrade, and its graphs hold our sizes and offsets."""
-    training = layout.training_layout(call.generic) if call.training else None
-    buffers = training and (training.saved_columns, training.gradients)
+    training = buffers.training_layout(call.generic) if call.training else None
+    sizes = training and (training.saved_columns, training.gradients)
     source = source_digest("kernels", "execution", "dispatch")
-    return hashlib.sha256(f"{source} {buffers}".encode()).hexdigest()[:16]
+    return hashlib.sha256(f"{source} {sizes}".encode()).hexdigest()[:16]

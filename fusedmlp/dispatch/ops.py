@@ -17,8 +17,8 @@ from fusedmlp.dispatch.encoding import decode
 from fusedmlp.dispatch.plans import programs_for
 from fusedmlp.errors import Refusal
 from fusedmlp.execution import autograd
-from fusedmlp.kernels.devices import INTERPRETER
-from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.planning.buffers import training_layout
+from fusedmlp.kernels.planning.devices import INTERPRETER
 from fusedmlp.trust.programs import Policy, row_class
 
 if TYPE_CHECKING:

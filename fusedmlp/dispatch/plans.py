@@ -11,8 +11,8 @@ from fusedmlp.dispatch.backend import State, settings
 from fusedmlp.errors import Refusal
 from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain
+from fusedmlp.kernels.planning import devices
 from fusedmlp.trust.programs import Policy, Programs, programs_on
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedmlp import compat
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.planning.buffers import training_layout
 
 if TYPE_CHECKING:
     from fusedmlp.execution.orders import Orders

@@ -16,7 +16,7 @@ from fusedmlp import compat
 from fusedmlp.execution.autograd import FusedChain, fits_kernels, pack, through_torch, unpack
 from fusedmlp.execution.orders import Orders
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.planning.buffers import training_layout
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.derivative_program import DerivativeProgram

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.derivative_layout import HIGHEST_ORDER, obstacle
+from fusedmlp.kernels.planning.higher_order_buffers import HIGHEST_ORDER, obstacle
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.derivative_program import DerivativeProgram

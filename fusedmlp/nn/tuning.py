@@ -9,8 +9,8 @@ from fusedmlp.dispatch import cutting, planning
 from fusedmlp.dispatch.backend import settings, standing_in
 from fusedmlp.dispatch.plans import programs_for
 from fusedmlp.errors import Refusal
-from fusedmlp.kernels import devices
-from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.nn import chains
 from fusedmlp.trust.programs import offered
 

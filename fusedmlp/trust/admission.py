@@ -10,8 +10,8 @@ import torch
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust import isolation, verdicts
 from fusedmlp.trust.checking import check
@@ -47,7 +47,7 @@ def obstacle(device: Device) -> Refusal | None:
 
 def dtype_obstacle(dtype: torch.dtype, device: Device) -> Refusal | None:
     if dtype == torch.bfloat16 and device.kind == "interpreter":
-        from fusedmlp.kernels.probe import interpreter_knows_bfloat16
+        from fusedmlp.kernels.ops.probe import interpreter_knows_bfloat16
 
         if not isolation.isolated(device, interpreter_knows_bfloat16):
             return Refusal("Triton's interpreter computes bfloat16 wrongly", lasting=False)

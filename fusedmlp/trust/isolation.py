@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
 
 Result = TypeVar("Result")
 

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from fusedmlp.errors import Refusal
-from fusedmlp.kernels import derivative_configurations
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration, candidates, last_resort
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning import higher_order_tilings
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.tilings import Configuration, candidates, last_resort
 from fusedmlp.trust import admission, isolation, race, verdicts
 
 if TYPE_CHECKING:
@@ -44,13 +44,13 @@ def row_class(rows: int) -> int:
 def contenders(call: Call, device: Device, rows: int) -> list[Configuration]:
     """Those that race, with the likeliest winner first."""
     if call.order:
-        return derivative_configurations.candidates(call, device)
+        return higher_order_tilings.candidates(call, device)
     return candidates(call, device, few_rows=rows <= ROW_BOUNDS[1])
 
 
 def offered(call: Call, device: Device, rows: int) -> list[Configuration]:
     """The likeliest winner first, and last the one for when all others are dropped."""
-    last = (derivative_configurations.last_resort if call.order else last_resort)(call)
+    last = (higher_order_tilings.last_resort if call.order else last_resort)(call)
     return list(dict.fromkeys([*contenders(call, device, rows), last]))
 
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, Norm, uniform_call
-from fusedmlp.kernels.compiling import compilers, first_fault
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.tilings import Configuration
+from fusedmlp.kernels.precompile import compilers, first_fault
 from fusedmlp.trust import isolation
 from fusedmlp.trust.checking import Mismatch, check
 from fusedmlp.trust.programs import offered

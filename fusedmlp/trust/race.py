@@ -13,7 +13,7 @@ from fusedmlp.errors import InputError
 from fusedmlp.execution.derivatives import differentiable
 from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.timing import time_calls
 from fusedmlp.trust.samples import random_sample
 

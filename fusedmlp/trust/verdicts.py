@@ -15,7 +15,7 @@ import torch
 
 import fusedmlp
 from fusedmlp.files import write_atomically
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
 
 FORMAT_VERSION = 1
 

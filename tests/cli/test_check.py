@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bench.machine_code import TABLE
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
+from fusedmlp.kernels.planning import devices
 from fusedmlp.trust import isolation, qualification
 from fusedmlp.trust.programs import offered
 from tests.support import DEVICE, SMALL, kernel_device

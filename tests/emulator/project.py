@@ -14,10 +14,10 @@ import torch
 from fusedmlp.dispatch import backend
 from fusedmlp.execution import activations
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, uniform_call
-from fusedmlp.kernels.compiling import first_fault
-from fusedmlp.kernels.derivative_layout import obstacle
 from fusedmlp.kernels.derivative_program import program_of
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.higher_order_buffers import obstacle
+from fusedmlp.kernels.precompile import first_fault
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust.checking import check
 from fusedmlp.trust.programs import offered

@@ -12,7 +12,7 @@ import triton
 
 from fusedmlp.kernels import sass
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.configurations import candidates
+from fusedmlp.kernels.planning.tilings import candidates
 from fusedmlp.kernels.program import Program
 from fusedmlp.trust.samples import random_sample
 from tests.emulator import project

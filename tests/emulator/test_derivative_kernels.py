@@ -7,7 +7,7 @@ import pytest
 
 import fusedmlp
 from examples import burgers
-from fusedmlp.kernels.compiling import machine_code_of
+from fusedmlp.kernels.precompile import machine_code_of
 from tests.emulator import project
 from tests.emulator.test_chains import assert_pass
 

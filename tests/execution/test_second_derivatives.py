@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedmlp
 from fusedmlp.dispatch.backend import settings
-from fusedmlp.kernels import devices
-from fusedmlp.kernels.derivatives import Pull
+from fusedmlp.kernels.ops.higher_order import Pull
+from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.program import Program
 from fusedmlp.trust import race
 from tests.support import DEVICE, assert_equal, assert_same, fused_copy, network, randn

@@ -4,10 +4,10 @@ import torch
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.activations import value_and_slope
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.configurations import Tiling
-from fusedmlp.kernels.launchers import meta_of
+from fusedmlp.kernels.jit.activations import value_and_slope
+from fusedmlp.kernels.ops.launchers import meta_of
+from fusedmlp.kernels.planning.tilings import Tiling
 
 
 @triton.jit

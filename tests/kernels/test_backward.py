@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.layout import training_layout
+from fusedmlp.kernels.planning.buffers import training_layout
 from tests.support import (
     DEEP,
     DEVICE,

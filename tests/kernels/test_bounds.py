@@ -4,8 +4,8 @@ import numpy
 import pytest
 import torch
 
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_call
+from fusedmlp.kernels.planning import devices
 from fusedmlp.trust.programs import offered
 from fusedmlp.trust.samples import random_sample
 from tests.support import DEVICE

@@ -5,9 +5,9 @@ import torch
 
 from bench import baseline
 from bench.machine_code import TABLE, Case, count
-from fusedmlp.kernels import devices
-from fusedmlp.kernels.compiling import compilers, machine_code_of
-from fusedmlp.kernels.configurations import candidates
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import candidates
+from fusedmlp.kernels.precompile import compilers, machine_code_of
 from tests.kernels.blocks import residual_call
 
 pytest.importorskip("triton")

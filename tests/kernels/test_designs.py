@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fusedmlp.dispatch import backend
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.configurations import candidates
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import candidates
 from fusedmlp.trust.checking import check
 from tests.kernels.blocks import BLOCKS, residual_call
 from tests.support import DEVICE, assert_same, fused_copy, network, randn, results

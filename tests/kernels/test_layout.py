@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedmlp.kernels import layout, plans
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.configurations import Configuration, Tiling
-from fusedmlp.kernels.devices import absent
+from fusedmlp.kernels.planning import buffers, specs
+from fusedmlp.kernels.planning.devices import absent
+from fusedmlp.kernels.planning.tilings import Configuration, Tiling
 from tests.kernels.blocks import BLOCKS, residual_call
 
 dtypes = st.sampled_from([torch.float16, torch.float32])
@@ -27,19 +27,19 @@ calls = st.builds(
 ) | st.builds(
     residual_call, st.sampled_from(list(BLOCKS)), st.integers(1, 256), st.integers(1, 7), dtypes
 )
-calls |= calls.map(lambda call: layout.segmented(call, absent(90)))
+calls |= calls.map(lambda call: buffers.segmented(call, absent(90)))
 
 
 def test_column_tiles():
-    widths = {w: [tile.size for tile in plans.column_tiles(w, 128)] for w in range(1, 257)}
+    widths = {w: [tile.size for tile in specs.column_tiles(w, 128)] for w in range(1, 257)}
     assert [widths[w] for w in (1, 64, 65, 96, 100, 192, 256)] == [
         [16], [64], [64, 16], [64, 32], [128], [128, 64], [128, 128],
     ]  # fmt: skip
-    assert all(plans.row_stride(w) <= sum(tiles) <= plans.padded(w) for w, tiles in widths.items())
+    assert all(specs.row_stride(w) <= sum(tiles) <= specs.padded(w) for w, tiles in widths.items())
 
 
 def forward_loops(call, unroll):
-    return layout.forward_plan(call, Configuration(Tiling(64, 128, 4, unroll=unroll))).loops
+    return buffers.forward_plan(call, Configuration(Tiling(64, 128, 4, unroll=unroll))).loops
 
 
 def unrolled(loops):
@@ -59,17 +59,17 @@ def offsets(linear, it=0):
 
 @given(calls, st.sampled_from([1, 2]))
 def test_both_passes_visit_each_layer_once(call, unroll):
-    expected = [offsets(linear) for linear in layout.forward_plans(call)[0]]
+    expected = [offsets(linear) for linear in buffers.forward_plans(call)[0]]
     loops = forward_loops(call, unroll)
     assert [offsets(linear, it) for linear, it in unrolled(loops)] == expected
-    segments = unrolled(layout.training_layout(call).loops)
+    segments = unrolled(buffers.training_layout(call).loops)
     assert [offsets(x, it) for segment, it in segments for x in segment.linears] == expected
 
 
 @given(calls)
 def test_no_program_can_overwrite_anothers_gradient(call):
     """Programs do not wait for each other, so slots that overlap must agree on where a row is."""
-    training = layout.training_layout(call)
+    training = buffers.training_layout(call)
     slots, skips = [], []  # (read, written) by each segment in forward order, as (column, stride)
     for segment, it in unrolled(training.loops):
         head, columns = segment.head, max(1, training.scratch_columns)
@@ -91,7 +91,7 @@ def test_no_program_can_overwrite_anothers_gradient(call):
 
 @given(calls)
 def test_the_partial_sums_are_laid_out_as_the_flat_gradient(call):
-    training, found = layout.training_layout(call), []
+    training, found = buffers.training_layout(call), []
     for segment, it in unrolled(training.loops):
         for linear in segment.linears:
             own = [linear.prologue.dscale, linear.prologue.dshift]
@@ -109,6 +109,6 @@ def test_code_does_not_grow_with_depth(block, width, dtype, unroll):
         call = uniform_call((32, *[width] * depth, 4), dtype, training=True)
         call = residual_call(block, width, depth, dtype) if block else call
         forward = sum(len(loop.body) for loop in forward_loops(call, unroll))
-        return forward + sum(len(each.linears) for each in layout.training_layout(call).segments)
+        return forward + sum(len(each.linears) for each in buffers.training_layout(call).segments)
 
     assert linears(24) == linears(24 + 12 * 4) < 30

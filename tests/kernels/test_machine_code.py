@@ -7,10 +7,10 @@ import torch
 
 from bench.machine_code import Case
 from fusedmlp.execution.activations import MODULES
-from fusedmlp.kernels import devices, layout
 from fusedmlp.kernels.chain import Activation, Chain, uniform_call
-from fusedmlp.kernels.compiling import compilers, machine_code_of
-from fusedmlp.kernels.configurations import candidates, last_resort
+from fusedmlp.kernels.planning import buffers, devices
+from fusedmlp.kernels.planning.tilings import candidates, last_resort
+from fusedmlp.kernels.precompile import compilers, machine_code_of
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -71,7 +71,7 @@ def test_backward_has_a_barrier_before_each_segment_that_reads_another(build):
     """Threads read gradients that other threads of their program have written to memory."""
     call = Case("32-32x12-4", mode="training").call()
     ((*_, backward),) = build(call, 90)
-    readers = len(layout.training_layout(layout.segmented(call, devices.absent(90))).segments) - 1
+    readers = len(buffers.training_layout(buffers.segmented(call, devices.absent(90))).segments) - 1
     assert backward.source_barriers >= readers > 0
 
 

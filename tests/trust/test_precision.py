@@ -8,9 +8,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, Call, Chain, Layer, Norm, uniform_call
-from fusedmlp.kernels.configurations import last_resort
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import last_resort
 from fusedmlp.trust.checking import check
 
 

@@ -13,8 +13,8 @@ import torch
 
 from fusedmlp import timing
 from fusedmlp.errors import InputError, Refusal
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_call
+from fusedmlp.kernels.planning import devices
 from fusedmlp.trust import admission, isolation, programs, race, verdicts
 from fusedmlp.trust.checking import Mismatch
 from fusedmlp.trust.isolation import isolated

@@ -13,9 +13,9 @@ from torch import nn
 import fusedmlp
 from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.dispatch.reports import recorders
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Activation, uniform_call
-from fusedmlp.kernels.configurations import candidates, last_resort
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import candidates, last_resort
 from fusedmlp.trust import admission, checking
 from fusedmlp.trust.programs import Programs, offered
 from tests.support import (

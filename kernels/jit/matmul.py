@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.language import target_info
 from triton.language.extra.cuda import num_warps
 
-from fusedmlp.kernels.tiles import COMPILED
+from fusedmlp.kernels.jit.memory import COMPILED
 
 
 @triton.jit

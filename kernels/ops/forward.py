@@ -10,15 +10,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels import layout
-from fusedmlp.kernels.between import forward_between, site_of
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.launchers import ForwardLauncher, profiler_name
-from fusedmlp.kernels.linears import left_operand, linear, linear_of_input
-from fusedmlp.kernels.packing import Pack
-from fusedmlp.kernels.plans import Arguments
-from fusedmlp.kernels.tiles import (
+from fusedmlp.kernels.jit.epilogue import forward_between, site_of
+from fusedmlp.kernels.jit.linear import left_operand, linear, linear_of_input
+from fusedmlp.kernels.jit.memory import (
     Parameters,
     Rows,
     load_weight,
@@ -30,6 +25,11 @@ from fusedmlp.kernels.tiles import (
     tile_count,
     weight_and_bias,
 )
+from fusedmlp.kernels.ops.launchers import ForwardLauncher, profiler_name
+from fusedmlp.kernels.ops.pack import Pack
+from fusedmlp.kernels.planning import buffers
+from fusedmlp.kernels.planning.specs import Arguments
+from fusedmlp.kernels.planning.tilings import Configuration
 
 
 class Context(NamedTuple):
@@ -185,6 +185,6 @@ def forward_kernel(
 
 def forward_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
     arguments = Arguments()
-    plan = arguments.forward(layout.forward_plan(call, configuration))
+    plan = arguments.forward(buffers.forward_plan(call, configuration))
     pack = Pack(call, configuration, plan, arguments) if plan.packed else None
     return ForwardLauncher(forward_kernel, call, configuration, plan, arguments, pack)

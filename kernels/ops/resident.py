@@ -7,13 +7,8 @@ and a layer needs no barrier. The layers are unrolled: this is for chains that a
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels import layout
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.forward import Context, input_of, store_output
-from fusedmlp.kernels.launchers import ForwardLauncher, profiler_name
-from fusedmlp.kernels.plans import Arguments
-from fusedmlp.kernels.tiles import (
+from fusedmlp.kernels.jit.memory import (
     Parameters,
     load_rows,
     load_weight,
@@ -23,6 +18,11 @@ from fusedmlp.kernels.tiles import (
     tile_count,
     weight_and_bias,
 )
+from fusedmlp.kernels.ops.forward import Context, input_of, store_output
+from fusedmlp.kernels.ops.launchers import ForwardLauncher, profiler_name
+from fusedmlp.kernels.planning import buffers
+from fusedmlp.kernels.planning.specs import Arguments
+from fusedmlp.kernels.planning.tilings import Configuration
 
 
 @triton.jit
@@ -73,5 +73,5 @@ def resident_kernel(
 
 def resident_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
     arguments = Arguments()
-    plan = arguments.forward(layout.resident_plan(call))
+    plan = arguments.forward(buffers.resident_plan(call))
     return ForwardLauncher(resident_kernel, call, configuration, plan, arguments)

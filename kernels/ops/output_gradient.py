@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels.between import between_backward, restore, site_of
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
-from fusedmlp.kernels.layout import training_layout
-from fusedmlp.kernels.norms import store_norm_sums, zero_norm_sums
-from fusedmlp.kernels.plans import Arguments, chunk
-from fusedmlp.kernels.tiles import Parameters, load_rows, row_tile, store_rows, tile_count
+from fusedmlp.kernels.jit.epilogue import between_backward, restore, site_of
+from fusedmlp.kernels.jit.memory import Parameters, load_rows, row_tile, store_rows, tile_count
+from fusedmlp.kernels.jit.norms import store_norm_sums, zero_norm_sums
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.planning.buffers import training_layout
+from fusedmlp.kernels.planning.specs import Arguments, chunk
+from fusedmlp.kernels.planning.tilings import Configuration
 
 
 @triton.jit(do_not_specialize=["rows"], repr=profiler_name("output_gradient"))

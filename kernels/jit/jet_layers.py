@@ -1,4 +1,4 @@
-"""One run of equal layers in the kernel of derivatives.py: up the chain, and down again.
+"""One run of equal layers in the kernel of ops/higher_order.py: up the chain, and down again.
 
 RUN and SWEEP are the plans of derivative_layout.py, and COLUMN is the number of elements in one
 column of the scratch area.
@@ -9,8 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.products import dot, sum_over_rows
-from fusedmlp.kernels.streams import (
+from fusedmlp.kernels.jit.jets import (
     activate_streams,
     differentiate_streams,
     hand_on,
@@ -21,13 +20,14 @@ from fusedmlp.kernels.streams import (
     take_over,
     zero_streams,
 )
-from fusedmlp.kernels.tiles import load_weight, start_from_bias
+from fusedmlp.kernels.jit.matmul import dot, sum_over_rows
+from fusedmlp.kernels.jit.memory import load_weight, start_from_bias
 
 
 class Memory(NamedTuple):
     """What the layers of one program read and write."""
 
-    entries: tl.tuple  # all of the chain's (plans.py)
+    entries: tl.tuple  # all of the chain's (planning/specs.py)
     scratch_ptr: tl.tensor
     partial_ptr: tl.tensor
     learning: tl.tensor  # whether this launch computes the parameters' gradients

@@ -11,9 +11,9 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from fusedmlp.kernels import devices
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import Configuration
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.launch import Launch

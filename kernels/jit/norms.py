@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.tiles import clip, load_vector
+from fusedmlp.kernels.jit.memory import clip, load_vector
 
 
 @triton.jit

@@ -8,7 +8,7 @@ are minimax fits, lowest power first; tests/kernels/test_activations.py holds th
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.tiles import COMPILED
+from fusedmlp.kernels.jit.memory import COMPILED
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 # An fp32 reciprocal or power of two is flushed to zero below 2^-126, where bf16 still has

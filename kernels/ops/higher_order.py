@@ -3,7 +3,7 @@
 For a chain f and k directions, it differentiates the scalar ⟨upstream, Dᵏf(x)[directions]⟩ with
 respect to everything in it. k = 0 is an ordinary backward pass, and the gradient of a kernel's
 result is the same kernel with one more direction. It needs nothing from the forward pass: a
-program takes a tile of rows up the chain as 2ᵏ streams (streams.py), keeps the pre-activations in
+program takes a tile of rows up the chain as 2ᵏ streams (jit/jets.py), keeps the pre-activations in
 its scratch area (derivative_layout.py), and brings the gradients down again.
 """
 
@@ -16,8 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.derivative_layers import (
+from fusedmlp.kernels.jit.jet_layers import (
     Memory,
     constants_of,
     relay_at,
@@ -25,11 +24,7 @@ from fusedmlp.kernels.derivative_layers import (
     run_up,
     saved_at,
 )
-from fusedmlp.kernels.derivative_layout import sweep_of
-from fusedmlp.kernels.launch import INTEGER, Launch
-from fusedmlp.kernels.launchers import meta_of, profiler_name
-from fusedmlp.kernels.plans import CONSTANTS, entry_roles
-from fusedmlp.kernels.streams import (
+from fusedmlp.kernels.jit.jets import (
     activate_streams,
     differentiate_streams,
     hand_on,
@@ -39,7 +34,12 @@ from fusedmlp.kernels.streams import (
     take_over,
     zero_streams,
 )
-from fusedmlp.kernels.tiles import Rows, row_tile, static, store_rows, tile_count
+from fusedmlp.kernels.jit.memory import Rows, row_tile, static, store_rows, tile_count
+from fusedmlp.kernels.launch import INTEGER, Launch
+from fusedmlp.kernels.ops.launchers import meta_of, profiler_name
+from fusedmlp.kernels.planning.higher_order_buffers import sweep_of
+from fusedmlp.kernels.planning.specs import CONSTANTS, entry_roles
+from fusedmlp.kernels.planning.tilings import Configuration
 
 _MOST_WORKSPACE_BYTES = 2**29  # very large chains get fewer programs
 

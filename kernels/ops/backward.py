@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels.between import (
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.jit.epilogue import (
     Passed,
     Site,
     between,
@@ -22,16 +23,8 @@ from fusedmlp.kernels.between import (
     restore,
     site_of,
 )
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.configurations import Configuration, Tiling
-from fusedmlp.kernels.launch import Work
-from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
-from fusedmlp.kernels.layout import Segment, training_layout
-from fusedmlp.kernels.norms import store_norm_sums, zero_norm_sums
-from fusedmlp.kernels.plans import Arguments, Loop, row_stride
-from fusedmlp.kernels.products import as_accumulator, dot, input_dot, settled
-from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
-from fusedmlp.kernels.tiles import (
+from fusedmlp.kernels.jit.matmul import as_accumulator, dot, input_dot, settled
+from fusedmlp.kernels.jit.memory import (
     Parameters,
     Rows,
     at_column,
@@ -46,6 +39,13 @@ from fusedmlp.kernels.tiles import (
     tile_count,
     weight_and_bias,
 )
+from fusedmlp.kernels.jit.norms import store_norm_sums, zero_norm_sums
+from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_sums
+from fusedmlp.kernels.launch import Work
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.planning.buffers import Segment, training_layout
+from fusedmlp.kernels.planning.specs import Arguments, Loop, row_stride
+from fusedmlp.kernels.planning.tilings import Configuration, Tiling
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,9 @@ class Meta:
     parameter_dtype: Any
     operand_dtype: Any
     skip_dtype: Any
-    scaled: bool  # fp32 that goes to the tensor cores as fp16 (products.py)
+    scaled: bool  # fp32 that goes to the tensor cores as fp16 (jit/matmul.py)
     planes: int
-    stage: int  # the width of a stage (linears.py), or 0
+    stage: int  # the width of a stage (jit/linear.py), or 0
     stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
     # Triton's cache sees the fields of these records, but not the code of their properties.
     source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
@@ -61,7 +61,7 @@ class Advance:
 class Boundary:
     """What lies between two products, or before the first, or after the last.
 
-    layout.py has a picture of the buffers that the offsets point into.
+    buffers.py has a picture of the buffers that the offsets point into.
     """
 
     width: int
@@ -117,7 +117,7 @@ class Linear:
     n_tiles: tuple[Tile, ...] = ()
     dweight: int = ABSENT  # offsets in a row of partial sums
     dbias: int = ABSENT
-    packed: int = ABSENT  # its offset in the workspace (packing.py)
+    packed: int = ABSENT  # its offset in the workspace (ops/pack.py)
     outermost: bool = False  # the chain's first or last, whose outer columns may be in any units
 
     @property

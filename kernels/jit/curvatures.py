@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.elementary import reciprocal, sigmoid_and_slope
+from fusedmlp.kernels.jit.elementary import reciprocal, sigmoid_and_slope
 
 
 @triton.jit

@@ -6,7 +6,7 @@ A result in fp16 or bf16 is within one unit in the last place of the rightly rou
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.elementary import (
+from fusedmlp.kernels.jit.elementary import (
     LOG2_E,
     exp,
     expm1,
@@ -16,8 +16,8 @@ from fusedmlp.kernels.elementary import (
     sigmoid_and_slope,
     tanh,
 )
-from fusedmlp.kernels.sine import sine_and_cosine
-from fusedmlp.kernels.tiles import COMPILED
+from fusedmlp.kernels.jit.memory import COMPILED
+from fusedmlp.kernels.jit.sine import sine_and_cosine
 
 
 @triton.jit

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.activations import activate, differentiate, preactivate
-from fusedmlp.kernels.norms import normalise, normalise_backward
-from fusedmlp.kernels.products import as_accumulator
-from fusedmlp.kernels.tiles import (
+from fusedmlp.kernels.jit.activations import activate, differentiate, preactivate
+from fusedmlp.kernels.jit.matmul import as_accumulator
+from fusedmlp.kernels.jit.memory import (
     Parameters,
     Rows,
     address,
@@ -21,6 +20,7 @@ from fusedmlp.kernels.tiles import (
     load_rows,
     store_rows,
 )
+from fusedmlp.kernels.jit.norms import normalise, normalise_backward
 
 
 class Site(NamedTuple):

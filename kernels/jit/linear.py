@@ -8,8 +8,8 @@ whose operand and result do not fit in registers together.
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.products import add_part, input_dot, no_sum, operand, right_operand, settled
-from fusedmlp.kernels.tiles import (
+from fusedmlp.kernels.jit.matmul import add_part, input_dot, no_sum, operand, right_operand, settled
+from fusedmlp.kernels.jit.memory import (
     Rows,
     load_rows,
     load_weight,

@@ -7,7 +7,7 @@ error of 2^-20.5, which leaves small results without a right digit, and it grows
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.elementary import COMPILED, polynomial
+from fusedmlp.kernels.jit.elementary import COMPILED, polynomial
 
 # Below this, three fp32 parts of π reduce an angle. It is above fp16's largest number.
 _NEAR = tl.constexpr(65536.0)

@@ -1,6 +1,6 @@
 """Which calls have kernels for higher derivatives, and how a chain is laid over them.
 
-Each program of derivatives.py has a scratch area of its own, measured in columns of all streams:
+Each program of ops/higher_order.py has a scratch area of its own, in columns of all streams:
 
     | relay 0 | relay 1 | x | pre-activation 1 | ... | pre-activation L |
 
@@ -11,8 +11,8 @@ import itertools
 from dataclasses import dataclass, replace
 
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.layout import training_layout
-from fusedmlp.kernels.plans import (
+from fusedmlp.kernels.planning.buffers import training_layout
+from fusedmlp.kernels.planning.specs import (
     ABSENT,
     Advance,
     Boundary,

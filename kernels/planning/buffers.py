@@ -20,8 +20,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.plans import (
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.specs import (
     ABSENT,
     Advance,
     Boundary,
@@ -36,7 +36,7 @@ from fusedmlp.kernels.plans import (
 )
 
 if TYPE_CHECKING:
-    from fusedmlp.kernels.configurations import Configuration
+    from fusedmlp.kernels.planning.tilings import Configuration
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ stream alone, and only an activation mixes them.
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.activations import value_and_slope
-from fusedmlp.kernels.curvatures import second_and_third
-from fusedmlp.kernels.products import dot, input_dot, settled
-from fusedmlp.kernels.tiles import clip
+from fusedmlp.kernels.jit.activations import value_and_slope
+from fusedmlp.kernels.jit.curvatures import second_and_third
+from fusedmlp.kernels.jit.matmul import dot, input_dot, settled
+from fusedmlp.kernels.jit.memory import clip
 
 
 @triton.jit

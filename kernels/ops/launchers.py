@@ -10,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration, Tiling
 from fusedmlp.kernels.launch import INTEGER, Launch, Work
-from fusedmlp.kernels.plans import CONSTANTS, Arguments, Meta, entry_roles, padded
+from fusedmlp.kernels.planning.specs import CONSTANTS, Arguments, Meta, entry_roles, padded
+from fusedmlp.kernels.planning.tilings import Configuration, Tiling
 
 if TYPE_CHECKING:
-    from fusedmlp.kernels.packing import Pack
+    from fusedmlp.kernels.ops.pack import Pack
 
 # Partial sums are one row per program, so very deep chains get fewer programs.
 _MOST_PARTIAL_BYTES = 2**28

@@ -7,8 +7,8 @@ GPU has timed them yet.
 import torch
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration, Tiling
-from fusedmlp.kernels.devices import Device
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.tilings import Configuration, Tiling
 
 
 def _tiling(rows: int, warps: int, columns: int = 64) -> Tiling:

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels.devices import Device
 from fusedmlp.kernels.launch import INTEGER, Launch
+from fusedmlp.kernels.planning.devices import Device
 
 _MOST = 448  # a launch takes 4 KB of arguments
 

@@ -7,16 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels import layout
-from fusedmlp.kernels.between import Site, between, between_backward, preactivation, site_of
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.forward import Context, store_output
-from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, ForwardLauncher, profiler_name
-from fusedmlp.kernels.plans import Arguments, Boundary, Linear, Tile
-from fusedmlp.kernels.products import dot, input_dot, settled
-from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
-from fusedmlp.kernels.tiles import (
+from fusedmlp.kernels.jit.epilogue import Site, between, between_backward, preactivation, site_of
+from fusedmlp.kernels.jit.matmul import dot, input_dot, settled
+from fusedmlp.kernels.jit.memory import (
     Parameters,
     Rows,
     clip,
@@ -30,6 +24,12 @@ from fusedmlp.kernels.tiles import (
     tile_count,
     weight_and_bias,
 )
+from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_sums
+from fusedmlp.kernels.ops.forward import Context, store_output
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, ForwardLauncher, profiler_name
+from fusedmlp.kernels.planning import buffers
+from fusedmlp.kernels.planning.specs import Arguments, Boundary, Linear, Tile
+from fusedmlp.kernels.planning.tilings import Configuration
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class StreamedParameterGradient(BackwardLauncher):
     def __init__(self, call: Call, configuration: Configuration) -> None:
         super().__init__(call, configuration)
         plan, arguments = _plan(call, self.tiling.columns)
-        self.size = layout.training_layout(call).held
+        self.size = buffers.training_layout(call).held
         self._chunks = -(-plan.up.outputs // plan.up.block_n)
         pointers = (call.dtype, call.dtype, torch.float32)
         self.prepare(streamed_parameter_gradient_kernel, pointers, arguments, plan)
@@ -186,9 +186,9 @@ class StreamedParameterGradient(BackwardLauncher):
 
 
 def _plan(call: Call, columns: int) -> tuple[StreamedPlan, Arguments]:
-    (up, down), output = layout.forward_plans(call)
+    (up, down), output = buffers.forward_plans(call)
     if call.training:
-        up, down = layout.training_layout(call).segments[0].linears
+        up, down = buffers.training_layout(call).segments[0].linears
     hidden, arguments = (Tile(0, columns),), Arguments()
     up = arguments.linear(replace(up.chunked(WIDEST_HIDDEN, columns), n_tiles=hidden))
     down = arguments.linear(down.chunked(columns, WIDEST_HIDDEN).before(tiles=hidden))

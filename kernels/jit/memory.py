@@ -24,7 +24,7 @@ class Rows(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """Where a kernel finds its entries (plans.py), and weights that are packed (packing.py)."""
+    """Where a kernel finds its entries (planning/specs.py), and packed weights (ops/pack.py)."""
 
     arguments: tl.tuple
     table_ptr: tl.tensor
@@ -82,7 +82,7 @@ def store_rows(
 
 @triton.jit
 def at_column(buffer_ptr: tl.tensor, total: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """A matrix in the saved or the scratch buffer (layout.py)."""
+    """A matrix in the saved or the scratch buffer (planning/buffers.py)."""
     return buffer_ptr + tl.multiple_of(total * column, 16)
 
 

@@ -7,9 +7,9 @@ order within each list is a guess, which the race corrects on the user's device.
 from dataclasses import dataclass, replace
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.devices import Device
-from fusedmlp.kernels.layout import forward_plan, segmented, training_layout
-from fusedmlp.kernels.plans import padded
+from fusedmlp.kernels.planning.buffers import forward_plan, segmented, training_layout
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.specs import padded
 
 # They are unrolled. More of them spill, or take too long to compile.
 _MOST_RESIDENT_LAYERS, _MOST_SMOOTH_RESIDENT_LAYERS = 20, 5
@@ -24,8 +24,8 @@ class Tiling:
     block_k: int = 128  # the most that one product sums over
     unroll: int = 1  # forward: layers in one iteration of the loop over equal layers
     programs: int = 1  # for each multiprocessor, where a program takes several tiles
-    weights: str = "in place"  # forward: or "packed" (packing.py), or "resident" (resident.py)
-    staged: bool = False  # forward: activations pass through the L2 cache (linears.py)
+    weights: str = "in place"  # forward: or "packed" (ops/pack.py), or "resident" (ops/resident.py)
+    staged: bool = False  # forward: activations pass through the L2 cache (jit/linear.py)
 
     def __str__(self) -> str:
         words = [f"{self.rows}×{self.columns} w{self.warps} s{self.stages}"]
@@ -37,7 +37,7 @@ class Tiling:
 class Configuration:
     forward: Tiling
     backward: Tiling | None = None
-    split_fp32: bool = False  # three fp16 products stand in for one in fp32 (products.py)
+    split_fp32: bool = False  # three fp16 products stand in for one in fp32 (jit/matmul.py)
 
     def __str__(self) -> str:
         backward = f", backward {self.backward}" if self.backward else ""

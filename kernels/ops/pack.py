@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
-from fusedmlp.kernels.launchers import Launcher, profiler_name
-from fusedmlp.kernels.plans import Arguments, ForwardPlan
-from fusedmlp.kernels.products import planes, right_operand
-from fusedmlp.kernels.tiles import Parameters, address, static, weight_and_bias
+from fusedmlp.kernels.jit.matmul import planes, right_operand
+from fusedmlp.kernels.jit.memory import Parameters, address, static, weight_and_bias
+from fusedmlp.kernels.ops.launchers import Launcher, profiler_name
+from fusedmlp.kernels.planning.specs import Arguments, ForwardPlan
+from fusedmlp.kernels.planning.tilings import Configuration
 
 _UNITS = tl.constexpr(16)  # for each program
 

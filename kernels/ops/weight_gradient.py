@@ -11,16 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels.between import restore, site_of
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.configurations import Configuration
+from fusedmlp.kernels.jit.epilogue import restore, site_of
+from fusedmlp.kernels.jit.matmul import as_accumulator
+from fusedmlp.kernels.jit.memory import Parameters, load_rows, row_tile, tile_count
+from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.launch import Work
-from fusedmlp.kernels.launchers import BackwardLauncher, Buffers, profiler_name
-from fusedmlp.kernels.layout import Segment, training_layout
-from fusedmlp.kernels.plans import Arguments, Boundary
-from fusedmlp.kernels.products import as_accumulator
-from fusedmlp.kernels.sums import add_to_sums, store_sums, zero_sums
-from fusedmlp.kernels.tiles import Parameters, load_rows, row_tile, tile_count
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.planning.buffers import Segment, training_layout
+from fusedmlp.kernels.planning.specs import Arguments, Boundary
+from fusedmlp.kernels.planning.tilings import Configuration
 
 
 @triton.jit(do_not_specialize=["rows"], repr=profiler_name("weight_gradient"))

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.plans import Meta
-from fusedmlp.kernels.products import dot, settled, sum_over_rows
+from fusedmlp.kernels.jit.matmul import dot, settled, sum_over_rows
+from fusedmlp.kernels.planning.specs import Meta
 
 
 @triton.constexpr_function

@@ -1,0 +1,1 @@
+"""The device functions that the kernels are made of."""

@@ -1,0 +1,1 @@
+"""Each kernel, with its launcher."""

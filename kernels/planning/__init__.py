@@ -1,0 +1,1 @@
+"""What to launch, decided in plain Python: specs, buffers, tilings and the facts of a device."""
