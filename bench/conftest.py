@@ -7,7 +7,6 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from fusedmlp.cli.bench_table import rows_label
 from fusedmlp.errors import InputError
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case
@@ -15,6 +14,7 @@ from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dty
 from fusedmlp.latency.measure import rotating
 from fusedmlp.latency.opponents import BUILDERS
 from fusedmlp.latency.workload import build_workload
+from fusedmlp.reports.bench_table import rows_label
 
 _MOST_CPU_ROWS = 8_192
 

@@ -13,14 +13,14 @@ from matplotlib.figure import Figure
 from bench.journal import HOST_RECORDS, PLOT, RECORDS, SUMMARY, read_journal
 from bench.stages import STAGES
 from bench.targets import GPU_TARGETS, HOST_TARGETS, judge, markdown_table, targets_table
-from fusedmlp.cli.bench_plot import LINE_INCHES, finish, speed_up_panel
-from fusedmlp.cli.bench_table import duration, network_label, times
-from fusedmlp.cli.bench_verdict import verdict
 from fusedmlp.errors import InputError
 from fusedmlp.files import write_atomically
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import OURS, Result, Run, read_run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
+from fusedmlp.reports.bench_plot import LINE_INCHES, finish, speed_up_panel
+from fusedmlp.reports.bench_table import duration, network_label, times
+from fusedmlp.reports.bench_verdict import verdict
 
 _START, _END = "<!-- headline -->", "<!-- /headline -->"
 _VERSION_1_RECORDS = ("targets.json", "family.json", "real.json", "sweep.json")

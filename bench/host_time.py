@@ -12,7 +12,6 @@ import torch
 
 import fusedmlp
 from bench.targets import COMPILED_HOST_ONLY, HOST_ONLY, HOST_TARGETS, judge, targets_table
-from fusedmlp.cli.bench_table import print_results
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.measure import rotating
@@ -20,6 +19,7 @@ from fusedmlp.latency.records import Result, Run
 from fusedmlp.latency.variants import Variant, eager, fused, path_of
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.nn.tuning import launch_left_out
+from fusedmlp.reports.bench_table import print_results
 from fusedmlp.timing import time_calls
 
 CPU = torch.device("cpu")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from bench.journal import ROOT
 from fusedmlp.cli import app
-from fusedmlp.cli.bench_plot import draw
-from fusedmlp.cli.bench_verdict import print_verdict
 from fusedmlp.files import write_atomically
 from fusedmlp.latency.records import read_run
+from fusedmlp.reports.bench_plot import draw
+from fusedmlp.reports.bench_verdict import print_verdict
 
 RECORD = ROOT / "bench" / "results" / "wide-against-deep.json"
 PICTURE = ROOT / "docs" / "wide-against-deep.png"

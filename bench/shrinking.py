@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fusedmlp
-from fusedmlp.selection.activations import Activations
-from fusedmlp.selection.optimizer import schedule
+from fusedmlp.deployment.activations import Activations
 from fusedmlp.selection.shrinking.distilling import REFIT_ROWS
 from fusedmlp.selection.shrinking.plans import plans_within
 from fusedmlp.selection.shrinking.refit import refit
+from fusedmlp.selection.trials.optimizer import schedule
 from fusedmlp.shapes.shape import Shape
 
 TEST_ROWS = 20_000

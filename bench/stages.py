@@ -16,7 +16,6 @@ import fusedmlp
 from bench import STARTED_AT, host_time, targets
 from bench.journal import GIVEN_UP, HOST_RECORDS, RECORDS, STARTED
 from bench.warming import compile_ahead
-from fusedmlp.cli.bench_table import conditions, rows_label
 from fusedmlp.kernels.planning import devices
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.ceilings import measure_ceiling, with_shares
@@ -28,6 +27,7 @@ from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases
 from fusedmlp.latency.variants import Builder, Variant, eager, fused, in_graph
 from fusedmlp.latency.workload import Step, Workload, build_workload
 from fusedmlp.nn import tuning
+from fusedmlp.reports.bench_table import conditions, rows_label
 
 MORE_TO_DO = 3  # as an exit status
 _REHEARSED_ROWS = 16

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import fusedmlp.functional as functional
     from fusedmlp.counting.modules import count
+    from fusedmlp.deployment.saved import load
     from fusedmlp.dispatch.backend import backend
     from fusedmlp.execution.activations import Sine
     from fusedmlp.explanation import explain
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from fusedmlp.nn.fusing import fuse, unfuse
     from fusedmlp.nn.module import FusedMLP
     from fusedmlp.selection.api import select
-    from fusedmlp.selection.saved import load
     from fusedmlp.selection.shrinking.api import shrink
     from fusedmlp.shapes.shape import Shape
 
@@ -47,7 +47,7 @@ _HOMES = {
     "explain": "explanation",
     "freeze": "nn.freezing",
     "fuse": "nn.fusing",
-    "load": "selection.saved",
+    "load": "deployment.saved",
     "select": "selection.api",
     "shrink": "selection.shrinking.api",
     "unfuse": "nn.fusing",

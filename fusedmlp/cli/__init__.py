@@ -1,1 +1,1 @@
-"""One thin module per command, with their tables and plots."""
+"""One thin module for each command: its options, and the call that they make."""

@@ -12,9 +12,9 @@ import typer
 
 import fusedmlp
 from fusedmlp.cli.help import PlainCommand
-from fusedmlp.cli.output import visible
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
+from fusedmlp.reports.console import visible
 
 # The command NAME is the function NAME in fusedmlp/cli/NAME.py.
 COMMANDS = (

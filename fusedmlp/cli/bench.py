@@ -11,13 +11,13 @@ import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from fusedmlp.cli.bench_plan import Request, plan_cases
-from fusedmlp.cli.bench_table import print_heading, print_results, rows_label
-from fusedmlp.cli.bench_verdict import print_verdict
-from fusedmlp.cli.output import JsonFlag, console, print_json
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, write_atomically
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case
 from fusedmlp.latency.records import Run, as_document, read_run, write_run
+from fusedmlp.reports.bench_table import print_heading, print_results, rows_label
+from fusedmlp.reports.bench_verdict import print_verdict
+from fusedmlp.reports.console import JsonFlag, console, print_json
 
 if TYPE_CHECKING:
     import torch
@@ -257,7 +257,7 @@ def _claim(wanted: Path) -> Path:
 
 
 def _report(run: Run, records: Path, json: bool, *, saved: bool = False) -> None:
-    from fusedmlp.cli.bench_plot import draw
+    from fusedmlp.reports.bench_plot import draw
 
     if json:
         print_json(as_document(run))

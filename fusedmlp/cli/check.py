@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fusedmlp.cli.output import JsonFlag, console, print_json
 from fusedmlp.errors import InputError, Refusal
+from fusedmlp.reports.console import JsonFlag, console, print_json
 from fusedmlp.shapes.shape import Shape
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, typed_shape
-from fusedmlp.cli.counting_display import bar, byte_size, plural, say, show_table
-from fusedmlp.cli.output import JsonFlag, print_json
+from fusedmlp.reports.console import JsonFlag, print_json
+from fusedmlp.reports.counting import bar, byte_size, plural, say, show_table
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import (
     BYTES_PER_PARAMETER,

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from fusedmlp.cli.output import visible
 from fusedmlp.errors import InputError
+from fusedmlp.reports.console import visible
 from fusedmlp.shapes.parsing import parse_shape
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import dense_chain

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, shape_or_checkpoint
-from fusedmlp.cli.counting_display import plural, say, shape_record, show_table
-from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.errors import InputError
+from fusedmlp.reports.console import JsonFlag, print_json
+from fusedmlp.reports.counting import plural, say, shape_record, show_table
 from fusedmlp.shapes.parsing import parse_target
 from fusedmlp.shapes.resizing import CutPlan, GrowthPlan, Scaled, Width, plan_cut, plan_growth
 from fusedmlp.shapes.shape import Shape

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from fusedmlp.cli import data_options as options
-from fusedmlp.cli.counting_display import plural, say
-from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_file, write_atomically
+from fusedmlp.reports.console import JsonFlag, print_json
+from fusedmlp.reports.counting import plural, say
 
 
 def export(
@@ -31,9 +31,9 @@ def export(
 ) -> None:
     """Write a saved model as ONNX or a torch.export file, and check it against the model."""
     from fusedmlp.data.table import listing
-    from fusedmlp.selection import exporting
+    from fusedmlp.deployment import exporting
+    from fusedmlp.deployment.saved import load
     from fusedmlp.selection.result import RESULT_FILES
-    from fusedmlp.selection.saved import load
 
     kind = (format or ("pt2" if out and out.suffix.lower() == ".pt2" else "onnx")).lower()
     if kind not in exporting.FORMATS:

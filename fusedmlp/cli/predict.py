@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fusedmlp.cli import data_options as options
-from fusedmlp.cli.counting_display import plural, say
-from fusedmlp.cli.output import JsonFlag, print_json, visible, warn
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_file, write_atomically
+from fusedmlp.reports.console import JsonFlag, print_json, visible, warn
+from fusedmlp.reports.counting import plural, say
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from fusedmlp.selection.saved import Saved
+    from fusedmlp.deployment.saved import Saved
 
 Columns = list[tuple[str, list[Any]]]
 
@@ -50,7 +50,7 @@ def predict(
 ) -> None:
     """Predict a label or a value for each row of a file, with a saved model."""
     from fusedmlp.data import cells
-    from fusedmlp.selection.saved import load
+    from fusedmlp.deployment.saved import load
 
     saved = load(folder, device=device)
     if probabilities and not saved.report["classes"]:

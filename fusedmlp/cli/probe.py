@@ -4,11 +4,11 @@ import math
 from typing import TYPE_CHECKING
 
 from fusedmlp.cli import data_options as options
-from fusedmlp.cli.counting_display import bar, plural, say, show_table
-from fusedmlp.cli.output import JsonFlag, print_json
+from fusedmlp.reports.console import JsonFlag, print_json
+from fusedmlp.reports.counting import bar, plural, say, show_table
 
 if TYPE_CHECKING:
-    from fusedmlp.selection.smoothness import Smoothness
+    from fusedmlp.selection.study.smoothness import Smoothness
 
 _DECADES = 12  # that a full bar spans
 
@@ -28,8 +28,8 @@ def probe(
 ) -> None:
     """Test how smooth a target is, by how fast polynomial fits converge to it."""
     given = {name: value for name, value in locals().items() if name != "json"}
-    from fusedmlp.selection.origin import open_dataset
-    from fusedmlp.selection.smoothness import probe_smoothness
+    from fusedmlp.selection.datasets import open_dataset
+    from fusedmlp.selection.study.smoothness import probe_smoothness
 
     dataset = open_dataset(**given)
     assert dataset is not None

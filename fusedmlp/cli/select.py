@@ -9,10 +9,10 @@ import typer
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.cli import run_options as run
-from fusedmlp.cli.counting_display import say
-from fusedmlp.cli.output import JsonFlag, print_json
 from fusedmlp.cli.select_progress import progress_bars
 from fusedmlp.errors import InputError
+from fusedmlp.reports.console import JsonFlag, print_json
+from fusedmlp.reports.counting import say
 from fusedmlp.selection import settings
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.units import parse_seconds
@@ -148,13 +148,13 @@ def _study(given: dict[str, Any], ends: float, json: bool) -> None:
             raise InputError(f"--study compares depths on built-in targets, and takes no {option}")
 
     from fusedmlp.cli.select_output import save_plot
-    from fusedmlp.cli.select_study import STUDY_PLOT, draw_study, print_study
-    from fusedmlp.selection.cluster import check_address
-    from fusedmlp.selection.costs import read_deployment
+    from fusedmlp.reports.study import STUDY_PLOT, draw_study, print_study
     from fusedmlp.selection.deadline import Deadline
-    from fusedmlp.selection.functions import BUILT_IN
     from fusedmlp.selection.result import NewFolder
-    from fusedmlp.selection.study import STUDY_FILE, run_study
+    from fusedmlp.selection.scoring.costs import read_deployment
+    from fusedmlp.selection.study.depths import STUDY_FILE, run_study
+    from fusedmlp.selection.study.functions import BUILT_IN
+    from fusedmlp.selection.trials.cluster import check_address
 
     def chosen(*names: str) -> list[Any]:
         return [given[name] for name in names]

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fusedmlp.cli.counting_display import say
-from fusedmlp.cli.output import print_json, warn
-from fusedmlp.cli.select_plot import draw
 from fusedmlp.cli.select_progress import progress_bars
-from fusedmlp.cli.select_report import Record, print_report
 from fusedmlp.files import write_atomically
+from fusedmlp.reports.console import print_json, warn
+from fusedmlp.reports.counting import say
+from fusedmlp.reports.select_plot import draw
+from fusedmlp.reports.select_text import Record, print_report
 from fusedmlp.selection.deadline import Progress
 from fusedmlp.selection.result import PLOT_FILE, RESULT_FILES, NothingFits, Selection
 

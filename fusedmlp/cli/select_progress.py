@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import rich.progress
 
-from fusedmlp.cli.output import console
+from fusedmlp.reports.console import console
 from fusedmlp.selection.deadline import Progress
 
 

@@ -8,7 +8,7 @@ import typer
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.cli import run_options as run
-from fusedmlp.cli.output import JsonFlag, warn
+from fusedmlp.reports.console import JsonFlag, warn
 from fusedmlp.selection.settings import Recipe
 
 
@@ -75,7 +75,7 @@ def shrink(
     given = {name: value for name, value in locals().items() if name != "json"}
 
     from fusedmlp.cli.select_output import run_and_show
-    from fusedmlp.cli.shrink_report import print_report
+    from fusedmlp.reports.shrink_text import print_report
     from fusedmlp.selection.result import NewFolder
     from fusedmlp.selection.shrinking import api
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fusedmlp.cli import transformer_report as report
-from fusedmlp.cli import transformer_times as times
-from fusedmlp.cli.output import JsonFlag
 from fusedmlp.errors import InputError
+from fusedmlp.reports import transformer_text as report
+from fusedmlp.reports import transformer_times as times
+from fusedmlp.reports.console import JsonFlag
 from fusedmlp.shapes.config import read_config
 from fusedmlp.shapes.parsing import parse_count, parse_counts
 from fusedmlp.shapes.published import Published, published_model

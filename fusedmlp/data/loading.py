@@ -10,7 +10,7 @@ import pandas as pd
 from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader, joined
 from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.encoding import Encoder, learn_encoder, read_columns
-from fusedmlp.data.sources import open_table
+from fusedmlp.data.reading.sources import open_table
 from fusedmlp.data.splitting import split_rows
 from fusedmlp.data.table import Form, Table, check_size, listing, name_key
 from fusedmlp.data.targets import TASKS, find_classes, guess_task, read_target, without_gap_words

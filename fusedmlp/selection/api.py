@@ -10,17 +10,17 @@ import torch
 from fusedmlp.data.loading import Names
 from fusedmlp.errors import InputError
 from fusedmlp.selection import settings, units
-from fusedmlp.selection.cluster import check_address
-from fusedmlp.selection.costs import read_deployment
+from fusedmlp.selection.datasets import open_dataset
 from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
-from fusedmlp.selection.evaluation import Evaluate
-from fusedmlp.selection.keeping import open_out
-from fusedmlp.selection.origin import open_dataset
 from fusedmlp.selection.pipeline import run_selection
-from fusedmlp.selection.quality import Problem
 from fusedmlp.selection.request import Request, check_sizes
 from fusedmlp.selection.result import NewFolder, Selection
+from fusedmlp.selection.scoring.costs import read_deployment
+from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe, count, optional
+from fusedmlp.selection.trials.cluster import check_address
+from fusedmlp.selection.trials.evaluation import Evaluate
+from fusedmlp.selection.workspace import open_out
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 
 

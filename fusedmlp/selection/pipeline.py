@@ -6,26 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fusedmlp.deployment.saved import open_files
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.selection import candidates, report
-from fusedmlp.selection.baselines import baseline_answers, constant_answers
-from fusedmlp.selection.choice import Decision, choose_best, choose_largest
-from fusedmlp.selection.costs import Cost, fits, measure_costs
 from fusedmlp.selection.deadline import Deadline, Progress
-from fusedmlp.selection.evaluation import evaluate_shapes
-from fusedmlp.selection.journal import Journal
-from fusedmlp.selection.keeping import run_and_keep
-from fusedmlp.selection.quality import SCORE, Problem, show_error
 from fusedmlp.selection.request import Request
 from fusedmlp.selection.result import NothingFits, Selection, json_bytes
-from fusedmlp.selection.runners import open_runner
-from fusedmlp.selection.saved import open_files
-from fusedmlp.selection.search import Search, Standing
+from fusedmlp.selection.scoring.baselines import baseline_answers, constant_answers
+from fusedmlp.selection.scoring.choice import Decision, choose_best, choose_largest
+from fusedmlp.selection.scoring.costs import Cost, fits, measure_costs
+from fusedmlp.selection.scoring.quality import SCORE, Problem, show_error
+from fusedmlp.selection.scoring.verdict import judge
 from fusedmlp.selection.settings import MAX_PARAMS, Limits, fit_batch
 from fusedmlp.selection.shipping import Shipment, ship
-from fusedmlp.selection.smoothness import probe_smoothness
-from fusedmlp.selection.verdict import judge
+from fusedmlp.selection.study.smoothness import probe_smoothness
+from fusedmlp.selection.trials.evaluation import evaluate_shapes
+from fusedmlp.selection.trials.journal import Journal
+from fusedmlp.selection.trials.runners import open_runner
+from fusedmlp.selection.trials.search import Search, Standing
+from fusedmlp.selection.workspace import run_and_keep
 from fusedmlp.shapes.shape import Shape
 
 # Shares of what is left of a time budget that also has to pay for training.

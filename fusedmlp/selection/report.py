@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from fusedmlp.latency.environment import describe_environment
-from fusedmlp.selection.choice import Candidate, Decision
-from fusedmlp.selection.quality import Problem
+from fusedmlp.selection.scoring.choice import Candidate, Decision
+from fusedmlp.selection.scoring.quality import Problem
+from fusedmlp.selection.scoring.verdict import Verdict
 from fusedmlp.selection.shipping import Shipment, shipped_classes
-from fusedmlp.selection.smoothness import Probe
-from fusedmlp.selection.verdict import Verdict
+from fusedmlp.selection.study.smoothness import Probe
 
 if TYPE_CHECKING:
     from fusedmlp.selection.request import Request

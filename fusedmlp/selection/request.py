@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from fusedmlp.data.dataset import Dataset
+from fusedmlp.deployment.activations import Activations
 from fusedmlp.errors import InputError
-from fusedmlp.selection.activations import Activations
-from fusedmlp.selection.costs import Deployment
 from fusedmlp.selection.deadline import Deadline
-from fusedmlp.selection.evaluation import Evaluate
-from fusedmlp.selection.quality import Problem
 from fusedmlp.selection.result import NewFolder
+from fusedmlp.selection.scoring.costs import Deployment
+from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Limits, Recipe, Space
 from fusedmlp.selection.shipping import Shipment
-from fusedmlp.selection.training import Trainer
+from fusedmlp.selection.trials.evaluation import Evaluate
+from fusedmlp.selection.trials.training import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)

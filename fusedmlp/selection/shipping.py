@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.table import listing
+from fusedmlp.deployment.scaling import Scaling, Weights, fold, last_layer
 from fusedmlp.latency.environment import dtype_name
-from fusedmlp.selection.quality import Problem, Quality, assess, plain_network, show_error
-from fusedmlp.selection.scaling import Scaling, Weights, fold, last_layer
+from fusedmlp.selection.scoring.quality import Problem, Quality, assess, plain_network, show_error
 from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-model"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fusedmlp.cli.output import console, visible
 from fusedmlp.files import user_path, write_atomically
+from fusedmlp.reports.console import console, visible
 
 
 def test_a_path_option_gets_the_home_folder(cli, tmp_path, monkeypatch):

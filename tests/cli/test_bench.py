@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusedmlp.cli import bench_plot
 from fusedmlp.latency import ceilings, measure, opponents
 from fusedmlp.latency.records import read_run, write_run
 from fusedmlp.latency.variants import Variant
+from fusedmlp.reports import bench_plot
 
 SAMPLE = Path(__file__).parents[1] / "latency/samples/records-v1.json"
 SMALL = ("--params", "2k", "--depths", "1,2,4", "--rows", "1,8")

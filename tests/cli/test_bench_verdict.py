@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from fusedmlp.cli.bench_table import duration
-from fusedmlp.cli.bench_verdict import verdict
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.sweeps import uniform
+from fusedmlp.reports.bench_table import duration
+from fusedmlp.reports.bench_verdict import verdict
 
 
 def result(width, depth, median, implementation="fused", sweep="parameters", rows=1):

@@ -14,12 +14,13 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
-from fusedmlp.cli.select_plot import label_ticks
 from fusedmlp.data.loading import load_data
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, write_run
-from fusedmlp.selection import costs, functions
+from fusedmlp.reports.select_plot import label_ticks
+from fusedmlp.selection.scoring import costs
+from fusedmlp.selection.study import functions
 from fusedmlp.shapes.shape import Shape
 
 QUICK = ("--params", 420, "--depths", "1,2", "--steps", 50, "--seeds", 2)
@@ -144,7 +145,7 @@ def test_a_killed_run_resumes(cli, tmp_path):
         "import os, signal, sys\n"
         "from fusedmlp.cli.app import main\n"
         "from fusedmlp.selection import costs\n"
-        "from fusedmlp.selection.training import Trainer\n"
+        "from fusedmlp.selection.trials.training import Trainer\n"
         "costs.DEFAULT_SECONDS = 0.01\n"
         "train, calls = Trainer.train, []\n"
         "def fatal(*arguments):\n"

@@ -17,8 +17,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedmlp.data import sources, table
+from fusedmlp.data import table
 from fusedmlp.data.loading import load_data
+from fusedmlp.data.reading import sources
 from fusedmlp.errors import InputError
 
 VALUES = np.random.default_rng(0).normal(size=(40, 3)) * [1, 1000, 1]

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fusedmlp.latency.cases import Case
-from fusedmlp.selection import baselines, costs, pipeline
+from fusedmlp.selection import pipeline
+from fusedmlp.selection.scoring import baselines, costs
 
 
 @pytest.fixture(autouse=True)

@@ -7,11 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedmlp
+from fusedmlp.deployment.activations import Activations
 from fusedmlp.errors import InputError
-from fusedmlp.selection import costs, units
-from fusedmlp.selection.activations import Activations
+from fusedmlp.selection import units
 from fusedmlp.selection.candidates import candidate_shapes
 from fusedmlp.selection.deadline import Deadline
+from fusedmlp.selection.scoring import costs
 from fusedmlp.selection.settings import Limits, Space
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 

@@ -13,10 +13,11 @@ import pytest
 import torch
 
 import fusedmlp
+from fusedmlp.deployment import exporting
 from fusedmlp.errors import InputError
-from fusedmlp.selection import costs, exporting
+from fusedmlp.selection.scoring import costs
 
-pytestmark = pytest.mark.filterwarnings("error::fusedmlp.selection.saved.PredictionWarning")
+pytestmark = pytest.mark.filterwarnings("error::fusedmlp.deployment.saved.PredictionWarning")
 
 RELEASED = Path(__file__).parent / "samples" / "result-v1"
 FORMULA = "=SUM(A1)"

@@ -16,10 +16,10 @@ import torch
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.selection import cluster
 from fusedmlp.selection.deadline import Deadline
-from fusedmlp.selection.runners import open_runner
-from fusedmlp.selection.training import Trainer
+from fusedmlp.selection.trials import cluster
+from fusedmlp.selection.trials.runners import open_runner
+from fusedmlp.selection.trials.training import Trainer
 
 pytestmark = pytest.mark.usefixtures("ray_home")
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")

@@ -10,9 +10,9 @@ import torch
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.selection.costs import Cost
-from fusedmlp.selection.journal import open_journal
-from fusedmlp.selection.training import OUT_OF_MEMORY, Outcome, Trainer, Trial
+from fusedmlp.selection.scoring.costs import Cost
+from fusedmlp.selection.trials.journal import open_journal
+from fusedmlp.selection.trials.training import OUT_OF_MEMORY, Outcome, Trainer, Trial
 from fusedmlp.trust import verdicts
 
 SAMPLE = Path(__file__).parent / "samples" / "trials-v1"

@@ -10,9 +10,10 @@ import pytest
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.selection import deadline, functions
-from fusedmlp.selection.optimizer import usual_learning_rate
-from fusedmlp.selection.training import Outcome, Trainer
+from fusedmlp.selection import deadline
+from fusedmlp.selection.study import functions
+from fusedmlp.selection.trials.optimizer import usual_learning_rate
+from fusedmlp.selection.trials.training import Outcome, Trainer
 
 
 @functools.cache

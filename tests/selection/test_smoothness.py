@@ -5,8 +5,8 @@ import pytest
 
 from fusedmlp.data.loading import load_data
 from fusedmlp.errors import InputError
-from fusedmlp.selection.functions import BUILT_IN, sample_function
-from fusedmlp.selection.smoothness import probe_smoothness
+from fusedmlp.selection.study.functions import BUILT_IN, sample_function
+from fusedmlp.selection.study.smoothness import probe_smoothness
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.uniform(-1, 1, (2000, 2))

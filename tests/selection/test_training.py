@@ -8,12 +8,12 @@ import torch
 
 import fusedmlp
 from fusedmlp.data.loading import load_data
-from fusedmlp.selection import training
 from fusedmlp.selection.deadline import Deadline
-from fusedmlp.selection.optimizer import FlatAdam
-from fusedmlp.selection.quality import Problem
+from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe
-from fusedmlp.selection.training import Trainer, Trial, build_network
+from fusedmlp.selection.trials import training
+from fusedmlp.selection.trials.optimizer import FlatAdam
+from fusedmlp.selection.trials.training import Trainer, Trial, build_network
 
 SHAPE = fusedmlp.Shape([2, 16, 16, 1])
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

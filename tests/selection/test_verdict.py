@@ -8,8 +8,8 @@ from sklearn.linear_model import LinearRegression
 
 import fusedmlp
 from fusedmlp.data.loading import load_data
-from fusedmlp.selection.quality import Problem
-from fusedmlp.selection.sampling import Sample
+from fusedmlp.selection.scoring.quality import Problem
+from fusedmlp.selection.scoring.sampling import Sample
 
 RANDOM = np.random.default_rng(0)
 X, COINS = RANDOM.normal(size=(200, 13)), RANDOM.integers(0, 2, 200)

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fusedmlp.deployment.activations import Activations, activation_module
 from fusedmlp.errors import InputError
-from fusedmlp.selection.activations import Activations, activation_module
 from fusedmlp.selection.shrinking.plans import Budget, Plan, plans_within, read_budget, smallest
 from fusedmlp.selection.shrinking.refit import refit
 from fusedmlp.selection.shrinking.timed import plans_meeting

@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import fusedmlp
+from fusedmlp.deployment.activations import Activations
 from fusedmlp.errors import InputError
-from fusedmlp.selection import costs
-from fusedmlp.selection.activations import Activations
+from fusedmlp.selection.scoring import costs
 from fusedmlp.selection.shrinking.distilling import Distiller, class_loss
-from fusedmlp.selection.shrinking.opening import open_model
+from fusedmlp.selection.shrinking.inputs import open_model
 from fusedmlp.selection.shrinking.original import from_module
 from tests.support import DEVICE, KERNEL_PATH
 

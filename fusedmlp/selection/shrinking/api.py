@@ -11,24 +11,24 @@ import torch
 from torch import nn
 
 from fusedmlp.data.loading import Names
+from fusedmlp.deployment.saved import Saved
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import element_bytes
 from fusedmlp.selection import settings, units
-from fusedmlp.selection.cluster import check_address
-from fusedmlp.selection.costs import measure_costs, read_deployment
 from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
-from fusedmlp.selection.keeping import open_out
 from fusedmlp.selection.pipeline import run_selection
 from fusedmlp.selection.request import Request
 from fusedmlp.selection.result import NewFolder, Selection
-from fusedmlp.selection.saved import Saved
+from fusedmlp.selection.scoring.costs import measure_costs, read_deployment
 from fusedmlp.selection.settings import MAX_PARAMS, Limits, Recipe, Space
 from fusedmlp.selection.shrinking.comparison import Comparison
 from fusedmlp.selection.shrinking.distilling import Distiller, prepare_lesson
-from fusedmlp.selection.shrinking.opening import open_model, spare_the_original
+from fusedmlp.selection.shrinking.inputs import open_model, spare_the_original
 from fusedmlp.selection.shrinking.plans import plans_within, read_budget
 from fusedmlp.selection.shrinking.task import set_task
 from fusedmlp.selection.shrinking.timed import plans_meeting
+from fusedmlp.selection.trials.cluster import check_address
+from fusedmlp.selection.workspace import open_out
 from fusedmlp.shapes.shape import Shape
 
 

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fusedmlp.data.dataset import blocks
+from fusedmlp.deployment.scaling import Weights
 from fusedmlp.errors import InputError
 from fusedmlp.nn.fusing import fuse_quietly
-from fusedmlp.selection.quality import Problem, plain_network
-from fusedmlp.selection.scaling import Weights
+from fusedmlp.selection.scoring.quality import Problem, plain_network
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.shrinking.original import Original
 from fusedmlp.selection.shrinking.plans import Plan
 from fusedmlp.selection.shrinking.refit import refit
-from fusedmlp.selection.training import Trainer, Trial
+from fusedmlp.selection.trials.training import Trainer, Trial
 from fusedmlp.shapes.shape import Shape
 
 REFIT_ROWS = 6144

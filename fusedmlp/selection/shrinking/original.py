@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from fusedmlp.counting.checkpoints import read_checkpoint
 from fusedmlp.counting.modules import count
 from fusedmlp.data.dataset import Label
+from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
+from fusedmlp.deployment.scaling import Scaling, Weights, fold
 from fusedmlp.errors import InputError
-from fusedmlp.selection.activations import IDENTITY, Activations, activation_module
-from fusedmlp.selection.scaling import Scaling, Weights, fold
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import Count, chained_layers, dense_chain
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fusedmlp.selection.scaling import Weights
+from fusedmlp.deployment.scaling import Weights
 from fusedmlp.selection.shrinking.plans import Plan
 
 # Of the units' mean variance. It keeps weights small where units nearly repeat one another.

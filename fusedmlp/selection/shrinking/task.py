@@ -8,10 +8,10 @@ import torch
 
 from fusedmlp.data.dataset import Dataset, Label, blocks
 from fusedmlp.data.table import counted, listing
+from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
+from fusedmlp.deployment.scaling import fit_scaling
 from fusedmlp.errors import InputError
-from fusedmlp.selection.activations import IDENTITY, Activations, activation_module
-from fusedmlp.selection.quality import Problem, show_error
-from fusedmlp.selection.scaling import fit_scaling
+from fusedmlp.selection.scoring.quality import Problem, show_error
 from fusedmlp.selection.shrinking.original import USUAL_ACTIVATIONS, Original
 
 Classes = tuple[tuple[Label, ...], ...]

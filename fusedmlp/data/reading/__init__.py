@@ -1,0 +1,1 @@
+"""Files, data frames and arrays, each turned into a Table."""

@@ -1,0 +1,154 @@
+"""The tables of `fusedmlp bench`."""
+
+from collections.abc import Callable, Sequence
+
+from rich import box
+from rich.table import Table
+
+from fusedmlp.latency.cases import case_of
+from fusedmlp.latency.records import Environment, Result, Run
+from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
+from fusedmlp.reports.console import console
+
+_SWEEP_TITLES = {
+    "parameters": "Equal parameters",
+    "rounded": "Equal budget, widths rounded down",
+    "depth": "Depth at a fixed width",
+    "width": "Width at a fixed depth",
+    "real": "Networks that people run",
+    "shapes": "Given shapes",
+}
+
+Cell = Callable[[Result], str | None]
+
+
+def sweep_title(sweep: str) -> str:
+    return _SWEEP_TITLES.get(sweep, sweep.capitalize())
+
+
+def conditions(result: Result) -> str:
+    """Real networks each have an activation of their own, which goes with their name."""
+    usual = result.activation == "relu" or result.sweep == "real"
+    words = [result.mode, result.dtype, *[result.activation] * (not usual)]
+    return ", ".join(words + ["residual blocks"] * (result.block == "residual"))
+
+
+def group_title(result: Result) -> str:
+    """Results with one title share a table, a verdict and a band of the plot."""
+    return f"{sweep_title(result.sweep)}: {conditions(result)}"
+
+
+def rows_label(rows: int) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)}"
+
+
+def network_label(result: Result) -> str:
+    if result.block == "residual":
+        blocks = result.shape.depth // 2
+        return f"{result.shape} ({blocks} block{'s' * (blocks != 1)})"
+    return f"{result.source}: {result.shape}" if result.source else str(result.shape)
+
+
+def implementation_label(result: Result) -> str:
+    return f"{result.implementation} {result.configuration or ''}".strip()
+
+
+def duration(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if microseconds >= 0.9995 * size:
+            return f"{_three_digits(microseconds / size)} {unit}"
+    return f"{_three_digits(microseconds)} µs"
+
+
+def times(ratio: float) -> str:
+    return f"{_three_digits(ratio)}×"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def _memory(size: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= 0.9995 * scale:
+            return f"{_three_digits(size / scale)} {unit}"
+    return f"{size} B"
+
+
+def print_heading(environment: Environment) -> None:
+    screen = console()
+    if environment.device == "cpu":
+        screen.print("These are CPU figures. The Triton kernels run only on a GPU.", style="bold")
+    screen.print(str(environment), soft_wrap=True)
+
+
+def print_results(run: Run) -> None:
+    screen = console()
+    if not run.complete:
+        screen.print("This run was cut short: these are the results that it had saved.")
+    for ceiling in run.ceilings:
+        screen.print(
+            f"Ceilings in {ceiling.dtype}: a large matrix product "
+            f"{ceiling.flops_per_second / 1e9:,.0f} GFLOP/s, "
+            f"a large copy {ceiling.bytes_per_second / 1e9:,.1f} GB/s."
+        )
+    for title, results in grouped(run.results, group_title).items():
+        screen.print(f"\n{title}", style="bold")
+        table = _table(results)
+        # Rich would cut digits off to fit a narrow terminal. A long line is the lesser harm.
+        table.width = screen.measure(table, options=screen.options.update_width(10_000)).maximum
+        screen.print(table, crop=False)
+        explained = [result for result in results if ": " in (result.error or "")]
+        for alike in grouped(explained, lambda result: (case_of(result), result.error)).values():
+            where = f"{network_label(alike[0])}, {rows_label(alike[0].rows)}"
+            names = " and ".join(map(implementation_label, alike))
+            screen.print(f"{where}, {names}: {alike[0].error}", soft_wrap=True)
+    if timed(run.results):
+        screen.print(
+            "\nWall time per call. The middle half of the calls lies within ±.", style="dim"
+        )
+
+
+def _table(results: Sequence[Result]) -> Table:
+    ratios = speed_ups(results)
+    cells: dict[str, Cell] = {
+        "median": lambda r: r.error.partition(": ")[0] if r.error else duration(median(r)),
+        "±": _spread,
+        "p99": lambda r: duration(r.p99_us) if r.p99_us else None,
+        "device": lambda r: duration(r.device_us) if r.device_us else None,
+        "vs eager": lambda r: (
+            times(ratios[r]) if r in ratios and r.implementation != "eager" else None
+        ),
+        "peak memory": lambda r: None if r.peak_bytes is None else _memory(r.peak_bytes),
+        "of matrix": lambda r: None if r.matrix_share is None else f"{r.matrix_share:.1%}",
+        "of copy": lambda r: None if r.copy_share is None else f"{r.copy_share:.1%}",
+    }
+    cells = {name: cell for name, cell in cells.items() if any(map(cell, results))}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+    for name in ("rows", "shape", "params", "", "path", *cells):
+        left = name in ("shape", "", "path")
+        table.add_column(name, justify="left" if left else "right", no_wrap=True)
+    # Real networks each have row counts of their own; other shapes compete at one row count.
+    real = results[0].sweep == "real"
+    for section in grouped(results, lambda result: result.source if real else result.rows).values():
+        previous = [""] * 3
+        for same_case in grouped(section, case_of).values():
+            for result in same_case:
+                lead = [f"{result.rows:,}", network_label(result), f"{result.parameters:,}"]
+                table.add_row(
+                    lead[0] if lead[0] != previous[0] else "",
+                    *(lead[1:] if lead[1] != previous[1] else ["", ""]),
+                    implementation_label(result),
+                    result.path,
+                    *(cell(result) for cell in cells.values()),
+                )
+                previous = lead
+        table.add_section()
+    return table
+
+
+def _spread(result: Result) -> str | None:
+    if result.error or result.p25_us is None or result.p75_us is None:
+        return None
+    middle = median(result)
+    return f"{max(result.p75_us - middle, middle - result.p25_us) / middle:.0%}"

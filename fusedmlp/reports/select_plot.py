@@ -1,0 +1,131 @@
+"""The plot of `fusedmlp select`, drawn from its report alone."""
+
+import io
+import warnings
+from collections.abc import Callable, Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
+from matplotlib.transforms import Bbox
+
+from fusedmlp.reports.console import visible
+from fusedmlp.reports.select_text import Record, conditions
+from fusedmlp.selection.scoring.quality import ERROR_RATE, show_error
+from fusedmlp.selection.units import show_latency
+from fusedmlp.shapes.shape import Shape
+
+_BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#777777"
+_MARKER_PIXELS = 6
+_LABEL_OFFSETS = ((7, 3), (7, -10), (-7, 3), (-7, -10), (7, -3), (-7, -3))
+
+
+def draw(report: Record) -> bytes:
+    """A PNG of error against latency; of size against latency where quality was not measured."""
+    metric = report["metric"]
+    height = "error" if metric else "parameters"
+    points = [one for one in report["candidates"] if one["median_us"] and one[height] is not None]
+    figure = Figure(figsize=(9, 5.6), dpi=130, layout="constrained")
+    axes = figure.subplots()
+
+    def series(chosen: Sequence[Record], label: str, style: str, **look: object) -> None:
+        if chosen:
+            times, values = [one["median_us"] for one in chosen], [one[height] for one in chosen]
+            axes.plot(times, values, style, label=label, **look)  # type: ignore[arg-type]
+
+    points.sort(key=lambda one: one["median_us"])
+    full = [one for one in points if one["comparable"] or not metric]
+    short = [one for one in points if one not in full]
+    for one in full:
+        if one["spread"] is not None:
+            axes.vlines(one["median_us"], min(one["errors"]), max(one["errors"]), color=_BLUE)
+    series(short, "short run only", "o", color=_GREY, markerfacecolor="none")
+    series(full, "median and range over seeds" if metric else "candidate", "o", color=_BLUE)
+    front = [one for one in points if one["pareto"]]
+    series(front, "Pareto front", "--", color=_BLUE, drawstyle="steps-post", linewidth=1)
+    pick = [one for one in points if one["status"] == "chosen"]
+    series(pick, "the pick", "*", color=_ORANGE, markersize=17)
+    if limit := report["settings"]["max_latency_us"]:
+        axes.axvline(limit, color=_ORANGE, linestyle=":", label="latency limit")
+
+    axes.set_xscale("log")
+    # Error rates can be zero, which a log scale cannot show.
+    if metric != ERROR_RATE and min(min(one["errors"] or [1]) for one in points) > 0:
+        axes.set_yscale("log")
+    axes.margins(0.1)
+    label_ticks(axes.xaxis, show_latency)
+    label_ticks(axes.yaxis, (lambda v: show_error(v, metric)) if metric else "{:,.0f}".format)
+    axes.set_xlabel("median latency of a call")
+    axes.set_ylabel(f"validation {metric}" if metric else "parameters (quality was not measured)")
+    axes.grid(alpha=0.25)
+    axes.set_title(conditions(report), fontsize="small", parse_math=False)
+    figure.suptitle(_title(report), weight="bold", parse_math=False)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script the font lacks
+        figure.draw_without_rendering()
+        _name_points(axes, [*pick, *(one for one in [*full, *short] if one not in pick)], height)
+        figure.savefig(picture, format="png")
+    return picture.getvalue()
+
+
+def _title(report: Record) -> str:
+    data = report["data"]
+    if not data["rows"]:
+        return f"{data['inputs']} inputs, {data['outputs']} outputs"
+    title = f"{data['source']}  →  {', '.join(data['target_names'])}"
+    title = visible(title)
+    return title if len(title) <= 80 else f"{title[:40]} ... {title[-35:]}"
+
+
+def label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+    """No finer than their labels, so that no two read the same."""
+    low, high = axis.get_view_interval()
+    if axis.get_scale() == "log" and high > 4 * low:
+        ticks = LogLocator(subs=(1,) if high > 500 * low else (1, 2, 5)).tick_values(low, high)
+    else:
+        for most in (7, 5, 3, 2):
+            ticks = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+            if len(set(map(show, ticks))) == len(ticks):
+                break
+    # Nothing here is negative, though a margin may reach below zero.
+    labelled = {show(tick): tick for tick in ticks if max(low, 0) <= tick <= high}
+    axis.set_ticks(list(labelled.values()), list(labelled))
+    axis.set_minor_locator(NullLocator())
+
+
+def _name_points(axes: Axes, points: Sequence[Record], height: str) -> None:
+    """Each name takes the first place around its point that is free, or else is left out."""
+    centres = axes.transData.transform([(one["median_us"], one[height]) for one in points])
+    taken = [Bbox([centre - _MARKER_PIXELS, centre + _MARKER_PIXELS]) for centre in centres]
+    for one in points:
+        if one["spread"] is not None and one["comparable"]:
+            ends = [(one["median_us"], end(one["errors"])) for end in (min, max)]
+            taken.append(Bbox(axes.transData.transform(ends)).padded(1))
+    if not _place_name(axes, points[0], height, taken):
+        _place_name(axes, points[0], height, [])  # the pick is named in any case
+    for one in points[1:]:
+        _place_name(axes, one, height, taken)
+
+
+def _place_name(axes: Axes, one: Record, height: str, taken: list[Bbox]) -> bool:
+    for across, up in _LABEL_OFFSETS:
+        text = axes.annotate(
+            str(Shape(one["sizes"])),
+            (one["median_us"], one[height]),
+            (across, up),
+            textcoords="offset points",
+            ha="left" if across > 0 else "right",
+            fontsize=7.5,
+            weight="bold" if one["status"] == "chosen" else "normal",
+            in_layout=False,
+        )
+        box = text.get_window_extent()
+        inside = axes.bbox.x0 < box.x0 and box.x1 < axes.bbox.x1
+        if inside and not box.count_overlaps(taken):
+            taken.append(box)
+            return True
+        text.remove()
+    return False

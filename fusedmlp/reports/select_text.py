@@ -1,0 +1,180 @@
+"""The text of `fusedmlp select`, written from its report alone."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fusedmlp.data.splitting import RANDOM
+from fusedmlp.data.table import listing
+from fusedmlp.latency.records import Environment
+from fusedmlp.reports.counting import plural, say, show_table
+from fusedmlp.selection.scoring.quality import show_error, show_spread
+from fusedmlp.selection.study.smoothness import UNKNOWN
+from fusedmlp.selection.units import show_bytes, show_latency
+from fusedmlp.shapes.shape import Shape
+
+Record = Mapping[str, Any]
+
+_PLOT_COLUMNS, _PLOT_LINES = 56, 10
+
+
+def print_report(report: Record) -> None:
+    """With a model, the first line says so if it is useless, and the last ones give its score."""
+    say(*filter(None, [report.get("useless")]), data_line(report), conditions(report))
+    if (probe := report["probe"]) and probe["verdict"] != UNKNOWN:
+        say(f"Smoothness: {probe['verdict']} ({probe['reason']}).")
+    say("")
+    _print_table(report)
+    say(*_scatter(report), *report["notes"])
+    if choice := report["choice"]:
+        say("", f"Pick: {report['reason']}")
+        if choice["test"] and choice["test"]["error"] is not None:
+            say(_test_line(report), "")
+            _print_baselines(report)
+
+
+def conditions(report: Record) -> str:
+    settings, environment = report["settings"], Environment(**report["latency_environment"])
+    paths = sorted({one["path"] for one in report["candidates"] if one["path"]})
+    line = (
+        f"{'CPU latency' if environment.device == 'cpu' else 'Latency'} of "
+        f"{plural(settings['rows'], 'row')} in {settings['dtype']} on "
+        f"{environment.describe_hardware()}"
+    )
+    if len(paths) == 1:
+        line += f" (path: {paths[0]})"
+    return line + (f", from {settings['profile']}" if settings["profile"] else "")
+
+
+def data_line(report: Record) -> str:
+    data = report["data"]
+    inputs = plural(data["inputs"], "input")
+    if not data["rows"]:
+        return f"No data: {inputs}, {plural(data['outputs'], 'output')}"
+    kind = f"{data['outputs']:,} classes" if report["classes"] else "regression"
+    split = ", ".join(f"{rows:,} {name}" for name, rows in data["split"].items())
+    split += f"; {data['split_method']}" * (data["split_method"] != RANDOM)
+    if len(data["columns"]) != data["inputs"]:
+        inputs += f" from {plural(len(data['columns']), 'column')}"
+    return (
+        f"{data['source']}: {plural(data['rows'], 'row')} ({split}), {inputs}, "
+        f"target {listing(data['target_names'])} ({kind})"
+    )
+
+
+def _print_table(report: Record) -> None:
+    metric, candidates = report["metric"], report["candidates"]
+    several_paths = len({one["path"] for one in candidates if one["path"]}) > 1
+    columns = {
+        " ": lambda one: _mark(one).strip("·"),
+        "shape": lambda one: str(Shape(one["sizes"])),
+        ">params": lambda one: f"{one['parameters']:,}",
+        ">median": lambda one: _or_dash(show_latency, one["median_us"]),
+        ">p99": lambda one: _or_dash(show_latency, one["p99_us"]),
+    }
+    if several_paths:
+        columns["path"] = lambda one: one["path"] or "-"
+    if report["settings"]["max_memory_bytes"] or not metric:
+        columns[">memory"] = lambda one: _or_dash(show_bytes, one["memory_bytes"])
+    if metric:
+        columns |= {
+            f">{metric}": lambda one: _or_dash(lambda v: show_error(v, metric), one["error"]),
+            ">spread": lambda one: _or_dash(lambda v: show_spread(v, metric), one["spread"]),
+            ">trained": lambda one: _or_dash("{:.1f} s".format, one["training_seconds"] or None),
+        }
+    if any(one["steps"] for one in candidates):
+        columns[">steps"] = lambda one: _or_dash("{:,}".format, one["steps"])
+    columns["outcome"] = _outcome
+    by_speed = sorted(candidates, key=lambda one: one["median_us"] or math.inf)
+    show_table(list(columns), [[cell(one) for cell in columns.values()] for one in by_speed])
+    if any(one["errors"] for one in candidates):
+        say(
+            f"> the pick, * the Pareto front. The {metric} is the validation median over seeds.", ""
+        )
+
+
+def _mark(one: Record) -> str:
+    return ">" if one["status"] == "chosen" else "*" if one["pareto"] else "·"
+
+
+def _or_dash(show: Any, value: float | None) -> str:
+    return "-" if value is None else str(show(value))
+
+
+def _outcome(one: Record) -> str:
+    status = one["status"]
+    if status == "chosen":
+        return status
+    return f"{status}: {one['reason']}" if status == "untried" else str(one["reason"])
+
+
+def _test_line(report: Record) -> str:
+    test, data = report["choice"]["test"], report["data"]
+    if test["accuracy"] is not None:
+        balanced = f"{test['balanced_accuracy']:.1%} averaged over the classes"
+        scores = f"accuracy {test['accuracy']:.1%} ({balanced})"
+    else:
+        named = len(data["target_names"]) > 1
+        scores = "; ".join(
+            f"{name!r} " * named
+            + f"RMSE {show_error(rmse, '')}, maximum error {show_error(worst, '')}"
+            for name, rmse, worst in zip(
+                data["target_names"], test["rmse"], test["max_error"], strict=True
+            )
+        )
+    rows = plural(data["split"]["test"], "row")
+    return f"Test: {scores}, in {report['model']['dtype']}, on {rows} that the choice never saw."
+
+
+def _print_baselines(report: Record) -> None:
+    """In accuracy where there are classes, as the line above it is."""
+    scores = {
+        str(Shape(report["choice"]["sizes"])): report["choice"]["test"],
+        **report["baselines"],
+    }
+    metric = report["metric"]
+    value, ends = ("accuracy", "accuracy_interval") if report["classes"] else ("error", "interval")
+    rows = [
+        [
+            name.replace("_", " "),
+            show_error(one[value], metric),
+            " to ".join(show_error(end, metric) for end in one[ends]),
+        ]
+        for name, one in scores.items()
+        if one["error"] is not None
+    ]
+    show_table(["model", f">test {value if report['classes'] else metric}", "95% interval"], rows)
+
+
+def _scatter(report: Record) -> list[str]:
+    points = sorted((one for one in report["candidates"] if one["comparable"]), key=_rank)
+    if len(points) < 3 or len({one["error"] for one in points}) == 1:
+        return []
+    errors, times = [one["error"] for one in points], [one["median_us"] for one in points]
+    canvas = [[" "] * _PLOT_COLUMNS for _ in range(_PLOT_LINES)]
+    places = zip(points, _places(errors, _PLOT_LINES), _places(times, _PLOT_COLUMNS), strict=True)
+    for one, height, column in places:
+        canvas[-1 - height][column] = _mark(one).replace("·", "o")
+    labels = [""] * _PLOT_LINES
+    labels[0], labels[-1] = (show_error(end(errors), report["metric"]) for end in (max, min))
+    margin = max(map(len, [*labels, report["metric"]]))
+    lines = [
+        f"{label:>{margin}} |{''.join(row)}".rstrip()
+        for label, row in zip(labels, canvas, strict=True)
+    ]
+    fastest, slowest = show_latency(min(times)), show_latency(max(times))
+    caption = "latency, log scale".center(_PLOT_COLUMNS - len(fastest) - len(slowest))
+    axis = [f"{'':{margin}} +{'-' * _PLOT_COLUMNS}", f"{'':{margin}}  {fastest}{caption}{slowest}"]
+    return [report["metric"].rjust(margin), *lines, *axis, ""]
+
+
+def _rank(one: Record) -> int:
+    """Where points share a cell, the one that matters most is drawn last."""
+    return "·*>".index(_mark(one))
+
+
+def _places(values: Sequence[float], cells: int) -> list[int]:
+    if min(values) > 0:
+        values = [math.log(value) for value in values]
+    low, span = min(values), max(values) - min(values)
+    return [round((value - low) / span * (cells - 1)) if span else 0 for value in values]

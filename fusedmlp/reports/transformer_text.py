@@ -1,0 +1,211 @@
+"""What `fusedmlp transformer` prints."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from fusedmlp.reports import transformer_times as times
+from fusedmlp.reports.console import print_json
+from fusedmlp.reports.counting import aspect, bar, plural, say, show_table
+from fusedmlp.shapes.built import BuiltTransformer
+from fusedmlp.shapes.published import PUBLISHED, Published
+from fusedmlp.shapes.tally import percent
+from fusedmlp.shapes.transformer import Transformer
+
+# Past this ratio of totals, a comparison of "equal size" models is not one of equal size.
+_WIDE_SPREAD = 1.25
+_FLOP_MEANS = "forward, without the attention to other tokens"
+
+
+def one_model(entry: Published, measured: times.Measurement | None, as_json: bool) -> None:
+    if as_json:
+        return print_json(_entry_record(entry) | _published_records() | _measured(measured))
+    model, total = entry.model, entry.model.parameters
+    say(f"{entry.name}: {plural(model.layers, 'layer')} of width {model.width}", _design(model), "")
+    if isinstance(model, Transformer):
+        mlp, rest = f"MLP, {model.hidden_units} wide", "biases, norms" + ", pooler" * model.pooler
+    else:
+        mlp, rest = "MLP and experts" if model.experts else "MLP", "norms and the rest"
+    parts = {
+        "attention": model.attention,
+        mlp: model.mlp,
+        "embeddings": model.embedding,
+        rest: model.other,
+    }
+    show_table(
+        ["part", ">parameters", ">share", ""],
+        [[name, f"{n:,}", percent(n, total), bar(n, total)] for name, n in parts.items()],
+    )
+    say(
+        f"Exact count: {total:,}" if entry.exact else f"Count: {_total(entry)}, from its paper",
+        *_per_token(model),
+        f"12·L·d²: {model.rule_of_thumb:,} ({percent(model.rule_of_thumb, total)} of that), "
+        f"or {model.rule_of_thumb + model.embedding:,} with the embeddings",
+        f"Aspect ratio d/L: {aspect(model.aspect_ratio)}; {_published_range()}",
+        "",
+    )
+    _show_beside_published(entry)
+    if measured:
+        times.show(measured)
+
+
+def _per_token(model: Transformer | BuiltTransformer) -> list[str]:
+    lines, active = [], model.active_parameters
+    if active is None:
+        lines.append("Active for a token: not known, as its routing could not be read")
+    elif active < model.parameters:
+        lines.append(f"Active for a token: {active:,} ({percent(active, model.parameters)})")
+    if model.flop_per_token is not None:
+        lines.append(f"FLOP per token: {model.flop_per_token:,}, {_FLOP_MEANS}")
+    return lines
+
+
+def published(as_json: bool) -> None:
+    if as_json:
+        return print_json(_published_records())
+    _show_beside_published(None)
+    say("Give a model's name, a config.json, or --layers, --width and --vocab to count one.")
+
+
+def equal_sizes(
+    budget: int,
+    models: Sequence[Transformer],
+    asked: Sequence[int],
+    measured: times.Measurement | None,
+    as_json: bool,
+) -> None:
+    totals = [model.parameters for model in models]
+    spread = max(totals) / min(totals)
+    narrow = sorted(set(asked) - {model.layers for model in models})
+    if as_json:
+        facts = {"spread": spread, "totals_differ": spread > _WIDE_SPREAD, "too_narrow": narrow}
+        shapes = [_record(model) for model in models]
+        return print_json({"budget": budget, "shapes": shapes, **facts, **_measured(measured)})
+    say(f"Shapes nearest to {budget:,} non-embedding parameters", _design(models[0]), "")
+    standard = all(model.matrices == model.rule_of_thumb for model in models)
+    show_table(
+        [
+            "L × d",
+            ">d/L",
+            ">12·L·d²" if standard else ">matrices",
+            ">of budget",
+            ">+ embeddings",
+            ">their share",
+            ">exact total",
+            ">FLOP/token",
+        ],
+        [
+            [
+                f"{model.layers} × {model.width}",
+                aspect(model.aspect_ratio),
+                f"{model.matrices:,}",
+                percent(model.matrices, budget, 1),
+                f"{model.matrices + model.embedding:,}",
+                percent(model.embedding, model.matrices + model.embedding),
+                f"{model.parameters:,}",
+                _rounded(model.flop_per_token),
+            ]
+            for model in models
+        ],
+    )
+    say(f"The exact total adds biases and norms. For d/L, {_published_range()}.")
+    say(f"FLOP are {_FLOP_MEANS}." + ("" if measured else " --measure times each shape."))
+    if narrow:
+        depths = ", ".join(map(str, narrow))
+        say(f"Left out as too narrow: depth {depths}. A smaller --multiple allows narrower shapes.")
+    if spread > _WIDE_SPREAD:
+        say(
+            f"Warning: the totals differ by {spread:.1f}×, from {min(totals):,} to "
+            f"{max(totals):,}. These models are not of equal size once embeddings count."
+        )
+    if measured:
+        times.show(measured)
+
+
+def _design(model: Transformer | BuiltTransformer) -> str:
+    if isinstance(model, BuiltTransformer):
+        routed = f"{model.experts_per_token} of " if model.experts_per_token else ""
+        experts = f", {routed}{model.experts} experts in a layer" if model.experts else ""
+        return f"{model.architecture}{experts}"
+    facts = [
+        f"{model.vocabulary:,} {'tied' if model.tied else 'untied'} tokens",
+        plural(model.positions, "position") if model.positions else "no learned positions",
+    ]
+    if model.gated:
+        facts.append("gated MLP")
+    if model.heads and model.kv_heads and model.kv_heads < model.heads:
+        facts.append(f"{model.heads // model.kv_heads} heads per key-value head")
+    if model.pooler:
+        facts.append("with the pooler and no task head")
+    return ", ".join(facts)
+
+
+def _show_beside_published(subject: Published | None) -> None:
+    entries = {*PUBLISHED, subject} if subject else PUBLISHED
+    show_table(
+        ["", "model", "L × d", ">d/L", ">12·L·d²", ">parameters", ">active", ">embedding"],
+        [
+            [
+                "→" if entry == subject else "",
+                entry.name if len(entry.name) <= 20 else "this model",
+                f"{entry.model.layers} × {entry.model.width}",
+                aspect(entry.model.aspect_ratio),
+                _rounded(entry.model.rule_of_thumb),
+                _total(entry),
+                _active(entry.model),
+                percent(entry.model.embedding, entry.model.parameters),
+            ]
+            for entry in sorted(entries, key=lambda entry: (entry.model.parameters, entry.name))
+        ],
+    )
+
+
+def _active(model: Transformer | BuiltTransformer) -> str:
+    active = model.active_parameters
+    return "?" if active is None else "all" if active == model.parameters else _rounded(active)
+
+
+def _total(entry: Published) -> str:
+    total = entry.model.parameters
+    return f"{total:,}" if entry.exact else f"about {_rounded(total)}"
+
+
+def _rounded(number: int) -> str:
+    for unit, size in (("T", 10**12), ("B", 10**9), ("M", 10**6), ("k", 10**3)):
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g}{unit}"
+    return str(number)
+
+
+def _published_range() -> str:
+    ratios = [entry.model.aspect_ratio for entry in PUBLISHED]
+    return f"the published models lie between {aspect(min(ratios))} and {aspect(max(ratios))}"
+
+
+def _published_records() -> dict[str, Any]:
+    return {"published": [_entry_record(entry) for entry in PUBLISHED]}
+
+
+def _entry_record(entry: Published) -> dict[str, Any]:
+    return {"name": entry.name, "exact": entry.exact, **_record(entry.model)}
+
+
+def _measured(measured: times.Measurement | None) -> dict[str, Any]:
+    return {"measured": measured.record} if measured else {}
+
+
+def _record(model: Transformer | BuiltTransformer) -> dict[str, Any]:
+    record = {
+        "parameters": model.parameters,
+        "rule_of_thumb": model.rule_of_thumb,
+        "attention": model.attention,
+        "mlp": model.mlp,
+        "embedding": model.embedding,
+        "other": model.other,
+        "embedding_share": model.embedding / model.parameters,
+        "aspect_ratio": model.aspect_ratio,
+        "active_parameters": model.active_parameters,
+        "flop_per_token": model.flop_per_token,
+        **dataclasses.asdict(model),
+    }
+    return record | {"mlp_width": model.hidden_units} if isinstance(model, Transformer) else record

@@ -1,0 +1,1 @@
+"""Depth against width on known functions, and how smooth a target is."""
