@@ -32,8 +32,8 @@ def export(
     """Write a saved model as ONNX or a torch.export file, and check it against the model."""
     from fusedmlp.data.table import listing
     from fusedmlp.deployment import exporting
+    from fusedmlp.deployment.folder import RESULT_FILES
     from fusedmlp.deployment.saved import load
-    from fusedmlp.selection.result import RESULT_FILES
 
     kind = (format or ("pt2" if out and out.suffix.lower() == ".pt2" else "onnx")).lower()
     if kind not in exporting.FORMATS:

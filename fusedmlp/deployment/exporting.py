@@ -18,10 +18,10 @@ from torch import Tensor, nn
 import fusedmlp
 from fusedmlp.data.columns import CATEGORY, Column
 from fusedmlp.data.encoding import Category, Encoder
+from fusedmlp.deployment.model import ScaledModel
 from fusedmlp.deployment.saved import Saved
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import dtype_name
-from fusedmlp.selection.shipping import ScaledModel
 
 FORMATS = ("onnx", "pt2")
 _CHECKED_ROWS = 257

@@ -19,15 +19,14 @@ from fusedmlp.data.encoding import Encoder, Number
 from fusedmlp.data.reading import objects
 from fusedmlp.data.reading.sources import open_table
 from fusedmlp.data.table import Form, Table, check_size
+from fusedmlp.deployment import folder as layout
 from fusedmlp.deployment.activations import IDENTITY, Activations
+from fusedmlp.deployment.model import ScaledModel, plain_network
 from fusedmlp.deployment.scaling import Scaling
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 from fusedmlp.latency.environment import resolve_device, resolve_dtype
 from fusedmlp.nn.fusing import fuse_quietly
-from fusedmlp.selection import report as layout
-from fusedmlp.selection.scoring.quality import plain_network
-from fusedmlp.selection.shipping import ScaledModel
 from fusedmlp.shapes.shape import Shape
 
 _DAMAGE = (

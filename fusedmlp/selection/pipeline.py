@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fusedmlp.deployment.folder import ENCODING_FILE, MODEL_FILE, REPORT_FILE, SCALING_FILE
 from fusedmlp.deployment.saved import open_files
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import resolve_dtype
@@ -95,8 +96,8 @@ def _select(request: Request, journal: Journal, progress: Progress, notes: list[
     )
     if request.amend is not None:
         request.amend(document, shipment)
-    files[report.REPORT_FILE] = json_bytes(document)
-    document = json.loads(files[report.REPORT_FILE])
+    files[REPORT_FILE] = json_bytes(document)
+    document = json.loads(files[REPORT_FILE])
     if choice is None:
         raise NothingFits(decision.reason, document)
     saved = shipment and open_files(files.__getitem__, request.deployment.device, "the selection")
@@ -106,9 +107,9 @@ def _select(request: Request, journal: Journal, progress: Progress, notes: list[
 
 def _model_files(problem: Problem, shipment: Shipment) -> dict[str, bytes]:
     encoding = json_bytes(problem.data.encoder.to_json())
-    files = {report.MODEL_FILE: shipment.content, report.ENCODING_FILE: encoding}
+    files = {MODEL_FILE: shipment.content, ENCODING_FILE: encoding}
     if shipment.scaling is not None:
-        files[report.SCALING_FILE] = json_bytes(report.scaling_record(shipment))
+        files[SCALING_FILE] = json_bytes(report.scaling_record(shipment))
     return files
 
 

@@ -1,13 +1,19 @@
 """report.json. A later format version may add fields; it never changes or drops one."""
 
-import hashlib
 import itertools
-import json
 from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+from fusedmlp.deployment.folder import (
+    ENCODING_FILE,
+    FORMAT,
+    FORMAT_VERSION,
+    MODEL_FILE,
+    SCALING_FILE,
+    checksum,
+)
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.selection.scoring.choice import Candidate, Decision
 from fusedmlp.selection.scoring.quality import Problem
@@ -17,13 +23,6 @@ from fusedmlp.selection.study.smoothness import Probe
 
 if TYPE_CHECKING:
     from fusedmlp.selection.request import Request
-
-FORMAT = "fusedmlp-select"
-FORMAT_VERSION = 1
-REPORT_FILE = "report.json"
-MODEL_FILE = "model.safetensors"
-SCALING_FILE = "scaling.json"
-ENCODING_FILE = "encoding.json"
 
 
 def build_report(
@@ -76,13 +75,6 @@ def scaling_record(shipment: Shipment) -> dict[str, Any]:
         "formula": "y = model((x - input_offset) * input_scale) * output_scale + output_offset",
         **{name: values.tolist() for name, values in vars(shipment.scaling).items()},
     }
-
-
-def checksum(name: str, content: bytes) -> str:
-    """Of JSON, whatever its line ends, which git may change."""
-    if name.endswith(".json"):
-        content = json.dumps(json.loads(content)).encode()
-    return hashlib.sha256(content).hexdigest()
 
 
 def _candidate_record(one: Candidate) -> dict[str, Any]:

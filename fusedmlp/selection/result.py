@@ -14,14 +14,11 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from fusedmlp.deployment.folder import PLOT_FILE, RESULT_FILES
 from fusedmlp.deployment.saved import Saved, open_files
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, user_path, write_together
-from fusedmlp.selection.report import ENCODING_FILE, MODEL_FILE, REPORT_FILE, SCALING_FILE
 from fusedmlp.selection.scoring.choice import Candidate
-
-PLOT_FILE = "error-against-latency.png"
-RESULT_FILES = (REPORT_FILE, MODEL_FILE, ENCODING_FILE, SCALING_FILE)
 
 
 @dataclass(frozen=True)

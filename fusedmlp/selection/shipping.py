@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.table import listing
+from fusedmlp.deployment.model import ScaledModel as ScaledModel  # pickles name it here
+from fusedmlp.deployment.model import plain_network
 from fusedmlp.deployment.scaling import Scaling, Weights, fold, last_layer
 from fusedmlp.latency.environment import dtype_name
-from fusedmlp.selection.scoring.quality import Problem, Quality, assess, plain_network, show_error
+from fusedmlp.selection.scoring.quality import Problem, Quality, assess, show_error
 from fusedmlp.shapes.shape import Shape
 
 FORMAT = "fusedmlp-model"
@@ -33,27 +35,6 @@ class Shipment:
     scaling: Scaling | None = None
     harmed_columns: tuple[str, ...] = ()
     warning: str | None = None
-
-
-class ScaledModel(nn.Module):
-    """A network between the scaling that could not be folded into it. Raw float64 in and out."""
-
-    input_offset: Tensor
-    input_scale: Tensor
-    output_scale: Tensor
-    output_offset: Tensor
-
-    def __init__(self, network: nn.Sequential, scaling: Scaling) -> None:
-        super().__init__()
-        self.network = network
-        device = next(network.parameters()).device
-        for name, values in vars(scaling).items():
-            self.register_buffer(name, torch.tensor(values, device=device))
-
-    def forward(self, x: Tensor) -> Tensor:
-        scaled = (x.double() - self.input_offset) * self.input_scale
-        y = self.network(scaled.to(next(self.network.parameters()).dtype))
-        return y.double() * self.output_scale + self.output_offset
 
 
 def ship(

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import fusedmlp
+from fusedmlp.deployment.folder import RESULT_FILES, TRIALS_FOLDER
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, user_path
 from fusedmlp.selection.request import Request
 from fusedmlp.selection.result import (
-    RESULT_FILES,
     NewFolder,
     NothingFits,
     Selection,
@@ -21,8 +21,6 @@ from fusedmlp.selection.result import (
 )
 from fusedmlp.selection.trials.journal import Journal, open_journal
 from fusedmlp.trust import verdicts
-
-TRIALS_FOLDER = "trials"
 
 
 def open_out(

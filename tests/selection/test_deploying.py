@@ -114,7 +114,8 @@ def test_a_released_folder_loads_predicts_and_pickles(xy):
     saved = fusedmlp.load(RELEASED)
     values = saved.predict(pd.DataFrame({"x1": xy[0][:, 1], "x0": xy[0][:, 0] + 1e9}))
     assert np.abs(values - xy[1]).mean() < 0.1
-    assert b"fusedmlp.selection.shipping" in pickle.dumps(saved.model)
+    x = saved.encode([1e9, 0])
+    assert pickle.loads(pickle.dumps(saved.model))(x).equal(saved.model(x))
     with pytest.raises(InputError, match="'x0' has missing values"):
         saved.predict([np.nan, 0])
 

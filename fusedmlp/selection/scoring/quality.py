@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from fusedmlp.data.dataset import Dataset, blocks
 from fusedmlp.data.splitting import Split
 from fusedmlp.deployment.activations import Activations
-from fusedmlp.deployment.scaling import Scaling, Weights, fit_scaling
-from fusedmlp.shapes.shape import Shape
+from fusedmlp.deployment.scaling import Scaling, fit_scaling
 
 ERROR_RATE = "error rate"
 SCORE = "score"
@@ -134,17 +133,3 @@ def loss_function(heads: tuple[int, ...]) -> Callable[[Tensor, Tensor], Tensor]:
         return torch.stack([nn.functional.cross_entropy(*pair) for pair in pairs]).mean()
 
     return cross_entropy if heads else nn.functional.mse_loss
-
-
-def plain_network(
-    shape: Shape,
-    weights: Weights,
-    dtype: torch.dtype,
-    device: torch.device,
-    activations: Activations,
-) -> nn.Sequential:
-    """What a user without this package would build."""
-    model = activations.network(shape, "meta")
-    own = {name: tensor.to(device, dtype, copy=True) for name, tensor in weights.items()}
-    model.load_state_dict(own, assign=True)
-    return model.eval()

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedmlp.selection.scoring.quality import Quality, assess, plain_network
+from fusedmlp.deployment.model import plain_network
+from fusedmlp.selection.scoring.quality import Quality, assess
 from fusedmlp.selection.shipping import Shipment
 from fusedmlp.selection.shrinking.distilling import Lesson
 from fusedmlp.selection.shrinking.original import Original

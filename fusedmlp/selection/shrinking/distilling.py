@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fusedmlp.data.dataset import blocks
+from fusedmlp.deployment.model import plain_network
 from fusedmlp.deployment.scaling import Weights
 from fusedmlp.errors import InputError
 from fusedmlp.nn.fusing import fuse_quietly
-from fusedmlp.selection.scoring.quality import Problem, plain_network
+from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.shrinking.original import Original
 from fusedmlp.selection.shrinking.plans import Plan

@@ -11,13 +11,13 @@ from fusedmlp.data.dataset import Dataset
 from fusedmlp.data.loading import load_data
 from fusedmlp.data.table import counted, listing
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
+from fusedmlp.deployment.folder import MODEL_FILE, REPORT_FILE, RESULT_FILES
+from fusedmlp.deployment.model import ScaledModel
 from fusedmlp.deployment.saved import Saved, activations_of, load
 from fusedmlp.deployment.scaling import Scaling, fold
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
-from fusedmlp.selection.report import MODEL_FILE, REPORT_FILE
-from fusedmlp.selection.result import RESULT_FILES, Selection
-from fusedmlp.selection.shipping import ScaledModel
+from fusedmlp.selection.result import Selection
 from fusedmlp.selection.shrinking.original import Original, from_checkpoint, from_module, linears_of
 from fusedmlp.shapes.shape import Shape
 

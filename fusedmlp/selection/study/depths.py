@@ -7,13 +7,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fusedmlp.deployment.model import plain_network
 from fusedmlp.files import prepare_folder, write_atomically
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.selection.candidates import budget_of, check_own_shapes, family_at
 from fusedmlp.selection.deadline import Deadline, Progress
 from fusedmlp.selection.result import NewFolder, json_bytes, refuse_earlier
 from fusedmlp.selection.scoring.costs import Deployment
-from fusedmlp.selection.scoring.quality import Problem, assess, plain_network
+from fusedmlp.selection.scoring.quality import Problem, assess
 from fusedmlp.selection.settings import Recipe, Space, fit_batch
 from fusedmlp.selection.study.functions import sample_function
 from fusedmlp.selection.study.smoothness import probe_smoothness

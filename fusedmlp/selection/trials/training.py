@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import fusedmlp
 from fusedmlp.data.dataset import blocks
+from fusedmlp.deployment.model import plain_network
 from fusedmlp.deployment.scaling import Weights
 from fusedmlp.dispatch.backend import repeatable
 from fusedmlp.latency.environment import resolve_dtype
@@ -21,7 +22,6 @@ from fusedmlp.selection.scoring.quality import (
     Quality,
     assess,
     loss_function,
-    plain_network,
 )
 from fusedmlp.selection.scoring.sampling import Sample
 from fusedmlp.selection.settings import Recipe
