@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bench.kernel_counts import machine_code_of
 from fusedmlp.errors import InputError
 from fusedmlp.execution import activations
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, uniform_call
 from fusedmlp.kernels.planning import devices
-from fusedmlp.kernels.precompile import compilers, machine_code_of
+from fusedmlp.kernels.precompile import compilers
 from fusedmlp.latency.records import MODES
 from fusedmlp.shapes import parse_shape
 from fusedmlp.trust.programs import contenders
@@ -109,7 +110,7 @@ def count(
             raise RuntimeError(f"{case} does not compile as {configuration}: {error}") from None
         for code in codes:
             counts = asdict(code)
-            yield {"name": counts.pop("kernel"), **facts, **counts, "fault": code.fault(device)}
+            yield {"name": counts.pop("kernel"), **facts, **counts}
 
 
 def table(kernels: Iterable[Kernel]) -> Iterator[str]:

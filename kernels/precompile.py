@@ -9,15 +9,16 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.hazards import fault_in
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import Configuration
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.launch import Launch
-    from fusedmlp.kernels.machine_code import MachineCode
 
 _WORKER_BYTES = 2**31  # each imports torch
 
@@ -46,36 +47,29 @@ def _stop_interpreting() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def machine_code_of(
-    call: Call, configuration: Configuration, architecture: int
-) -> list["MachineCode"]:
-    """Of each launch, the forward kernel's first."""
-    from fusedmlp.kernels.machine_code import build
-
-    with _launches(call, configuration, architecture) as launches:
-        return [build(launch, architecture) for launch in launches]
-
-
 def first_fault(call: Call, configuration: Configuration, device: devices.Device) -> str | None:
     """Why the program must not run on the device, if its machine code shows a reason."""
-    from fusedmlp.kernels.machine_code import compile_for, fault_in
-
-    with _launches(call, configuration, device.architecture) as launches:
+    with launches_of(call, configuration, device.architecture) as launches:
         kernels = (compile_for(launch, device.architecture) for launch in launches)
         return next(filter(None, (fault_in(kernel, device) for kernel in kernels)), None)
 
 
 def compile_program(call: Call, configuration: Configuration, architecture: int) -> None:
     """Only for the cache's sake, without the time that reading the code takes."""
-    from fusedmlp.kernels.machine_code import compile_for
-
-    with _launches(call, configuration, architecture) as launches:
+    with launches_of(call, configuration, architecture) as launches:
         for launch in launches:
             compile_for(launch, architecture)
 
 
+def compile_for(launch: "Launch", architecture: int) -> Any:
+    """Needs a process that imported the kernels without TRITON_INTERPRET."""
+    compat.use_writable_cache()
+    with compat.compiling_for(architecture):
+        return launch.compile()
+
+
 @contextmanager
-def _launches(
+def launches_of(
     call: Call, configuration: Configuration, architecture: int
 ) -> Iterator[list["Launch"]]:
     from fusedmlp.kernels.derivative_program import program_of

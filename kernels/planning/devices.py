@@ -8,6 +8,7 @@ import torch
 
 # Shared memory that one program may use, by architecture.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)

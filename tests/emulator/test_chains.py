@@ -10,7 +10,7 @@ import pytest
 import torch
 import triton
 
-from fusedmlp.kernels import sass
+from fusedmlp.kernels import hazards
 from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.planning.tilings import candidates
 from fusedmlp.kernels.program import Program
@@ -55,7 +55,7 @@ def test_a_fault_in_the_machine_code_fails_the_case():
 
     with project.emulated(90) as (device, _):
         case = project.cases_of(device, (32, 64, 4), training=False)[0]
-        with mock.patch.object(sass, "overwritten_operands", every_wgmma):
+        with mock.patch.object(hazards, "overwritten_operands", every_wgmma):
             outcome = project.run_case(case, device)
     assert outcome.status == "failed" and "overwrites a wgmma's operand" in outcome.detail
 

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import fusedmlp
+from bench.kernel_counts import machine_code_of
 from examples import burgers
-from fusedmlp.kernels.precompile import machine_code_of
 from tests.emulator import project
 from tests.emulator.test_chains import assert_pass
 

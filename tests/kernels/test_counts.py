@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from bench import baseline
+from bench.kernel_counts import machine_code_of
 from bench.machine_code import TABLE, Case, count
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import candidates
-from fusedmlp.kernels.precompile import compilers, machine_code_of
+from fusedmlp.kernels.precompile import compilers
 from tests.kernels.blocks import residual_call
 
 pytest.importorskip("triton")

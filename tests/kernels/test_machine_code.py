@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from bench.kernel_counts import machine_code_of, resident_warps
 from bench.machine_code import Case
 from fusedmlp.execution.activations import MODULES
 from fusedmlp.kernels.chain import Activation, Chain, uniform_call
 from fusedmlp.kernels.planning import buffers, devices
 from fusedmlp.kernels.planning.tilings import candidates, last_resort
-from fusedmlp.kernels.precompile import compilers, machine_code_of
+from fusedmlp.kernels.precompile import compilers
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
@@ -23,13 +24,12 @@ def build():
     with compilers() as pool:
 
         def build(call, architecture, configurations=None):
-            device = devices.absent(architecture)
             configurations = configurations or offered(call, architecture)[:1]
             builds = [
                 pool.submit(machine_code_of, call, each, architecture) for each in configurations
             ]
             for configuration, each in zip(configurations, builds, strict=True):
-                assert not any(code.fault(device) for code in each.result()), configuration
+                assert not any(code.fault for code in each.result()), configuration
             return [
                 [c for c in each.result() if c.tensor_core_instructions or c.loop_instructions]
                 for each in builds
@@ -168,6 +168,4 @@ def test_every_activation_compiles_and_keeps_nan(build):
     ],
 )
 def test_resident_warps(architecture, warps, registers, kilobytes, expected):
-    from fusedmlp.kernels.machine_code import resident_warps
-
     assert resident_warps(architecture, warps, registers, kilobytes * 1024) == expected

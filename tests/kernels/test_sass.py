@@ -2,7 +2,8 @@
 
 import pytest
 
-from fusedmlp.kernels import sass
+from bench import sass
+from fusedmlp.kernels import hazards
 
 PRODUCT = "HGMMA.64x64x16.F32 R24, R88, gdesc[UR16], R24, gsb0"
 WAIT = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
@@ -11,7 +12,7 @@ COPY = "LDGSTS.E.BYPASS.128 [R5], desc[UR20][R6.64], !P1"
 
 def code(*lines):
     """Line n has the address 16n."""
-    return sass.parse("\n".join(f"/*{16 * n:04x}*/   {line} ;" for n, line in enumerate(lines)))
+    return hazards.parse("\n".join(f"/*{16 * n:04x}*/   {line} ;" for n, line in enumerate(lines)))
 
 
 @pytest.mark.parametrize("notes", ["?WAIT4_END_GROUP", "&req={0,1} &wr=0x2 ?trans1"])
@@ -32,30 +33,30 @@ def test_scheduling_notes_are_no_operands(notes):
     ],
 )
 def test_a_write_to_an_operand_is_a_fault_until_the_wait(write):
-    (fault,) = sass.overwritten_operands(code(PRODUCT, write, WAIT, "EXIT"))
+    (fault,) = hazards.overwritten_operands(code(PRODUCT, write, WAIT, "EXIT"))
     assert fault.startswith("0010 ")
-    assert not sass.overwritten_operands(code(PRODUCT, WAIT, write, "EXIT"))
+    assert not hazards.overwritten_operands(code(PRODUCT, WAIT, write, "EXIT"))
 
 
 @pytest.mark.parametrize(
     "harmless", ["MOV R92, R88", "STS [R2], R88", "ISETP.GE.AND P0, PT, R88, RZ, PT", "MOV R87, RZ"]
 )
 def test_reads_and_other_registers_are_no_fault(harmless):
-    assert not sass.overwritten_operands(code(PRODUCT, harmless, WAIT, "EXIT"))
+    assert not hazards.overwritten_operands(code(PRODUCT, harmless, WAIT, "EXIT"))
 
 
 def test_the_scan_follows_a_loop_into_its_next_turn():
-    assert sass.overwritten_operands(code("MOV R88, R2", PRODUCT, "@P0 BRA 0x0", WAIT, "EXIT"))
+    assert hazards.overwritten_operands(code("MOV R88, R2", PRODUCT, "@P0 BRA 0x0", WAIT, "EXIT"))
 
 
 def test_the_scan_follows_a_branch_past_the_wait():
-    assert sass.overwritten_operands(code(PRODUCT, "@P0 BRA 0x30", WAIT, "MOV R88, R2", "EXIT"))
+    assert hazards.overwritten_operands(code(PRODUCT, "@P0 BRA 0x30", WAIT, "MOV R88, R2", "EXIT"))
 
 
 def test_a_wait_may_leave_the_latest_group_running():
     start = PRODUCT, PRODUCT.replace("R88", "R92"), "WARPGROUP.DEPBAR.LE gsb0, 0x1"
-    assert not sass.overwritten_operands(code(*start, "MOV R88, R2", WAIT, "EXIT"))
-    assert sass.overwritten_operands(code(*start, "MOV R92, R2", WAIT, "EXIT"))
+    assert not hazards.overwritten_operands(code(*start, "MOV R88, R2", WAIT, "EXIT"))
+    assert hazards.overwritten_operands(code(*start, "MOV R92, R2", WAIT, "EXIT"))
 
 
 def test_the_hot_loop_is_the_one_that_multiplies_most():
@@ -63,7 +64,7 @@ def test_the_hot_loop_is_the_one_that_multiplies_most():
     hotter = PRODUCT, PRODUCT, "@P0 BRA 0x60"
     loop = sass.hot_loop(code("MOV R1, R2", *longer, *hotter, "@P1 BRA 0x0", "EXIT"))
     assert [each.address for each in loop] == [0x60, 0x70, 0x80]
-    assert sum(each.tensor_clocks for each in loop) == 64
+    assert sum(map(sass.tensor_clocks, loop)) == 64
 
 
 def test_a_small_loop_inside_does_not_hide_the_hot_one():

@@ -3,25 +3,22 @@
 These are counts, and none of them is a timing. The "loop" is the one that `sass.hot_loop` finds.
 """
 
-import hashlib
 import re
-import subprocess
-import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-import triton
-
-from fusedmlp.kernels import compat, sass
-from fusedmlp.kernels.launch import Launch, Work
-from fusedmlp.kernels.planning.devices import Device, absent
+from bench import sass
+from fusedmlp.kernels import hazards
+from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.launch import Launch
+from fusedmlp.kernels.planning.devices import TENSOR_MEMORY_COLUMNS, absent
+from fusedmlp.kernels.planning.tilings import Configuration
+from fusedmlp.kernels.precompile import compile_for, launches_of
 
 # The call for which weight traffic is stated: a large batch on an H100.
 _ROWS, _MULTIPROCESSORS = 2**20, 132
-_TENSOR_MEMORY_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class MachineCode:
     registers: int
     spilled_bytes: int  # per thread
     shared_bytes: int  # per program
-    tensor_memory: int  # columns, on sm_100
+    tensor_memory: int  # columns, on sm_100 and sm_103
     resident_warps: int  # on one multiprocessor
     tensor_core_instructions: int
     wgmma: bool
@@ -51,53 +48,27 @@ class MachineCode:
     barriers_per_row_layer: float | None
     weight_bytes_per_row: float | None
     weights: Literal["resident", "ahead", "when needed"] | None
-
-    def fits(self, device: Device) -> bool:
-        """Triton itself finds out only when it loads the kernel."""
-        return (
-            self.shared_bytes <= device.shared_memory
-            and self.tensor_memory <= _TENSOR_MEMORY_COLUMNS
-        )
-
-    def fault(self, device: Device) -> str | None:
-        """Why this kernel must not run on the device, if there is a reason."""
-        if not self.fits(device):
-            return f"{self.kernel} does not fit on the chip"
-        if self.drops_nan:
-            return f"{self.kernel} has a maximum that drops NaN"
-        if self.overwritten_operands:
-            return f"{self.kernel} overwrites a wgmma's operand: {self.overwritten_operands[0]}"
-        return None
+    fault: str | None  # why it must not run
 
 
-def compile_for(launch: Launch, architecture: int) -> Any:
-    """Needs a process that imported the kernels without TRITON_INTERPRET."""
-    compat.use_writable_cache()
-    with compat.compiling_for(architecture):
-        return launch.compile()
+def machine_code_of(
+    call: Call, configuration: Configuration, architecture: int
+) -> list[MachineCode]:
+    """Of each launch, the forward kernel's first. Submit it to `precompile.compilers`."""
+    with launches_of(call, configuration, architecture) as launches:
+        return [_build(launch, architecture) for launch in launches]
 
 
-def build(launch: Launch, architecture: int) -> MachineCode:
+def _build(launch: Launch, architecture: int) -> MachineCode:
     began = time.perf_counter()
     compiled = compile_for(launch, architecture)
     seconds = time.perf_counter() - began
-    return _read(compiled, listing(compiled), architecture, launch.work, seconds)
-
-
-def fault_in(compiled: Any, device: Device) -> str | None:
-    """Disassembling is slow, and the only fault that it can show is one of wgmma."""
-    dump = listing(compiled, instructions="wgmma" in compiled.asm["ptx"])
-    return _read(compiled, dump, device.architecture, None, 0.0).fault(device)
-
-
-def _read(
-    compiled: Any, dump: str, architecture: int, work: Work | None, seconds: float
-) -> MachineCode:
-    code = sass.parse(dump)
+    dump, work = hazards.listing(compiled), launch.work
+    code = hazards.parse(dump)
     loop = sass.hot_loop(code)
     in_loop = Counter(each.name for each in loop)
     registers, warps = int(re.findall(r"REG:(\d+)", dump)[0]), compiled.metadata.num_warps
-    tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0
+    tensor_memory = hazards.tensor_memory(compiled)
     ahead, when_needed = sass.loads(loop)
 
     def per_row_layer(count: float) -> float | None:
@@ -122,11 +93,11 @@ def _read(
         resident_warps=resident_warps(
             architecture, warps, registers, compiled.metadata.shared, tensor_memory
         ),
-        tensor_core_instructions=sum(each.uses_tensor_cores for each in code),
+        tensor_core_instructions=sum(map(sass.uses_tensor_cores, code)),
         wgmma=any(each.name == "HGMMA" for each in code),
         serialised=_serialised(compiled, code),
-        overwritten_operands=tuple(sass.overwritten_operands(code)),
-        drops_nan=bool(re.search(r"\bmax\.(?!NaN)(ftz\.)?b?f\d", compiled.asm["ptx"])),
+        overwritten_operands=tuple(hazards.overwritten_operands(code)),
+        drops_nan=hazards.drops_nan(compiled),
         source_barriers=len(re.findall(r"\b(?:gpu|ttg)\.barrier\b", compiled.asm["ttgir"])),
         loop_instructions=len(loop),
         loop_spills=in_loop["LDL"] + in_loop["STL"],
@@ -135,10 +106,11 @@ def _read(
         loop_bytes_ahead=ahead,
         loop_bytes_when_needed=when_needed,
         instructions_per_row_layer=per_row_layer(len(loop)),
-        tensor_clocks_per_row_layer=per_row_layer(sum(each.tensor_clocks for each in loop)),
+        tensor_clocks_per_row_layer=per_row_layer(sum(map(sass.tensor_clocks, loop))),
         barriers_per_row_layer=per_row_layer(in_loop["BAR"]),
         weight_bytes_per_row=None if weight_bytes is None else round(weight_bytes / _ROWS, 1),
         weights=weights,
+        fault=hazards.fault_in(compiled, absent(architecture)),
     )
 
 
@@ -152,47 +124,18 @@ def resident_warps(
     by_registers = 4 * (512 // (-(-registers // 8) * 8))
     # The driver keeps 1 KB for each program.
     by_shared = (absent(architecture).shared_memory + 1024) // (shared_bytes + 1024)
-    by_tensor_memory = _TENSOR_MEMORY_COLUMNS // max(1, tensor_memory)
+    by_tensor_memory = TENSOR_MEMORY_COLUMNS // max(1, tensor_memory)
     by_warps = min(most_warps, by_registers) // warps
     return warps * min(by_warps, most_programs, by_shared, by_tensor_memory)
 
 
-def listing(compiled: Any, *, instructions: bool = True) -> str:
-    """The kernel's resources and its SASS."""
-    tool, environment = compat.cuobjdump()
-    command = [tool, "-res-usage", *["-sass"] * instructions]
-    return _output_of(command, compiled.asm["cubin"], ".cubin", environment)
-
-
-def _serialised(compiled: Any, code: sass.Code) -> bool:
+def _serialised(compiled: Any, code: hazards.Code) -> bool:
     """ptxas says so itself (C7510 and its kin), but Triton keeps no copy of what it says."""
+    import triton
+
     products = [each for each in code if each.name == "HGMMA"]
     if not products or not all("gsb0" in each.operands[-1] for each in products):
         return False
     command = [triton.knobs.nvidia.ptxas.path, "-lineinfo", "-v", "--gpu-name=sm_90a"]
-    said = _output_of(command, compiled.asm["ptx"].encode(), ".ptx", None)
+    said = hazards.output_of(command, compiled.asm["ptx"].encode(), ".ptx", None)
     return "wgmma.mma_async instructions are serialized" in said
-
-
-def _output_of(
-    command: list[str], content: bytes, suffix: str, environment: dict[str, str] | None
-) -> str:
-    """What a tool prints for a file. It takes as long as compiling, so Triton's cache keeps it."""
-    key = hashlib.sha256(repr((triton.__version__, command[1:])).encode() + content)
-    cache = compat.cache_folder(key.hexdigest())
-    if kept := cache.get_file("output.txt"):
-        return Path(kept).read_text()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, f"kernel{suffix}").write_bytes(content)
-        done = subprocess.run(
-            [*command, f"kernel{suffix}"],
-            capture_output=True,
-            check=True,
-            text=True,
-            cwd=folder,
-            env=environment,
-        )
-    # The instructions' encodings are two thirds of a listing, and nothing reads them.
-    output = re.sub(r"\s*/\* 0x[0-9a-f]{16} \*/", "", done.stdout + done.stderr)
-    cache.put(output, "output.txt", binary=False)
-    return output
