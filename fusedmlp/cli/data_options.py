@@ -5,12 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-_PANEL = "Data"
-
-
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel=_PANEL)
-
+from fusedmlp.cli.run_options import Shared, flag, option, text_option
 
 DataFile = Annotated[
     Path | None,
@@ -23,53 +18,41 @@ DataFile = Annotated[
 ResultFolder = Annotated[
     Path, typer.Argument(metavar="FOLDER", help="Where `select` or `shrink` saved its result.")
 ]
-Target = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="COLUMN",
-        help="The column to predict. Repeat it, or use commas, for several.",
-        show_default="y, target, label or class",
-        rich_help_panel=_PANEL,
-    ),
-]
-Ignore = Annotated[list[str] | None, _option("COLUMN", "Columns to leave out.")]
-Task = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="regression or classification.",
-        show_default="from the target",
-        rich_help_panel=_PANEL,
-    ),
-]
-DropBadRows = Annotated[
-    bool,
-    typer.Option(
-        "--drop-bad-rows",
-        help="Leave out rows with a gap, an infinity or text in place of a number.",
-        rich_help_panel=_PANEL,
-    ),
-]
-Categories = Annotated[
-    list[str] | None, _option("COLUMN", "Columns of codes, to be taken as categories.")
-]
-Test = Annotated[Path | None, _option("FILE", "Test on these rows, not on a share of the data.")]
-Group = Annotated[
-    str | None, _option("COLUMN", "Keep rows with the same value on one side of the split.")
-]
-Time = Annotated[str | None, _option("COLUMN", "Train on the earliest rows, test on the latest.")]
 Encoding = Annotated[
-    str | None, _option("NAME", "Of a text file that is not Unicode, such as cp1251.")
+    str | None, option("Data", "NAME", "Of a text file that is not Unicode, such as cp1251.")
 ]
-Decimal = Annotated[str | None, _option("MARK", "point or comma, where 1.234 could mean either.")]
-Dates = Annotated[str | None, _option("ORDER", "dmy, mdy or ymd, where 01/02/03 could mean any.")]
+Decimal = Annotated[
+    str | None, option("Data", "MARK", "point or comma, where 1.234 could mean either.")
+]
+Dates = Annotated[
+    str | None, option("Data", "ORDER", "dmy, mdy or ymd, where 01/02/03 could mean any.")
+]
+_FUNCTIONS = "exp, sin-exp, poisson-2d, laplace-3d, oscillating or rough"
 Function = Annotated[
     str | None,
-    typer.Option(
-        metavar="NAME",
-        help="A built-in target in place of a file: exp, sin-exp, poisson-2d, laplace-3d, "
-        "oscillating or rough.",
-        show_default="exp",
-        rich_help_panel=_PANEL,
-    ),
+    option("Data", "NAME", f"A built-in target in place of a file: {_FUNCTIONS}.", "exp"),
 ]
+
+
+def _columns(text: str, default: str | bool = True) -> Any:
+    return Annotated[list[str] | None, option("Data", "COLUMN", text, default)]
+
+
+_TARGET = "The column to predict. Repeat it, or use commas, for several."
+_DROP = "Leave out rows with a gap, an infinity or text in place of a number."
+_GROUP = "Keep rows with the same value on one side of the split."
+_TIME = "Train on the earliest rows, test on the latest."
+# One for each field of `TableOptions`.
+TABLE: Shared = {
+    "target": (_columns(_TARGET, "y, target, label or class"), None),
+    "ignore": (_columns("Columns to leave out."), None),
+    "categories": (_columns("Columns of codes, to be taken as categories."), None),
+    "task": (text_option("Data", "NAME", "regression or classification.", "from the target"), None),
+    "drop_bad_rows": (Annotated[bool, flag("Data", "--drop-bad-rows", _DROP)], False),
+    "test": (text_option("Data", "FILE", "Test on these rows, not on a share of the data."), None),
+    "group": (text_option("Data", "COLUMN", _GROUP), None),
+    "time": (text_option("Data", "COLUMN", _TIME), None),
+    "encoding": (Encoding, None),
+    "decimal": (Decimal, None),
+    "dates": (Dates, None),
+}

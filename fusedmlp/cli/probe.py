@@ -1,9 +1,10 @@
 """`fusedmlp probe`: how smooth a target is, from a Chebyshev fit."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fusedmlp.cli import data_options as options
+from fusedmlp.cli.run_options import with_options
 from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.counting import bar, plural, say, show_table
 
@@ -13,26 +14,19 @@ if TYPE_CHECKING:
 _DECADES = 12  # that a full bar spans
 
 
+@with_options(options.TABLE, without=("test", "group", "time"))
 def probe(
     data: options.DataFile = None,
-    target: options.Target = None,
-    ignore: options.Ignore = None,
-    categories: options.Categories = None,
-    task: options.Task = None,
-    drop_bad_rows: options.DropBadRows = False,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
     function: options.Function = None,
     json: JsonFlag = False,
+    **shared: Any,
 ) -> None:
     """Test how smooth a target is, by how fast polynomial fits converge to it."""
-    given = {name: value for name, value in locals().items() if name != "json"}
+    from fusedmlp.data.options import TableOptions
     from fusedmlp.selection.datasets import open_dataset
     from fusedmlp.selection.study.smoothness import probe_smoothness
 
-    dataset = open_dataset(**given)
-    assert dataset is not None
+    dataset = open_dataset(data, function, TableOptions(**shared))
     result = probe_smoothness(dataset)
     if json:
         described = {"source": dataset.source, "rows": len(dataset.x), "inputs": dataset.inputs}

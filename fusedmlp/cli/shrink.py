@@ -2,16 +2,16 @@
 
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.cli import run_options as run
 from fusedmlp.reports.console import JsonFlag, warn
-from fusedmlp.selection.settings import Recipe
 
 
+@run.with_options({}, {**options.TABLE, **run.RUN}, without=("categories",))
 def shrink(
     model: Annotated[
         Path,
@@ -39,47 +39,18 @@ def shrink(
     output_activation: Annotated[
         str | None, run.option("Model", "NAME", "After the last layer, such as sigmoid.", "none")
     ] = None,
-    target: options.Target = None,
-    ignore: options.Ignore = None,
-    task: options.Task = None,
-    drop_bad_rows: options.DropBadRows = False,
-    test: options.Test = None,
-    group: options.Group = None,
-    time: options.Time = None,
-    encoding: options.Encoding = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-    rows: run.Rows = None,
-    dtype: run.Dtype = None,
-    device: run.Device = None,
-    runtime: run.Runtime = "torch",
-    steps: Annotated[str, run.option("Training", "N", "Steps for each candidate.")] = str(
-        Recipe.steps
-    ),
-    batch_size: run.BatchSize = str(Recipe.batch_size),
-    seed: Annotated[int, run.option("Training", "N", "Fixes the split and the batches.")] = 0,
-    ray: run.Ray = None,
-    time_budget: Annotated[
-        str | None, run.option("Training", "TIME", "Stop training after this time, such as 10min.")
-    ] = None,
-    out: Annotated[
-        Path | None,
-        run.option(
-            "Output", "FOLDER", "Save here, and resume from here.", "a new folder in results/"
-        ),
-    ] = None,
-    overwrite: run.Overwrite = False,
     json: JsonFlag = False,
+    **shared: Any,
 ) -> None:
     """Make a trained MLP smaller, and measure what that costs in quality."""
-    given = {name: value for name, value in locals().items() if name != "json"}
+    given = {name: value for name, value in locals().items() if name not in ("json", "shared")}
 
     from fusedmlp.cli.select_output import run_and_show
     from fusedmlp.reports.shrink_text import print_report
     from fusedmlp.selection.result import NewFolder
     from fusedmlp.selection.shrinking import api
 
-    given["out"] = out or NewFolder("shrink")
+    given |= {**shared, "out": shared["out"] or NewFolder("shrink")}
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")

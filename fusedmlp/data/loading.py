@@ -10,6 +10,7 @@ import pandas as pd
 from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader, joined
 from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.encoding import Encoder, learn_encoder, read_columns
+from fusedmlp.data.options import Names, TableOptions
 from fusedmlp.data.reading.sources import open_table
 from fusedmlp.data.splitting import split_rows
 from fusedmlp.data.table import Form, Table, check_size, listing, name_key
@@ -19,8 +20,6 @@ from fusedmlp.errors import InputError
 
 MIN_ROWS = 20
 _TARGET_NAMES = ("y", "target", "label", "class")
-
-Names = str | int | Iterable[str | int] | None
 
 
 @dataclass(frozen=True)
@@ -36,45 +35,40 @@ class _Roles:
 def load_data(
     data: Any,
     *,
-    target: Names = None,
-    ignore: Names = None,
-    categories: Names = None,
-    task: str | None = None,
-    drop_bad_rows: bool = False,
-    test: Any = None,
-    group: str | int | None = None,
-    time: str | int | None = None,
-    encoding: str | None = None,
-    decimal: str | None = None,
-    dates: str | None = None,
     seed: int = 0,
     encoder: Encoder | None = None,
     as_numbers: bool = False,
     unlabelled: bool = False,
+    **given: Any,
 ) -> Dataset:
-    """The options are those of docs/data.md, and three for a model that is already trained.
+    """`given` are the `TableOptions`. Three more options are for a model that is already trained.
 
     Its `encoder` is used in place of a new one. If it has none, `as_numbers` makes each column one
     input as it stands. With `unlabelled` there need be no target, and `y` then has no columns.
     """
+    options = TableOptions(**given)
+    task, test, group, time = options.task, options.test, options.group, options.time
     if task not in (None, *TASKS):
         raise InputError(f"--task must be {' or '.join(TASKS)}, not {task!r}")
     if group is not None and time is not None:
         raise InputError("give --group or --time, not both")
-    asked = _as_names(target)
+    asked = _as_names(options.target)
     wanted = (
         *asked,
         *",".join(asked or _TARGET_NAMES).split(","),
         *(encoder.names if encoder else ()),
     )
-    form = Form(wanted=wanted, encoding=encoding, decimal=decimal, dates=dates)
+    form = Form(
+        wanted=wanted, encoding=options.encoding, decimal=options.decimal, dates=options.dates
+    )
     table = without_totals(open_table(_as_pair(data), form), form)
     key = ("--time", time) if group is None else ("--group", group)
-    roles = _roles(table, asked, _as_names(ignore), _as_names(categories), key, unlabelled)
+    ignore, categories = _as_names(options.ignore), _as_names(options.categories)
+    roles = _roles(table, asked, ignore, categories, key, unlabelled)
     if any(isinstance(table.frame[place].dtype, pd.CategoricalDtype) for place in roles.targets):
         task = task or "classification"
 
-    reader = Reader(table, form, drop_bad_rows)
+    reader = Reader(table, form, bool(options.drop_bad_rows))
     inputs = _as_numbers(reader, roles) if as_numbers else _inputs(reader, roles, encoder)
     if not len(table.frame):
         reader.problems.append("there are no rows")
@@ -108,8 +102,8 @@ def load_data(
     if encoder is None:
         encoder, encoding_notes = learn_encoder(inputs, split.train)
         names = list(map(table.name, range(len(table.names))))
-        given = [name for place, name in enumerate(names) if place not in roles.targets]
-        encoder = replace(encoder, layouts=[given, names])
+        asked = [name for place, name in enumerate(names) if place not in roles.targets]
+        encoder = replace(encoder, layouts=[asked, names])
     else:
         encoding_notes = encoder.doubts(inputs)
     check_size(f"{table.source}, once encoded,", len(y), len(encoder.input_names))

@@ -1,26 +1,25 @@
 """`fusedmlp.select`: its options, checked and handed to the pipeline."""
 
-import math
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from fusedmlp.data.loading import Names
+from fusedmlp.data.options import Names
 from fusedmlp.errors import InputError
-from fusedmlp.selection import settings, units
-from fusedmlp.selection.datasets import open_dataset
-from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
+from fusedmlp.selection import settings
+from fusedmlp.selection.datasets import open_dataset, refuse_table_options
+from fusedmlp.selection.deadline import Progress
+from fusedmlp.selection.objective import Evaluation, Objective, Training
 from fusedmlp.selection.pipeline import run_selection
-from fusedmlp.selection.request import Request, check_sizes
+from fusedmlp.selection.request import read_request
 from fusedmlp.selection.result import NewFolder, Selection
-from fusedmlp.selection.scoring.costs import read_deployment
 from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe, count, optional
-from fusedmlp.selection.trials.cluster import check_address
 from fusedmlp.selection.trials.evaluation import Evaluate
-from fusedmlp.selection.workspace import open_out
+from fusedmlp.selection.workspace import refuse_result
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 
 
@@ -81,64 +80,27 @@ def select(
     are text with a unit, such as "200us", or numbers of seconds. `progress(stage, done, total)`
     is called as the work goes on. Raises a ValueError for bad input, and if nothing fits.
     """
-    seconds = optional(units.parse_seconds, time_budget, "--time-budget")
-    deadline = Deadline(now() + (seconds or math.inf))
-    space = settings.read_space(params, depths, min_width, shapes)
-    limits = settings.read_limits(max_latency, max_p99, max_memory)
-    recipe = settings.read_recipe(steps, batch_size, seeds, seed, equal_flop, mup)
-    deployment = read_deployment(rows, dtype, device, profile, runtime)
+    request = read_request(locals())
     sizes = optional(count, inputs, "--inputs"), optional(count, outputs, "--outputs")
     if evaluate is not None and not callable(evaluate):
         raise InputError(f"evaluate must be a function of a Shape, not {evaluate!r:.40}")
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
-    folder = open_out(out, overwrite)
+    refuse_result(request)
 
-    unsourced = data is None and function is None
-    if unsourced and None in sizes and (sizes != (None, None) or evaluate is not None):
-        raise InputError("without data or a function, give both --inputs and --outputs")
-    dataset = open_dataset(
-        data,
-        function,
-        target=target,
-        ignore=ignore,
-        categories=categories,
-        task=task,
-        drop_bad_rows=bool(drop_bad_rows),
-        test=test,
-        group=group,
-        time=time,
-        encoding=encoding,
-        decimal=decimal,
-        dates=dates,
-        inputs=sizes[0],
-        domain=domain,
-        seed=recipe.seed,
-        optional=None not in sizes,
-    )
-    if dataset is not None:
-        check_sizes(dataset, *sizes)
-        sizes = dataset.inputs, dataset.outputs
-    measured = "evaluate" if evaluate is not None else None if dataset is None else dataset.task
-    if ray is not None:
-        if measured in ("evaluate", None):
-            raise InputError("--ray spreads the selector's own training, and this run has none")
-        check_address(ray)
-    error_limit = settings.read_quality_limit(measured, max_error, min_accuracy, min_score)
-    request = Request(
-        problem=None if dataset is None else Problem.of(dataset),
-        evaluate=evaluate,
-        inputs=sizes[0],
-        outputs=sizes[1],
-        space=space,
-        limits=limits,
-        error_limit=error_limit,
-        pick=settings.read_pick(pick, error_limit),
-        recipe=recipe,
-        deployment=deployment,
-        deadline=deadline,
-        ray=ray,
-        out=folder,
-        overwrite=overwrite,
-    )
-    return run_selection(request, progress or no_progress)
+    problem = None
+    if data is None and function is None and (sizes != (None, None) or evaluate is not None):
+        if None in sizes:
+            raise InputError("without data or a function, give both --inputs and --outputs")
+        refuse_table_options(request.table)
+    else:
+        dataset = open_dataset(data, function, request.table, sizes, domain, request.recipe.seed)
+        problem, sizes = Problem.of(dataset), (dataset.inputs, dataset.outputs)
+    if evaluate is not None:
+        objective: Objective = Evaluation(*sizes, problem, evaluate)
+    else:
+        objective = Objective(*sizes, None) if problem is None else Training(*sizes, problem)
+    if ray is not None and not isinstance(objective, Training):
+        raise InputError("--ray spreads the selector's own training, and this run has none")
+    measured = "evaluate" if evaluate is not None else problem and problem.data.task
+    limit = settings.read_quality_limit(measured, max_error, min_accuracy, min_score)
+    pick = settings.read_pick(pick, limit)
+    return run_selection(objective, replace(request, error_limit=limit, pick=pick))

@@ -49,13 +49,13 @@ def friendly_shapes(space: Space, budget: int, inputs: int, outputs: int) -> Seq
         return ()
 
 
-def belongs(shape: Shape, space: Space, budget: int, inputs: int, outputs: int) -> bool:
+def belongs(shape: Shape, space: Space, inputs: int, outputs: int) -> bool:
     return (
         (shape.sizes[0], shape.sizes[-1]) == (inputs, outputs)
         and shape.bias
         and shape.depth in space.depths
         and min(shape.sizes[1:-1]) >= space.min_width
-        and shape.parameters <= budget
+        and shape.parameters <= (space.params or MAX_PARAMS)
     )
 
 

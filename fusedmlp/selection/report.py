@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusedmlp.deployment.folder import (
     ENCODING_FILE,
@@ -14,21 +14,21 @@ from fusedmlp.deployment.folder import (
     SCALING_FILE,
     checksum,
 )
-from fusedmlp.latency.environment import describe_environment
+from fusedmlp.latency.environment import describe_environment, dtype_name
+from fusedmlp.selection.objective import Objective
+from fusedmlp.selection.request import Request
+from fusedmlp.selection.result import json_bytes
 from fusedmlp.selection.scoring.choice import Candidate, Decision
 from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.scoring.verdict import Verdict
 from fusedmlp.selection.shipping import Shipment, shipped_classes
 from fusedmlp.selection.study.smoothness import Probe
 
-if TYPE_CHECKING:
-    from fusedmlp.selection.request import Request
-
 
 def build_report(
-    request: "Request",
+    objective: Objective,
+    request: Request,
     decision: Decision,
-    metric: str | None,
     probe: Probe | None,
     files: Mapping[str, bytes],
     shipment: Shipment | None,
@@ -36,7 +36,8 @@ def build_report(
     notes: list[str],
 ) -> dict[str, Any]:
     """`files` are those beside the report."""
-    deployment, choice, problem = request.deployment, decision.choice, request.problem
+    deployment, choice, problem = request.deployment, decision.choice, objective.problem
+    sizes = {"inputs": objective.inputs, "outputs": objective.outputs}
     test = None if verdict is None else verdict.test
     return {
         "format": FORMAT,
@@ -46,6 +47,7 @@ def build_report(
         "environment": asdict(describe_environment(deployment.device)),
         "latency_environment": asdict(deployment.environment),
         "settings": {
+            **sizes,
             **request.settings(),
             "error_limit": request.error_limit,
             "pick": request.pick,
@@ -53,28 +55,30 @@ def build_report(
             "profile": deployment.profile,
             "runtime": deployment.runtime,
         },
-        "data": _data_record(request, problem),
+        "data": {"rows": 0, **sizes, **(_data_record(problem) if problem else {})},
         "classes": shipped_classes(problem.data) if problem and problem.data.classes else None,
         "probe": None if probe is None else probe.to_json(),
-        "metric": metric,
+        "metric": objective.metric,
         "choice": None if choice is None else {**_candidate_record(choice), "test": test},
         "reason": decision.reason,
         "baselines": None if verdict is None else verdict.baselines,
         "beats_constant": None if verdict is None else verdict.useless is None,
         "useless": None if verdict is None else verdict.useless,
-        "model": None if shipment is None else _model_record(request, shipment, files),
+        "model": None if shipment is None else _model_record(objective, shipment, files),
         "candidates": [_candidate_record(one) for one in decision.candidates],
         "notes": notes,
     }
 
 
-def scaling_record(shipment: Shipment) -> dict[str, Any]:
-    return {
-        "format": "fusedmlp-scaling",
-        "format_version": 1,
-        "formula": "y = model((x - input_offset) * input_scale) * output_scale + output_offset",
-        **{name: values.tolist() for name, values in vars(shipment.scaling).items()},
-    }
+def model_files(problem: Problem, shipment: Shipment) -> dict[str, bytes]:
+    encoding = json_bytes(problem.data.encoder.to_json())
+    files = {MODEL_FILE: shipment.content, ENCODING_FILE: encoding}
+    if shipment.scaling is not None:
+        formula = "y = model((x - input_offset) * input_scale) * output_scale + output_offset"
+        head = {"format": "fusedmlp-scaling", "format_version": 1, "formula": formula}
+        maps = {name: values.tolist() for name, values in vars(shipment.scaling).items()}
+        files[SCALING_FILE] = json_bytes(head | maps)
+    return files
 
 
 def _candidate_record(one: Candidate) -> dict[str, Any]:
@@ -83,15 +87,11 @@ def _candidate_record(one: Candidate) -> dict[str, Any]:
     return {"sizes": list(one.sizes), "parameters": one.parameters, **fields, **summary}
 
 
-def _data_record(request: "Request", problem: Problem | None) -> dict[str, Any]:
-    sizes = {"inputs": request.inputs, "outputs": request.outputs}
-    if problem is None:
-        return {"rows": 0, **sizes}
+def _data_record(problem: Problem) -> dict[str, Any]:
     data = problem.data
     ends = itertools.accumulate(data.heads or [1] * data.outputs, initial=0)
     return {
         "rows": len(data.x),
-        **sizes,
         "source": data.source,
         "task": data.task,
         "input_names": data.input_names,
@@ -104,16 +104,16 @@ def _data_record(request: "Request", problem: Problem | None) -> dict[str, Any]:
 
 
 def _model_record(
-    request: "Request", shipment: Shipment, files: Mapping[str, bytes]
+    objective: Objective, shipment: Shipment, files: Mapping[str, bytes]
 ) -> dict[str, Any]:
     checksums = {name: checksum(name, content) for name, content in files.items()}
     return {
         "file": MODEL_FILE,
         "sha256": checksums.pop(MODEL_FILE),
         "checksums": checksums,
-        "dtype": request.deployment.dtype,
-        "activation": request.activations.hidden,
-        "output_activation": request.activations.output,
+        "dtype": dtype_name(shipment.dtype),
+        "activation": objective.activations.hidden,
+        "output_activation": objective.activations.output,
         "encoding": ENCODING_FILE,
         "raw_inputs": shipment.scaling is None,
         "scaling": None if shipment.scaling is None else SCALING_FILE,

@@ -1,66 +1,44 @@
-"""What the user asked for, with the data read and every option checked."""
+"""The options of `select`, `shrink` and the study, checked once and held in one record."""
 
-import hashlib
 import inspect
+import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
-
-from fusedmlp.data.dataset import Dataset
-from fusedmlp.deployment.activations import Activations
+from fusedmlp.data.options import TableOptions
 from fusedmlp.errors import InputError
-from fusedmlp.selection.deadline import Deadline
+from fusedmlp.files import user_path
+from fusedmlp.selection import settings, units
+from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
 from fusedmlp.selection.result import NewFolder
-from fusedmlp.selection.scoring.costs import Deployment
-from fusedmlp.selection.scoring.quality import Problem
+from fusedmlp.selection.scoring.costs import Deployment, read_deployment
 from fusedmlp.selection.settings import Limits, Recipe, Space
-from fusedmlp.selection.shipping import Shipment
-from fusedmlp.selection.trials.evaluation import Evaluate
-from fusedmlp.selection.trials.training import Trainer
+from fusedmlp.selection.trials.cluster import check_address
+
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """With neither a `problem` nor `evaluate`, quality is not measured.
-
-    The last four fields are for a search that trains in another way: what makes its Trainer, what
-    else must not change when it resumes, what it adds to the report before that is saved, and
-    whether it wants the smoothness probe and the baselines beyond the constant.
-    """
-
-    problem: Problem | None
-    evaluate: Evaluate | None = None
-    inputs: int
-    outputs: int
+    table: TableOptions
     space: Space
     limits: Limits
-    error_limit: float | None
-    pick: str = "best"
     recipe: Recipe
     deployment: Deployment
     deadline: Deadline
+    progress: Progress
     ray: str | None
     out: Path | NewFolder | None
     overwrite: bool
-    trainer: Callable[[Problem, Recipe, torch.device, str], Trainer] = Trainer
-    extra_identity: Mapping[str, Any] = field(default_factory=dict)
-    amend: Callable[[dict[str, Any], Shipment | None], None] | None = None
-    rivals: bool = True
-
-    @property
-    def activations(self) -> Activations:
-        return Activations() if self.problem is None else self.problem.activations
+    error_limit: float | None = None
+    pick: str = "best"
 
     def settings(self) -> dict[str, Any]:
         """All that decides which trials run and what they score, by the options' names."""
         limits, deployment = self.limits, self.deployment
         return {
-            "inputs": self.inputs,
-            "outputs": self.outputs,
             "params": self.space.params,
             "depths": self.space.depths,
             "min_width": self.space.min_width,
@@ -73,33 +51,30 @@ class Request:
             **asdict(self.recipe),
         }
 
-    def identity(self) -> dict[str, Any]:
-        """What must not change between a run and its resumption."""
-        recorded = self.deployment.recorded
-        return {
-            "data": None if self.problem is None else self.problem.data.digest(),
-            "evaluate": None if self.evaluate is None else _digest(_describe(self.evaluate)),
-            "profile": None if recorded is None else _digest(ascii(recorded)),
-            "hardware": self.deployment.environment.hardware,
-            **self.settings(),
-            **self.extra_identity,
-        }
 
+def read_request(given: Mapping[str, Any]) -> Request:
+    """From a command's arguments, by their names. One that the command lacks has its default."""
 
-def check_sizes(data: Dataset, inputs: int | None, outputs: int | None) -> None:
-    for name, given, found in (("inputs", inputs, data.inputs), ("outputs", outputs, data.outputs)):
-        if given not in (None, found):
-            raise InputError(f"--{name} is {given}, but {data.source} has {found}; leave it out")
+    def read(reader: Callable[..., _Record]) -> _Record:
+        wanted = inspect.signature(reader).parameters
+        return reader(**{name: value for name, value in given.items() if name in wanted})
 
-
-def _describe(function: Any) -> str:
-    """Its name and text. What it reads from elsewhere cannot be seen."""
-    function = getattr(function, "func", function)  # functools.partial
-    text = getattr(function, "__qualname__", type(function).__qualname__)
-    with suppress(OSError, TypeError):
-        text += inspect.getsource(function)
-    return str(text)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    seconds = settings.optional(units.parse_seconds, given["time_budget"], "--time-budget")
+    deadline = Deadline(now() + (seconds or math.inf))
+    progress, ray, out = given["progress"], given["ray"], given["out"]
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
+    if ray is not None:
+        check_address(ray)
+    return Request(
+        table=read(TableOptions),
+        space=read(settings.read_space),
+        limits=read(settings.read_limits),
+        recipe=read(settings.read_recipe),
+        deployment=read(read_deployment),
+        deadline=deadline,
+        progress=progress or no_progress,
+        ray=ray,
+        out=out if out is None or isinstance(out, NewFolder) else user_path(out),
+        overwrite=given["overwrite"],
+    )

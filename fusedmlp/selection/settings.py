@@ -64,7 +64,9 @@ def optional(parse: Callable[[Any, str], Any], value: Any, flag: str) -> Any:
     return None if value is None else parse(value, flag)
 
 
-def read_space(params: Any, depths: Any, min_width: Any, shapes: Any = None) -> Space:
+def read_space(
+    params: Any = None, depths: Any = (), min_width: Any = 1, shapes: Any = None
+) -> Space:
     if isinstance(depths, str):
         depths = parse_counts(depths, "depths")
     elif not isinstance(depths, Iterable):
@@ -93,7 +95,7 @@ def _shapes(given: Any) -> list[Shape]:
     return [shape for item in items for shape in _shapes(item)]
 
 
-def read_limits(max_latency: Any, max_p99: Any, max_memory: Any) -> Limits:
+def read_limits(max_latency: Any = None, max_p99: Any = None, max_memory: Any = None) -> Limits:
     return Limits(
         median_us=optional(units.parse_latency, max_latency, "--max-latency"),
         p99_us=optional(units.parse_latency, max_p99, "--max-p99"),
@@ -102,7 +104,12 @@ def read_limits(max_latency: Any, max_p99: Any, max_memory: Any) -> Limits:
 
 
 def read_recipe(
-    steps: Any, batch_size: Any, seeds: Any, seed: Any, equal_flop: bool, mup: bool
+    steps: Any,
+    batch_size: Any,
+    seed: Any,
+    seeds: Any = 1,
+    equal_flop: bool = False,
+    mup: bool = False,
 ) -> Recipe:
     return Recipe(
         steps=count(steps, "--steps"),

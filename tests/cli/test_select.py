@@ -144,7 +144,7 @@ def test_a_killed_run_resumes(cli, tmp_path):
     script = (
         "import os, signal, sys\n"
         "from fusedmlp.cli.app import main\n"
-        "from fusedmlp.selection import costs\n"
+        "from fusedmlp.selection.scoring import costs\n"
         "from fusedmlp.selection.trials.training import Trainer\n"
         "costs.DEFAULT_SECONDS = 0.01\n"
         "train, calls = Trainer.train, []\n"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fusedmlp.latency.cases import Case
-from fusedmlp.selection import pipeline
+from fusedmlp.selection import objective
 from fusedmlp.selection.scoring import baselines, costs
 
 
@@ -33,7 +33,7 @@ def _constant_baseline_only(request, monkeypatch):
         return baselines.constant_answers(problem)
 
     if "all_baselines" not in request.fixturenames:
-        monkeypatch.setattr(pipeline, "baseline_answers", constant)
+        monkeypatch.setattr(objective, "baseline_answers", constant)
 
 
 @pytest.fixture

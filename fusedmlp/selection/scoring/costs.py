@@ -74,7 +74,7 @@ class Deployment:
 
 
 def read_deployment(
-    rows: Any, dtype: Any, device: Any, profile: Any, runtime: Any = "torch"
+    rows: Any, dtype: Any, device: Any, profile: Any = None, runtime: Any = "torch"
 ) -> Deployment:
     rows = optional(count, rows, "--rows")
     dtype = None if dtype is None else dtype_name(resolve_dtype(dtype))

@@ -4,31 +4,29 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from fusedmlp.data.loading import Names
+from fusedmlp.data.options import Names
 from fusedmlp.deployment.saved import Saved
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import element_bytes
-from fusedmlp.selection import settings, units
-from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
+from fusedmlp.selection.deadline import Deadline, Progress, now
 from fusedmlp.selection.pipeline import run_selection
-from fusedmlp.selection.request import Request
+from fusedmlp.selection.request import read_request
 from fusedmlp.selection.result import NewFolder, Selection
-from fusedmlp.selection.scoring.costs import measure_costs, read_deployment
+from fusedmlp.selection.scoring.costs import measure_costs
 from fusedmlp.selection.settings import MAX_PARAMS, Limits, Recipe, Space
-from fusedmlp.selection.shrinking.comparison import Comparison
-from fusedmlp.selection.shrinking.distilling import Distiller, prepare_lesson
+from fusedmlp.selection.shrinking.comparison import Distilling
+from fusedmlp.selection.shrinking.distilling import prepare_lesson
 from fusedmlp.selection.shrinking.inputs import open_model, spare_the_original
 from fusedmlp.selection.shrinking.plans import plans_within, read_budget
 from fusedmlp.selection.shrinking.task import set_task
 from fusedmlp.selection.shrinking.timed import plans_meeting
-from fusedmlp.selection.trials.cluster import check_address
-from fusedmlp.selection.workspace import open_out
+from fusedmlp.selection.workspace import refuse_result
 from fusedmlp.shapes.shape import Shape
 
 
@@ -71,23 +69,14 @@ def shrink(
     The other keywords are the options of `fusedmlp shrink`, described in docs/shrinking.md.
     Raises a ValueError for bad input, and if nothing fits.
     """
-    seconds = settings.optional(units.parse_seconds, time_budget, "--time-budget")
-    deadline = Deadline(now() + (seconds or math.inf))
-    # One seed: every run of a shape starts from the same weights, so they hardly differ.
-    recipe = settings.read_recipe(steps, batch_size, 1, seed, equal_flop=False, mup=False)
-    deployment = read_deployment(rows, dtype, device, None, runtime)
-    if progress is not None and not callable(progress):
-        raise InputError(f"progress must be a function of (stage, done, total), not {progress!r}")
-    progress = progress or no_progress
-    if ray is not None:
-        check_address(ray)
+    # It has one seed: all runs of a shape start from the same weights, so they hardly differ.
+    request = read_request(locals())
+    recipe, deployment, progress = request.recipe, request.deployment, request.progress
     spare_the_original(model, out)
-    folder = open_out(out, overwrite)
+    refuse_result(request)
 
-    roles = {"target": target, "ignore": ignore, "task": task, "drop_bad_rows": drop_bad_rows}
-    split = {"test": test, "group": group, "time": time, "seed": recipe.seed}
-    form = {"encoding": encoding, "decimal": decimal, "dates": dates}
-    original, dataset = open_model(model, data, activation, output_activation, roles | split | form)
+    options = {**vars(request.table), "seed": recipe.seed}
+    original, dataset = open_model(model, data, activation, output_activation, options)
     if original.shape.parameters > MAX_PARAMS:
         raise InputError(f"{original.source} is past the limit of {MAX_PARAMS:,} parameters")
     budget = read_budget(to, original.shape, element_bytes(deployment.dtype))
@@ -96,7 +85,7 @@ def shrink(
         warnings.warn(scoring.warning, stacklevel=2)
 
     def timer(shapes: Sequence[Shape]) -> dict[Shape, float]:
-        hurry = Deadline(max(deadline.at, now() + 1))
+        hurry = Deadline(max(request.deadline.at, now() + 1))
         costs = dict(measure_costs(shapes, deployment, Limits(), hurry, original.activations, {}))
         return {shape: (shape in costs and costs[shape].median_us) or math.inf for shape in shapes}
 
@@ -108,22 +97,18 @@ def shrink(
     lesson = prepare_lesson(original, scoring.problem, plans, recipe, deployment.device)
     progress("Refitting", 1, 1)
     shapes = tuple(plan.shape for plan in plans)
-    request = Request(
-        problem=scoring.problem,
-        inputs=original.shape.sizes[0],
-        outputs=original.shape.sizes[-1],
-        space=Space(params=budget.parameters, depths=(), min_width=1, shapes=shapes),
-        limits=Limits(median_us=budget.latency_us),
-        error_limit=None,
-        recipe=recipe,
-        deployment=deployment,
-        deadline=deadline,
-        ray=ray,
-        out=folder,
-        overwrite=overwrite,
-        trainer=partial(Distiller, lesson=lesson),
-        extra_identity={"original": original.digest()},
-        amend=Comparison(original, scoring, budget, plans, lesson, timer, deployment.device).amend,
-        rivals=False,
+    space = Space(params=budget.parameters, depths=(), min_width=1, shapes=shapes)
+    objective = Distilling(
+        original.shape.sizes[0],
+        original.shape.sizes[-1],
+        scoring.problem,
+        original=original,
+        task=scoring,
+        budget=budget,
+        plans=plans,
+        lesson=lesson,
+        timer=timer,
+        device=deployment.device,
     )
-    return run_selection(request, progress)
+    limits = Limits(median_us=budget.latency_us)
+    return run_selection(objective, replace(request, space=space, limits=limits))

@@ -1,4 +1,4 @@
-"""What `shrink` adds to select's report: the original, beside the models made from it."""
+"""The objective of `shrink`, which reports the original beside the models made from it."""
 
 import math
 from collections.abc import Sequence
@@ -9,9 +9,13 @@ import numpy as np
 import torch
 
 from fusedmlp.deployment.model import plain_network
+from fusedmlp.selection.deadline import Deadline
+from fusedmlp.selection.objective import Training
+from fusedmlp.selection.request import Request
+from fusedmlp.selection.scoring.baselines import constant_answers
 from fusedmlp.selection.scoring.quality import Quality, assess
 from fusedmlp.selection.shipping import Shipment
-from fusedmlp.selection.shrinking.distilling import Lesson
+from fusedmlp.selection.shrinking.distilling import Distiller, Lesson
 from fusedmlp.selection.shrinking.original import Original
 from fusedmlp.selection.shrinking.plans import Budget, Plan
 from fusedmlp.selection.shrinking.task import Task, threshold
@@ -19,8 +23,8 @@ from fusedmlp.selection.shrinking.timed import Timer
 from fusedmlp.shapes.shape import Shape
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, kw_only=True)
+class Distilling(Training):
     original: Original
     task: Task
     budget: Budget
@@ -28,6 +32,21 @@ class Comparison:
     lesson: Lesson
     timer: Timer
     device: torch.device
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "original": self.original.digest()}
+
+    def probe(self) -> None:
+        return None
+
+    def trainer(self, request: Request) -> Distiller:
+        dtype = request.deployment.dtype
+        return Distiller(self.problem, request.recipe, self.device, dtype, self.lesson)
+
+    def baselines(
+        self, request: Request, deadline: Deadline, notes: list[str]
+    ) -> dict[str, np.ndarray]:
+        return constant_answers(self.problem)
 
     def amend(self, report: dict[str, Any], shipment: Shipment | None) -> None:
         original, task, problem = self.original, self.task, self.task.problem

@@ -11,11 +11,11 @@ from fusedmlp.deployment.model import plain_network
 from fusedmlp.files import prepare_folder, write_atomically
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.selection.candidates import budget_of, check_own_shapes, family_at
-from fusedmlp.selection.deadline import Deadline, Progress
+from fusedmlp.selection.deadline import Progress
+from fusedmlp.selection.request import Request
 from fusedmlp.selection.result import NewFolder, json_bytes, refuse_earlier
-from fusedmlp.selection.scoring.costs import Deployment
 from fusedmlp.selection.scoring.quality import Problem, assess
-from fusedmlp.selection.settings import Recipe, Space, fit_batch
+from fusedmlp.selection.settings import fit_batch
 from fusedmlp.selection.study.functions import sample_function
 from fusedmlp.selection.study.smoothness import probe_smoothness
 from fusedmlp.selection.trials.journal import Journal, open_journal
@@ -27,23 +27,13 @@ from fusedmlp.shapes.shape import Shape
 STUDY_FILE = "study.json"
 
 
-def run_study(
-    functions: Sequence[str],
-    space: Space,
-    recipe: Recipe,
-    deployment: Deployment,
-    deadline: Deadline,
-    progress: Progress,
-    *,
-    ray: str | None = None,
-    out: Path | NewFolder | None = None,
-    overwrite: bool = False,
-) -> tuple[dict[str, Any], Path | None]:
+def run_study(functions: Sequence[str], request: Request) -> tuple[dict[str, Any], Path | None]:
     """The results, and the folder that has them.
 
     Rates are tuned on full runs. No depth is dropped or chosen, so all seeds see the grid.
     """
-    recipe = replace(recipe, equal_flop=True)
+    space, deployment, out = request.space, request.deployment, request.out
+    recipe, overwrite = replace(request.recipe, equal_flop=True), request.overwrite
     sampled = (sample_function(function, seed=recipe.seed) for function in functions)
     distinct = {data.source: data for data in sampled}
     problems = [Problem.of(data) for data in distinct.values()]
@@ -71,10 +61,10 @@ def run_study(
             family = family_at(space, budget_of(space, *sizes), *sizes).shapes
             shapes = list(dict.fromkeys([*family, *space.shapes]))
             trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
-            with open_runner(trainer, ray) as runner:
-                standings = Search(shapes, trainer, journal, thorough=True).run(
-                    runner, deadline.share(1 / (len(problems) - place)), _named(progress, name)
-                )
+            search = Search(shapes, trainer, journal, thorough=True)
+            with open_runner(trainer, request.ray) as runner:
+                deadline = request.deadline.share(1 / (len(problems) - place))
+                standings = search.run(runner, deadline, _named(request.progress, name))
             targets.append(
                 {
                     "function": data.source,
