@@ -12,13 +12,13 @@ import torch
 
 import fusedmlp
 from bench.targets import COMPILED_HOST_ONLY, HOST_ONLY, HOST_TARGETS, judge, targets_table
+from bench.tuning import launch_left_out
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.measure import rotating
 from fusedmlp.latency.records import Result, Run
 from fusedmlp.latency.variants import Variant, eager, fused, path_of
 from fusedmlp.latency.workload import build_workload
-from fusedmlp.nn.tuning import launch_left_out
 from fusedmlp.reports.bench_table import print_results
 from fusedmlp.timing import time_calls
 

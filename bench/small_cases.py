@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 
 import fusedmlp
+from bench import tuning
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import resolve_device
 from fusedmlp.latency.records import FIRST_ORDER_MODES
 from fusedmlp.latency.variants import fused_copy
 from fusedmlp.latency.workload import build_workload
-from fusedmlp.nn import tuning
 from fusedmlp.shapes.parsing import parse_shape
 
 # Ragged sizes and row counts, since a wrong mask shows only at the edge of a tile.

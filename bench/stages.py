@@ -13,10 +13,11 @@ from pathlib import Path
 import torch
 
 import fusedmlp
-from bench import STARTED_AT, host_time, targets
+from bench import STARTED_AT, host_time, targets, tuning
 from bench.journal import GIVEN_UP, HOST_RECORDS, RECORDS, STARTED
 from bench.warming import compile_ahead
 from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.ceilings import measure_ceiling, with_shares
 from fusedmlp.latency.environment import describe_environment, resolve_device
@@ -26,7 +27,6 @@ from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result, Run,
 from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases
 from fusedmlp.latency.variants import Builder, Variant, eager, fused, in_graph
 from fusedmlp.latency.workload import Step, Workload, build_workload
-from fusedmlp.nn import tuning
 from fusedmlp.reports.bench_table import conditions, rows_label
 
 MORE_TO_DO = 3  # as an exit status
@@ -94,7 +94,7 @@ def _against(others: tuple[str, ...], heat: Heat, setting: Setting) -> list[Resu
     return measure_cases(heat, setting.device, chosen, setting.seconds)
 
 
-def _pinned(configuration: tuning.Configuration, workload: Workload) -> Variant:
+def _pinned(configuration: Configuration, workload: Workload) -> Variant:
     def run(step: Step) -> torch.Tensor | tuple[torch.Tensor, ...]:
         with tuning.pinned(configuration):
             return step()

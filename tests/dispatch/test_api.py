@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusedmlp
-from fusedmlp.nn import tuning
+from bench import tuning
 from tests.support import (
     DEVICE,
     KERNEL_PATH,

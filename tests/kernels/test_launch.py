@@ -69,8 +69,8 @@ def main():
     from triton.runtime import driver
 
     import fusedmlp
+    from bench.tuning import launch_left_out
     from fusedmlp.kernels.launch import Launch
-    from fusedmlp.nn.tuning import launch_left_out
 
     triton_driver = CudaDriver()
     triton_driver.get_current_device = lambda: 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch.autograd.profiler_legacy import profile
 
 import fusedmlp
-from fusedmlp.nn.tuning import launch_left_out
+from bench.tuning import launch_left_out
 from tests.zoo import ZOO
 
 PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv"}

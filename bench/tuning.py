@@ -1,4 +1,4 @@
-"""What the benchmarks need of dispatch. None of it is public."""
+"""What the benchmarks need of dispatch."""
 
 from contextlib import AbstractContextManager
 
@@ -13,8 +13,6 @@ from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.nn import chains
 from fusedmlp.trust.programs import offered
-
-__all__ = ["Configuration", "configurations", "launch_left_out", "pinned"]
 
 
 def configurations(model: nn.Module, x: Tensor) -> list[Configuration]:
