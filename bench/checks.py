@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.journal import ROOT, Entry
 from bench.processes import run_command
-from fusedmlp.kernels.precompile import usable_cores
+from fusedmlp import resources
 
 # A check starts again from nothing when it is cut short, so it starts only with this many seconds
 # left. They are estimates.
@@ -64,7 +64,7 @@ def _pytest(names: tuple[str, ...], rehearse: bool) -> list[str]:
         command += ["--collect-only", "-qq"]
     elif importlib.util.find_spec("xdist"):
         # Compiling takes most of their time, so they gain from cores although they share the GPU.
-        command += ["-q", "-n", str(usable_cores())]
+        command += ["-q", "-n", str(resources.workers())]
     return command + [f"tests/{name}" for name in names if (ROOT / "tests" / name).exists()]
 
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import torch
 
+from fusedmlp import resources
 from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import Configuration
-from fusedmlp.kernels.precompile import compile_program, compilers, usable_cores
+from fusedmlp.kernels.precompile import compile_program, compilers
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.variants import fused
 from fusedmlp.latency.workload import build_workload
@@ -40,7 +41,7 @@ def compile_ahead(cases: Iterable[Case], architecture: int, seconds: float) -> N
     start, programs = time.monotonic(), programs_of(cases, architecture)
     if not programs:
         return
-    workers = min(len(programs), usable_cores())
+    workers = min(len(programs), resources.workers())
     with compilers(workers) as pool:
         builds = [pool.submit(compile_program, *each, architecture) for each in programs]
         done, _ = wait(builds, timeout=seconds)

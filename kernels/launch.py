@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from fusedmlp import resources
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.planning.devices import Device
 
 # In a signature, a dtype is a 16-byte aligned pointer, and this is any 64-bit integer: it is too
 # large for 32 bits and odd, so Triton assumes nothing about it.
 INTEGER = 2**40 + 1
+_COMPILER_BYTES = 2**30  # a generous estimate, for a thread with its ptxas
 
 
 class Work(NamedTuple):
@@ -69,9 +71,10 @@ class Launch:
 
 def compile_together(launches: Sequence[Launch], device: Device) -> None:
     """Most of compiling runs outside Python, so threads shorten it. `load` raises any errors."""
+    places = threading.Semaphore(resources.workers(_COMPILER_BYTES))
 
     def attempt(launch: Launch) -> None:
-        with contextlib.suppress(Exception), torch.cuda.device(device.index):
+        with places, contextlib.suppress(Exception), torch.cuda.device(device.index):
             launch.compile()
 
     for launch in launches:

@@ -11,6 +11,7 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from fusedmlp import resources
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.hazards import fault_in
@@ -20,20 +21,12 @@ from fusedmlp.kernels.planning.tilings import Configuration
 if TYPE_CHECKING:
     from fusedmlp.kernels.launch import Launch
 
-_WORKER_BYTES = 2**31  # each imports torch
-
-
-def usable_cores() -> int:
-    """All of them, unless memory is too small for a process on each."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // _WORKER_BYTES))
-
 
 @contextmanager
 def compilers(workers: int | None = None) -> Iterator[Executor]:
     """Submit this module's functions to it. A worker starts when it is needed."""
     pool = ProcessPoolExecutor(
-        workers or usable_cores(),
+        workers or resources.workers(),
         multiprocessing.get_context("spawn"),
         initializer=_stop_interpreting,
     )

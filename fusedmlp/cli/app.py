@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 import fusedmlp
+from fusedmlp import resources
 from fusedmlp.cli.help import PlainCommand
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
@@ -30,6 +31,7 @@ COMMANDS = (
     "predict",
     "export",
 )
+_ONLY_COUNTING = ("count", "cut", "shapes", "transformer")  # they start without NumPy
 
 
 def _print_version(asked: bool) -> None:
@@ -81,6 +83,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every terminal has × and µ
+    if arguments[0] in COMMANDS and (
+        arguments[0] not in _ONLY_COUNTING or "--measure" in arguments
+    ):
+        resources.limit_threads()
     app = _build(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)
     try:
         return int(app(arguments, prog_name="fusedmlp", standalone_mode=False) or 0)

@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from fusedmlp.latency.cases import Case, element_bytes
+from fusedmlp.resources import available_host_bytes
 from fusedmlp.timing import Call
 
 
@@ -64,21 +65,3 @@ def require_host_memory(case: Case, device: torch.device) -> None:
         raise MemoryError(
             f"needs about {needed / 1e9:,.1f} GB, with {available / 1e9:,.1f} GB free"
         )
-
-
-def available_host_bytes() -> int | None:
-    """The lesser of the machine's free memory and a container's limit; None outside Linux."""
-    found = re.search(r"MemAvailable:\s*(\d+) kB", _read("/proc/meminfo"))
-    limits = [int(found[1]) * 1024] if found else []
-    resident = re.search(r"RssAnon:\s*(\d+) kB", _read("/proc/self/status"))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        if (limit := _read(f"/sys/fs/cgroup/{name}").strip()).isdigit():
-            limits.append(int(limit) - (int(resident[1]) * 1024 if resident else 0))
-    return min(limits, default=None)
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import DEFAULT_SECONDS
-from fusedmlp.latency.memory import available_host_bytes
+from fusedmlp.resources import available_host_bytes
 from fusedmlp.shapes.transformer import Transformer
 from fusedmlp.timing import Call, time_calls
 

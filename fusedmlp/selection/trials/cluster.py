@@ -23,6 +23,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fusedmlp import resources
 from fusedmlp.errors import InputError
 
 _ADDRESS = re.compile(r"(?P<client>ray://)?\[?(?P<host>[\w.:-]+?)\]?:(?P<port>\d{1,5})")
@@ -89,8 +90,11 @@ def _start(ray: Any) -> None:
     if os.path.exists(token := Path.home() / ".ray" / "auth_token"):
         kept["RAY_AUTH_TOKEN_PATH"] = str(token)
     kept = {name: os.environ.get(name) or value for name, value in kept.items()}
+    # Ray finds a container's cores by itself, and starts a worker on each whatever the memory.
+    room = resources.workers()
+    fewer = {"num_cpus": room} if room < resources.cores() else {}
     with _environment({**kept, "HOME": home, "USERPROFILE": home}):
-        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **fewer, **_QUIET)
 
 
 @contextmanager
