@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from bench.journal import HOST_RECORDS, PLOT, RECORDS, SUMMARY, read_journal
@@ -18,8 +19,8 @@ from fusedmlp.files import write_atomically
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import OURS, Result, Run, read_run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
-from fusedmlp.reports.bench_plot import LINE_INCHES, finish, speed_up_panel
-from fusedmlp.reports.bench_table import duration, network_label, times
+from fusedmlp.reports.bench_plot import LINE_INCHES, finish, label_log_axis, list_panel
+from fusedmlp.reports.bench_table import duration, network_label, rows_label, times
 from fusedmlp.reports.bench_verdict import verdict
 
 _START, _END = "<!-- headline -->", "<!-- /headline -->"
@@ -147,6 +148,18 @@ def write_summary(folder: Path, *, brief: bool = False) -> str:
     return main if brief else text
 
 
+def _speed_up_panel(axes: Axes, results: Sequence[Result]) -> None:
+    """Every implementation against eager, with the losses to the left of the line."""
+    list_panel(
+        axes,
+        speed_ups(results),
+        lambda r: f"{network_label(r)}, {rows_label(r.rows)}, {r.dtype}, {r.mode}",
+    )
+    axes.axvline(1, color="grey", zorder=0)
+    axes.set_xlabel("speed against eager, by median wall time")
+    label_log_axis(axes.xaxis, lambda ratio: f"{ratio:g}×")
+
+
 def _headline(folder: Path, run: Run, link: str) -> str:
     results, environment = headline_results(run.results), run.environment
     conditions = (
@@ -157,7 +170,7 @@ def _headline(folder: Path, run: Run, link: str) -> str:
     if speed_ups(results):
         height = 2 + 1.5 * LINE_INCHES * len(grouped(results, case_of))
         figure = Figure(figsize=(10, height), layout="constrained")
-        speed_up_panel(figure.subplots(), results)
+        _speed_up_panel(figure.subplots(), results)
         write_atomically(folder / PLOT, finish(figure, environment))
         parts.append(f"![Speed of each implementation against eager]({link})")
     return "\n\n".join(parts)

@@ -27,6 +27,23 @@ def write_atomically(path: Path, content: bytes) -> None:
             scratch.unlink()
 
 
+def write_new(wanted: Path, content: bytes) -> Path:
+    """Write under a name that no earlier run, or one beside this, is using."""
+    path, attempt = wanted, 1
+    while True:
+        with suppress(FileExistsError):
+            path.touch(exist_ok=False)
+            break
+        attempt += 1
+        path = wanted.with_stem(f"{wanted.stem}-{attempt}")
+    try:
+        write_atomically(path, content)
+    except BaseException:
+        path.unlink()
+        raise
+    return path
+
+
 def write_together(folder: Path, files: Mapping[str, bytes | None]) -> None:
     """Replace all of these files, or none. One without content is removed.
 

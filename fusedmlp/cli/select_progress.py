@@ -1,4 +1,4 @@
-"""The progress bars of `fusedmlp select`, on standard error."""
+"""The progress bars of the long commands, on standard error."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from fusedmlp.selection.deadline import Progress
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """A bar for each stage on a terminal; a line at the start of each in a log."""
+def progress_bars(log_lines: int = 1) -> Iterator[Progress]:
+    """A bar for each stage on a terminal; in a log, at most `log_lines` lines for each."""
     errors = console(stderr=True)
     # No refreshing thread: it would take the interpreter's lock in the middle of a timed call.
     bars = rich.progress.Progress(
@@ -25,12 +25,15 @@ def progress_bars() -> Iterator[Progress]:
         redirect_stdout=False,
     )
     tasks: dict[str, rich.progress.TaskID] = {}
+    logged: set[tuple[str, int]] = set()
 
     def show(stage: str, done: int, total: int) -> None:
         if stage not in tasks:
             tasks[stage] = bars.add_task(stage, total=total)
-            if not errors.is_terminal:
-                errors.print(f"{stage}: {total - done} to go")
+        part = stage, min(done * log_lines // max(total, 1), log_lines - 1)
+        if not (errors.is_terminal or part in logged):
+            logged.add(part)
+            errors.print(f"{stage}: {total - done} to go")
         bars.update(tasks[stage], completed=done, total=total, refresh=errors.is_terminal)
 
     if errors.is_terminal:

@@ -49,8 +49,8 @@ def heats(cases: Iterable[Case]) -> Iterator[list[Case]]:
     """Groups of cases that compete, and so should be timed under the same conditions."""
     rivals: dict[object, list[Case]] = {}
     for case in cases:
-        # Exact and rounded widths are there to be compared with each other.
-        sweep = "parameters" if case.sweep == "rounded" else case.sweep
+        # Exact widths, rounded ones and the user's own are there to be compared with each other.
+        sweep = "parameters" if case.sweep in ("rounded", "shapes") else case.sweep
         rivals.setdefault((sweep, case.source, case.rows, case.mode, case.dtype), []).append(case)
     for group in rivals.values():
         for start in range(0, len(group), _LARGEST_HEAT):

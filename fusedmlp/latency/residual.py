@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from fusedmlp.errors import InputError
-from fusedmlp.shapes.family import Family, Rejected
+from fusedmlp.shapes.family import Family, family_of, uniform
 from fusedmlp.shapes.shape import MAX_DEPTH, Shape, whole_number
 
 DEFAULT_BLOCKS = (1, 2, 4, 8, 16, 32)
@@ -18,7 +18,7 @@ DEFAULT_BLOCKS = (1, 2, 4, 8, 16, 32)
 
 def residual_shape(inputs: int, width: int, blocks: int, outputs: int) -> Shape:
     blocks = whole_number(blocks, "a number of blocks", most=(MAX_DEPTH - 1) // 2)
-    return Shape([inputs, *[width] * (2 * blocks + 1), outputs])
+    return uniform(inputs, width, 2 * blocks + 1, outputs)
 
 
 def blocks_of(shape: Shape) -> int:
@@ -42,19 +42,9 @@ def residual_family(
     def parameters(blocks: int, width: int) -> int:
         return width * (inputs + 1 + outputs) + outputs + blocks * 2 * width * (width + 2)
 
-    shapes, rejected = [], []
-    for blocks in counts:
-        widths = range(multiple, math.isqrt(budget) + 1, multiple)
-        width = multiple * bisect.bisect_right(widths, budget, key=partial(parameters, blocks))
-        if width >= min_width:
-            shapes.append(residual_shape(inputs, width, blocks, outputs))
-        else:
-            reason = f"width {width} is under the minimum of {min_width}"
-            rejected.append(Rejected(blocks, width, reason))
-    if not shapes:
-        least = parameters(min(counts), -(-min_width // multiple) * multiple)
-        raise InputError(
-            f"no residual network of width {min_width} or more fits a budget of {budget:,}; "
-            f"the smallest workable budget is {least:,} parameters"
-        )
-    return Family(budget, tuple(shapes), tuple(rejected))
+    def build(width: int, blocks: int) -> Shape:
+        return residual_shape(inputs, width, blocks, outputs)
+
+    possible = range(1, math.isqrt(budget) + 1)
+    widths = {n: bisect.bisect(possible, budget, key=partial(parameters, n)) for n in counts}
+    return family_of(budget, widths, build, min_width, multiple, norm_parameters)

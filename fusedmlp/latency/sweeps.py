@@ -1,45 +1,68 @@
 """The sets of networks that the benchmark knows. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from fusedmlp.latency.cases import Case
-from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family
+from fusedmlp.latency.residual import DEFAULT_BLOCKS, residual_family, residual_shape
+from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family, uniform
 from fusedmlp.shapes.shape import Shape
 
-DEFAULT_BUDGET = 20_000
-DEFAULT_INPUTS = 2
-DEFAULT_OUTPUTS = 1
 DEFAULT_ROWS = {"cpu": (1, 256, 8_192), "cuda": (1, 256, 8_192, 262_144)}
-DEFAULT_FIXED_WIDTH = 64
-DEFAULT_FIXED_DEPTH = 4
-DEFAULT_WIDTHS = (16, 32, 64, 128, 256)
-TENSOR_CORE_MULTIPLE = 16
 # A ReLU's second derivative is zero, so those who train on derivatives use these.
 DEFAULT_ACTIVATIONS = {"eikonal": "softplus", "pinn": "tanh"}
 
 
-def uniform(inputs: int, width: int, depth: int, outputs: int) -> Shape:
-    return Shape([inputs, *[width] * depth, outputs])
+@dataclass(frozen=True)
+class Sweeps:
+    """The sizes of the generated sweeps, named as the options of `fusedmlp bench` are."""
+
+    params: int = 20_000
+    inputs: int = 2
+    outputs: int = 1
+    depths: Sequence[int] | None = None
+    min_width: int = 16
+    round_to: int | None = None
+    fixed_width: int = 64
+    fixed_depth: int = 4
+    widths: Sequence[int] = (16, 32, 64, 128, 256)
+    block: str = "plain"
+
+    @classmethod
+    def around(cls, own: Shape, block: str) -> "Sweeps":
+        """Networks that could take the place of `own`."""
+        inputs, *hidden, outputs = own.sizes
+        min_width = min(cls.min_width, max(hidden, default=1))
+        budget = Case(own, 1, block=block).parameters
+        return cls(budget, inputs, outputs, min_width=min_width, block=block)
+
+    def shapes(self, chosen: Container[str]) -> tuple[list[tuple[str, Shape]], list[str]]:
+        """Each shape with its sweep, and a note for each depth that is left out."""
+        residual = self.block == "residual"
+        depths = self.depths or (DEFAULT_BLOCKS if residual else DEFAULT_DEPTHS)
+        shapes = []
+        notes: dict[int, str] = {}
+        for sweep, multiple in (("parameters", 1), ("rounded", self.round_to)):
+            if multiple and "parameters" in chosen:
+                sizes = self.params, self.inputs, self.outputs, depths
+                within = residual_family if residual else equal_parameter_family
+                family = within(*sizes, min_width=self.min_width, multiple=multiple)
+                shapes += [(sweep, shape) for shape in family.shapes]
+                for one in family.rejected:
+                    notes.setdefault(one.depth, f"Depth {one.depth} is left out: {one.reason}.")
+        grown = [("depth", self.fixed_width, depth) for depth in depths]
+        grown += [("width", width, self.fixed_depth) for width in self.widths]
+        build = residual_shape if residual else uniform
+        for sweep, width, depth in grown:
+            if sweep in chosen:
+                shapes.append((sweep, build(self.inputs, width, depth, self.outputs)))
+        return shapes, [notes[depth] for depth in sorted(notes)]
 
 
 def default_cases(dtype: str, rows: Sequence[int]) -> list[Case]:
-    """Inference in every generated sweep at its defaults, with widths exact and rounded."""
-    family = partial(equal_parameter_family, DEFAULT_BUDGET, DEFAULT_INPUTS, DEFAULT_OUTPUTS)
-    sized = partial(uniform, DEFAULT_INPUTS, outputs=DEFAULT_OUTPUTS)
-    shapes = {
-        "parameters": family().shapes,
-        "rounded": family(multiple=TENSOR_CORE_MULTIPLE).shapes,
-        "depth": [sized(DEFAULT_FIXED_WIDTH, depth) for depth in DEFAULT_DEPTHS],
-        "width": [sized(width, DEFAULT_FIXED_DEPTH) for width in DEFAULT_WIDTHS],
-    }
-    return [
-        Case(shape, count, dtype, sweep=sweep)
-        for sweep, listed in shapes.items()
-        for shape in listed
-        for count in rows
-    ]
+    """Inference in every generated sweep, with widths exact and rounded for tensor cores."""
+    shapes, _ = Sweeps(round_to=16).shapes(("parameters", "depth", "width"))
+    return [Case(shape, count, dtype, sweep=sweep) for sweep, shape in shapes for count in rows]
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import math
 import statistics
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from fusedmlp.latency.cases import case_of
+from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.records import Result
+from fusedmlp.shapes.shape import Shape
 
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -49,6 +50,17 @@ def rank(results: Sequence[Result]) -> Ranking:
     fastest, *others = ordered = sorted(results, key=median)
     level = (other for other in others if (other.p25_us or 0) <= (fastest.p75_us or 0))
     return Ranking(fastest, tuple(level), ordered[-1])
+
+
+def alternatives(results: Sequence[Result]) -> dict[Result, list[Result]]:
+    """For each given shape that has any, the equal-budget shapes that did its job in its way."""
+
+    def job(result: Result) -> tuple[Case, str]:
+        ends = Shape([result.sizes[0], result.sizes[-1]])
+        return replace(case_of(result), shape=ends, sweep=""), result.implementation
+
+    family = grouped((r for r in results if r.sweep in ("parameters", "rounded")), job)
+    return {r: family[job(r)] for r in results if r.sweep == "shapes" and job(r) in family}
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,17 @@
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import XAxis, YAxis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
-from fusedmlp.latency.verdict import grouped, median, speed_ups, swept_size, timed
+from fusedmlp.latency.verdict import alternatives, grouped, median, swept_size, timed
 from fusedmlp.reports.bench_table import (
     duration,
     group_title,
@@ -36,6 +37,8 @@ _STYLES = {
 _OTHER_STYLE = ("#777777", ".")
 _MOST_COLUMNS = 4
 _MOST_TICKS = 9
+_LEAST_RANGE = 2  # of an axis, from end to end, so that a gap of 1% looks like one
+_TICKS = {300: (1,), 8: (1, 2, 5), 0: (1, 1.5, 2, 3, 4, 6, 8)}  # in a decade, by the range
 _PANEL_INCHES = (4.2, 3.6)
 LINE_INCHES = 0.26
 _DOTS_PER_INCH = 130
@@ -45,6 +48,7 @@ _LARGEST_INCHES = 120  # past this the picture takes gigabytes to draw
 def draw(run: Run) -> bytes | None:
     """A PNG with a band for each sweep, or None if nothing was timed."""
     groups = grouped(timed(run.results), group_title)
+    own = alternatives(timed(run.results))
     if not groups:
         return None
     panels = [grouped(results, lambda result: result.rows) for results in groups.values()]
@@ -65,13 +69,16 @@ def draw(run: Run) -> bytes | None:
     ):
         band.suptitle(visible(title), weight="bold", parse_math=False)
         if flag:
-            _list_panel(band.subplots(), results)
+            axes = band.subplots()
+            list_panel(axes, {result: median(result) for result in results}, _case_label)
+            axes.set_xlabel("median wall time per call")
+            label_log_axis(axes.xaxis, _duration)
             continue
         across = min(columns, len(found))
         for place, (rows, at_rows) in enumerate(found.items(), start=1):
             axes = band.add_subplot(math.ceil(len(found) / across), across, place)
             axes.set_title(rows_label(rows), fontsize="medium")
-            _curve_panel(axes, at_rows)
+            _curve_panel(axes, at_rows, [one for one in own if set(own[one]) & set(at_rows)])
     return finish(figure, run.environment)
 
 
@@ -102,7 +109,11 @@ def _is_listed(results: Sequence[Result]) -> bool:
     return len(networks) == 1 or len({swept_size(result) for result in results}) < len(networks)
 
 
-def _curve_panel(axes: Axes, results: Sequence[Result]) -> None:
+def _curve_panel(axes: Axes, results: Sequence[Result], own: Sequence[Result]) -> None:
+    for name, series in grouped(own, implementation_label).items():
+        points = [swept_size(r) for r in series], [median(r) for r in series]
+        colour, _ = _STYLES.get(name, _OTHER_STYLE)
+        axes.scatter(*points, 180, "none", marker="*", ec=colour, zorder=3, label=f"yours, {name}")
     for name, series in grouped(results, implementation_label).items():
         series = sorted(series, key=swept_size)
         sizes = [swept_size(result) for result in series]
@@ -114,7 +125,7 @@ def _curve_panel(axes: Axes, results: Sequence[Result]) -> None:
     widths = {swept_size(result): max(result.sizes[1:-1], default=0) for result in results}
     ticks = sorted(widths)[:: math.ceil(len(widths) / _MOST_TICKS)]
     both = sweep not in ("depth", "width")
-    axes.set_xscale("log" if min(widths) else "symlog")
+    axes.set_xscale("log" if all(map(swept_size, [*results, *own])) else "symlog")
     axes.set_xticks(ticks, [f"{tick}\n{widths[tick]}" if both else str(tick) for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     depth = "blocks" if results[0].block == "residual" else "depth"
@@ -122,61 +133,41 @@ def _curve_panel(axes: Axes, results: Sequence[Result]) -> None:
     axes.set_xlabel(names.get(sweep, f"{depth} (above) and width (below)"))
     axes.set_yscale("log")
     axes.set_ylabel("median wall time per call")
-    _label_durations(axes, "y")
-
-
-def _list_panel(axes: Axes, results: Sequence[Result]) -> None:
-    places = _list_cases(axes, results)
-    _scatter(axes, {result: median(result) for result in results}, places)
-    axes.set_xlabel("median wall time per call")
-    _label_durations(axes, "x")
-
-
-def speed_up_panel(axes: Axes, results: Sequence[Result]) -> None:
-    """Every implementation against eager, with the losses to the left of the line."""
-    ratios = speed_ups(results)
-    places = _list_cases(axes, list(ratios), conditions=True)
-    _scatter(axes, {r: ratio for r, ratio in ratios.items() if r.implementation != "eager"}, places)
-    axes.axvline(1, color=_STYLES["eager"][0], label="eager")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel("speed against eager, by median wall time")
+    label_log_axis(axes.yaxis, _duration)
     axes.grid(alpha=0.25)
 
 
-def _scatter(axes: Axes, values: dict[Result, float], places: dict[Result, int]) -> None:
+def list_panel(axes: Axes, values: dict[Result, float], label: Callable[[Result], str]) -> None:
+    """A labelled line for each case, with a marker for each implementation."""
+    cases = grouped(values, case_of)
+    places = {case: place for place, case in enumerate(cases)}
+    labels = [visible(label(first)) for first, *_ in cases.values()]
+    axes.set_yticks(range(len(cases)), labels, fontsize="small", parse_math=False)
+    axes.set_ylim(len(cases) - 0.5, -0.5)
+    axes.set_xscale("log")
+    axes.grid(alpha=0.25)
     implementations = grouped(values, implementation_label)
     for index, (name, series) in enumerate(implementations.items()):
         colour, marker = _STYLES.get(name, _OTHER_STYLE)
         nudge = 0.5 * ((index + 0.5) / len(implementations) - 0.5)  # or a tie would hide a marker
-        heights = [places[result] + nudge for result in series]
+        heights = [places[case_of(result)] + nudge for result in series]
         axes.scatter([values[r] for r in series], heights, color=colour, marker=marker, label=name)
 
 
-def _list_cases(
-    axes: Axes, results: Sequence[Result], *, conditions: bool = False
-) -> dict[Result, int]:
-    """Give each case a labelled line, and return the line of each result."""
-    cases = list(grouped(results, case_of).values())
-    labels = [
-        f"{network_label(first)}, {rows_label(first.rows)}"
-        + f", {first.dtype}, {first.mode}" * conditions
-        for first, *_ in cases
-    ]
-    axes.set_yticks(
-        range(len(cases)), list(map(visible, labels)), fontsize="small", parse_math=False
-    )
-    axes.set_ylim(len(cases) - 0.5, -0.5)
-    axes.set_xscale("log")
-    return {result: place for place, same_case in enumerate(cases) for result in same_case}
-
-
-def _label_durations(axes: Axes, direction: str) -> None:
-    axis = axes.xaxis if direction == "x" else axes.yaxis
+def label_log_axis(axis: XAxis | YAxis, show: Callable[[float], str]) -> None:
+    """Call it last: it widens a narrow range, on which ticks would also round to one label."""
     low, high = axis.get_view_interval()
-    decades = math.log10(high / low)
-    axis.set_major_locator(LogLocator(subs=(1,) if decades > 2.5 else (1, 2, 5)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"\.0+ ", " ", duration(value))))
+    margin = math.sqrt(max(_LEAST_RANGE * low / high, 1))
+    axis.axes.set(**{f"{axis.axis_name}lim": (low / margin, high * margin)})
+    ticks = next(ticks for least, ticks in _TICKS.items() if high / low >= least)
+    axis.set_major_locator(LogLocator(subs=ticks))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
     axis.set_minor_formatter(NullFormatter())
-    axes.grid(alpha=0.25)
+
+
+def _case_label(result: Result) -> str:
+    return f"{network_label(result)}, {rows_label(result.rows)}"
+
+
+def _duration(microseconds: float) -> str:
+    return re.sub(r"\.0+ ", " ", duration(microseconds))

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from fusedmlp.latency.records import OURS, Result, Run
-from fusedmlp.latency.verdict import grouped, growth, median, rank, speed_ups, timed
+from fusedmlp.latency.verdict import alternatives, grouped, growth, median, rank, speed_ups, timed
 from fusedmlp.reports.bench_table import (
     conditions,
     duration,
@@ -45,6 +45,12 @@ def verdict(results: Sequence[Result]) -> Iterator[str]:
         if lines:
             yield sweep_title(sweep) + (f" ({setting}):" if mixed else ":")
             yield from lines
+    family = alternatives(compared)
+    for name, own in grouped(family, network_label).items():
+        yield f"Your {name}, among those shapes:"
+        for result in own:
+            standing = _standing(result, family[result])
+            yield f"  {rows_label(result.rows)}, {result.implementation}: {standing}."
     yield from _fused_against("eager", {"eager"}, results)
     opponents = {result.implementation for result in timed(results)} - set(OURS)
     if len(opponents) > 1:
@@ -74,6 +80,21 @@ def _fastest(rivals: Sequence[Result]) -> str | None:
         ratio = median(ranking.slowest) / median(ranking.fastest)
         text += f"; {ranking.slowest.shape} takes {times(ratio)} that"
     return text
+
+
+def _standing(own: Result, family: Sequence[Result]) -> str:
+    # The same shape, timed twice, is no rival of itself.
+    others = {result.shape: result for result in family if result.shape != own.shape}.values()
+    place = 1 + sum(median(other) < median(own) for other in others)
+    text = f"ranks {place} of {len(others) + 1} at {duration(median(own))}"
+    ranking = rank([own, *others])
+    best = ranking.fastest
+    if best is own:
+        return f"{text}; no other shape would save time"
+    if own in ranking.level:
+        return f"{text}, level with the fastest; {best.shape} would save nothing clear"
+    saving = median(own) - median(best)
+    return f"{text}; {best.shape} would save {duration(saving)} ({saving / median(own):.0%})"
 
 
 def _growth(sweep: str, rivals: Sequence[Result]) -> str | None:

@@ -1,6 +1,6 @@
 """Shapes of different depths that spend the same parameter budget."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import isqrt
 
@@ -28,6 +28,10 @@ class Family:
     rejected: tuple[Rejected, ...]
 
 
+def uniform(inputs: int, width: int, depth: int, outputs: int) -> Shape:
+    return Shape([inputs, *[width] * whole_number(depth, "a depth", most=MAX_DEPTH), outputs])
+
+
 def widest(budget: int, inputs: int, outputs: int, depth: int) -> int:
     """The largest equal width of `depth` hidden layers within the budget; 0 if none fits."""
     budget = whole_number(budget, "the parameter budget")
@@ -53,24 +57,44 @@ def equal_parameter_family(
 ) -> Family:
     """For each depth, the widest shape within the budget whose width `multiple` divides."""
     budget = whole_number(budget, "the parameter budget")
-    min_width = whole_number(min_width, "the minimum width")
-    multiple = whole_number(multiple, "the width multiple")
-    depths = sorted({whole_number(depth, "a depth", most=MAX_DEPTH) for depth in depths})
-    if not depths:
+    widths = {depth: widest(budget, inputs, outputs, depth) for depth in checked_depths(depths)}
+    return family_of(
+        budget,
+        widths,
+        lambda width, depth: uniform(inputs, width, depth, outputs),
+        whole_number(min_width, "the minimum width"),
+        whole_number(multiple, "the width multiple"),
+    )
+
+
+def checked_depths(depths: Iterable[int]) -> list[int]:
+    if not (checked := {whole_number(depth, "a depth", most=MAX_DEPTH) for depth in depths}):
         raise InputError("no depth was given; give at least one, such as 1, 2, 4")
+    return sorted(checked)
+
+
+def family_of(
+    budget: int,
+    widths: dict[int, int],
+    build: Callable[[int, int], Shape],
+    min_width: int,
+    multiple: int,
+    extra: Callable[[Shape], int] = lambda shape: 0,
+) -> Family:
+    """`widths` has the most that each depth can afford, with its `extra` parameters."""
     narrowest = -(-min_width // multiple) * multiple
     shapes, rejected = [], []
-    for depth in depths:
-        width = widest(budget, inputs, outputs, depth)
+    for depth, width in widths.items():
         if width >= narrowest:
-            shapes.append(Shape([inputs, *[width - width % multiple] * depth, outputs]))
+            shapes.append(build(width - width % multiple, depth))
         else:
             rejected.append(Rejected(depth, width, _reason(width, min_width, multiple)))
     if not shapes:
-        smallest = Shape([inputs, *[narrowest] * depths[0], outputs])
+        smallest = build(narrowest, min(widths))
+        least = smallest.parameters + extra(smallest)
         raise InputError(
             f"no shape of width {narrowest} or more fits a budget of {budget:,}; "
-            f"the smallest workable budget is {smallest.parameters:,} parameters, for {smallest}"
+            f"the smallest workable budget is {least:,} parameters, for {smallest}"
         )
     return Family(budget, tuple(shapes), tuple(rejected))
 

@@ -66,6 +66,10 @@ def test_json_is_one_object_and_equals_the_saved_records(bench):
         ("--params 2k --depths 2 --round-to 16", [[2, 42, 42, 1], [2, 32, 32, 1]]),
         ("--sweep depth --depths 2,1 --fixed-width 8", [[2, 8, 1], [2, 8, 8, 1]]),
         ("--sweep width --widths 64,65 --fixed-depth 1", [[2, 64, 1], [2, 65, 1]]),
+        ("5-8-4-3 --sweep parameters --depths 1", [[5, 8, 4, 3], [5, 10, 3]]),
+        ("5-8-4-3 --sweep parameters --depths 1 --params 200", [[5, 8, 4, 3], [5, 21, 3]]),
+        ("5-8-4-3 --sweep depth --depths 1 --inputs 7", [[5, 8, 4, 3], [7, 64, 3]]),
+        ("5-8x3-3 --sweep parameters --depths 1 --block residual", [[5, 8, 8, 8, 3]] * 2),
     ],
 )
 def test_the_options_choose_the_shapes(bench, arguments, sizes):
@@ -73,10 +77,42 @@ def test_the_options_choose_the_shapes(bench, arguments, sizes):
     assert [result["sizes"] for result in results[::2]] == sizes
 
 
+def test_my_shape_is_timed_in_turns_with_its_family_and_ranked(bench, monkeypatch):
+    heats, measure_cases = [], measure.measure_cases
+    monkeypatch.setattr(
+        measure,
+        "measure_cases",
+        lambda heat, *rest: heats.append(heat) or measure_cases(heat, *rest),
+    )
+    out = bench("5-32-16-3", "--sweep", "parameters", "--depths", "1,2", "--rows", "1").out
+    assert list(map(len, heats)) == [3]
+    assert re.search(r"Your 5-32-16-3, among those shapes:\n  1 row, fused: ranks \d of 3", out)
+
+
+@pytest.mark.parametrize("sweep", ["parameters", "shapes"])
+@pytest.mark.parametrize("median", [0.98, 31.2, 999.0, 14_000.0])
+def test_an_axis_does_not_stretch_a_small_gap_or_repeat_a_tick(monkeypatch, sweep, median):
+    run = read_run(SAMPLE)
+    results = [
+        replace(run.results[0], sweep=sweep, sizes=sizes, median_us=us, p25_us=us, p75_us=us)
+        for sizes, us in (((2, 9, 1), median), ((2, 3, 3, 1), 1.01 * median))
+    ]
+    monkeypatch.setattr(bench_plot, "finish", lambda figure, _: figure.axes[0])
+    axes = bench_plot.draw(replace(run, results=results[: 1 if sweep == "shapes" else 2]))
+    axis = axes.xaxis if sweep == "shapes" else axes.yaxis
+    low, high = axis.get_view_interval()
+    labels = [tick.get_text() for tick in axis.get_ticklabels()]
+    shown = [
+        text for text, at in zip(labels, axis.get_ticklocs(), strict=True) if low <= at <= high
+    ]
+    assert high / low > 1.99
+    assert len(set(shown)) == len(shown) > 1
+
+
 def test_training_shows_peak_memory(bench):
     outcome = bench("4-16-2", "--rows", "64", "--mode", "training", "--dtype", "bf16")
     assert re.search(r"training, bfloat16\n.*peak memory\n.*\n.* [\d.]+ kB", outcome.out)
-    assert outcome.err == ""
+    assert all(line.startswith("Timing: ") for line in outcome.err.splitlines())
 
 
 @pytest.mark.parametrize(("mode", "activation"), [("eikonal", "softplus"), ("pinn", "tanh")])
@@ -131,10 +167,11 @@ def test_redraw_takes_an_empty_error_for_none(bench, cli, blank):
 
 def test_a_plot_that_cannot_be_written_leaves_the_records_and_no_empty_file(bench, monkeypatch):
     def full(path, content):
-        raise OSError(28, "No space left on device", str(path))
+        if content == PNG:
+            raise OSError(28, "No space left on device", str(path))
 
     monkeypatch.setattr(bench_plot, "draw", lambda run: PNG)
-    monkeypatch.setattr("fusedmlp.cli.bench.write_atomically", full)
+    monkeypatch.setattr("fusedmlp.files.write_atomically", full)
     outcome = bench("2-1", "--rows", "1")
     assert outcome.status == 1 and ".png: No space left" in outcome.err
     assert saved("") == saved(".json") and read_run(saved(".json")[0]).complete
@@ -169,7 +206,7 @@ def test_a_wrong_fused_result_fails_the_command_after_saving(bench, monkeypatch)
     monkeypatch.setitem(opponents.BUILDERS, "fused", wrong)
     outcome = bench("4-16-2", "--rows", "8")
     assert outcome.status == 1
-    assert outcome.err.startswith("error: fused 4-16-2 at 8 rows: wrong output")
+    assert "error: fused 4-16-2 at 8 rows: wrong output" in outcome.err
     assert read_run(saved(".json")[0]).results[1].median_us > 0
 
 

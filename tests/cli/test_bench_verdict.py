@@ -35,6 +35,22 @@ def test_the_winner_is_named_for_each_row_count_fused_and_eager():
 
 
 @pytest.mark.parametrize(
+    ("median", "standing"),
+    [
+        (40, "ranks 3 of 3 at 40.0 µs; 2-500-1 would save 30.0 µs (75%)"),
+        (10.2, "ranks 2 of 3 at 10.2 µs, level with the fastest; 2-500-1 would save nothing clear"),
+        (8, "ranks 1 of 3 at 8.00 µs; no other shape would save time"),
+    ],
+)
+def test_the_given_shape_is_ranked_among_those_that_do_its_job(median, standing):
+    own = result(30, 2, median, sweep="shapes")
+    other_job = replace(own, sizes=(3, 30, 1))
+    family = [result(500, 1, 10), result(30, 2, 1), result(20, 4, 20), result(500, 1, 1, rows=9)]
+    lines = list(verdict([own, other_job, *family]))
+    assert lines[-2:] == ["Your 2-30-30-1, among those shapes:", f"  1 row, fused: {standing}."]
+
+
+@pytest.mark.parametrize(
     ("power", "word"), [(0, "flat"), (0.5, "sublinear"), (1, "linear"), (2, "superlinear")]
 )
 def test_growth_is_read_from_the_larger_sizes(power, word):
