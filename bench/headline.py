@@ -20,8 +20,9 @@ from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import OURS, Result, Run, read_run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
 from fusedmlp.reports.bench_plot import LINE_INCHES, finish, label_log_axis, list_panel
-from fusedmlp.reports.bench_table import duration, network_label, rows_label, times
+from fusedmlp.reports.bench_table import network_label, rows_label, times
 from fusedmlp.reports.bench_verdict import verdict
+from fusedmlp.wording import duration
 
 _START, _END = "<!-- headline -->", "<!-- /headline -->"
 _VERSION_1_RECORDS = ("targets.json", "family.json", "real.json", "sweep.json")

@@ -8,7 +8,7 @@ import typer
 
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, typed_shape
 from fusedmlp.reports.console import JsonFlag, print_json
-from fusedmlp.reports.counting import bar, byte_size, plural, say, show_table
+from fusedmlp.reports.counting import bar, say, show_table
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import (
     BYTES_PER_PARAMETER,
@@ -18,6 +18,7 @@ from fusedmlp.shapes.tally import (
     percent,
     tally_shape,
 )
+from fusedmlp.wording import byte_size, plural
 
 CONTEXT_SETTINGS = SHAPE_SETTINGS
 _MOST_ROWS = 40

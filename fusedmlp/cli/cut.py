@@ -8,11 +8,12 @@ import typer
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, shape_or_checkpoint
 from fusedmlp.errors import InputError
 from fusedmlp.reports.console import JsonFlag, print_json
-from fusedmlp.reports.counting import plural, say, shape_record, show_table
+from fusedmlp.reports.counting import say, shape_record, show_table
 from fusedmlp.shapes.parsing import parse_target
 from fusedmlp.shapes.resizing import CutPlan, GrowthPlan, Scaled, Width, plan_cut, plan_growth
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import percent
+from fusedmlp.wording import plural
 
 CONTEXT_SETTINGS = SHAPE_SETTINGS
 _EXAMPLE = "fusedmlp cut 40-1024-1024-250 --to 50%"

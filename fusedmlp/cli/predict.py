@@ -13,7 +13,8 @@ from fusedmlp.cli import data_options as options
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_file, write_atomically
 from fusedmlp.reports.console import JsonFlag, print_json, visible, warn
-from fusedmlp.reports.counting import plural, say
+from fusedmlp.reports.counting import say
+from fusedmlp.wording import plural
 
 if TYPE_CHECKING:
     import numpy as np

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from fusedmlp.cli import data_options as options
 from fusedmlp.cli.run_options import with_options
 from fusedmlp.reports.console import JsonFlag, print_json
-from fusedmlp.reports.counting import bar, plural, say, show_table
+from fusedmlp.reports.counting import bar, say, show_table
+from fusedmlp.wording import plural
 
 if TYPE_CHECKING:
     from fusedmlp.selection.study.smoothness import Smoothness

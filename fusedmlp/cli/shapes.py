@@ -5,11 +5,12 @@ from typing import Annotated, Any
 import typer
 
 from fusedmlp.reports.console import JsonFlag, print_json
-from fusedmlp.reports.counting import aspect, plural, say, shape_record, show_table
+from fusedmlp.reports.counting import aspect, say, shape_record, show_table
 from fusedmlp.shapes.family import DEFAULT_DEPTHS, Family, equal_parameter_family, universal_width
 from fusedmlp.shapes.parsing import parse_count, parse_counts
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import percent
+from fusedmlp.wording import plural
 
 
 def shapes(

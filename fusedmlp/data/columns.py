@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fusedmlp.data import cells, dates
-from fusedmlp.data.table import Form, Table, counted, name_key
+from fusedmlp.data.table import Form, Table, name_key
 from fusedmlp.errors import InputError
+from fusedmlp.wording import plural
 
 NUMBER, DATE, CATEGORY = "number", "date", "category"
 LARGEST_VALUE = 1e150  # its square is still finite
@@ -144,7 +145,7 @@ class Reader:
             remedies = [*["--drop-bad-rows to leave such rows out"] * int(drop), other_remedy]
             self.problems.append(
                 f"column {column.name!r}, {self.table.where(int(rows[0]))} has {what}"
-                + f", like {counted(len(rows) - 1, 'more row')}" * (len(rows) > 1)
+                + f", like {plural(len(rows) - 1, 'more row')}" * (len(rows) > 1)
                 + f"; pass {', or '.join(filter(None, remedies))}" * any(remedies)
             )
         return replace(column, values=np.where(good, column.values, np.nan))

@@ -10,8 +10,9 @@ import pandas as pd
 
 from fusedmlp.data.cells import MISSING
 from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader
-from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Table, counted, listing, name_key
+from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Table, listing, name_key
 from fusedmlp.errors import InputError
+from fusedmlp.wording import plural
 
 FORMAT = "fusedmlp-encoding"
 FORMAT_VERSION = 1
@@ -47,7 +48,7 @@ class Number:
         found = []
         if (gaps := int(np.isnan(values).sum())) and not self.flags_gaps:
             found.append(
-                f"{self.name!r} is missing in {counted(gaps, 'row')}, but never was in training: "
+                f"{self.name!r} is missing in {plural(gaps, 'row')}, but never was in training: "
                 "used its median."
             )
         if self.low is not None and self.high is not None:
@@ -56,7 +57,7 @@ class Number:
             if len(far):
                 found.append(
                     f"{self.name!r} is far outside the training range ({self._show(self.low)} to "
-                    f"{self._show(self.high)}) in {counted(len(far), 'row')}, such as "
+                    f"{self._show(self.high)}) in {plural(len(far), 'row')}, such as "
                     f"{self._show(far[0])}."
                 )
         return found
@@ -112,7 +113,7 @@ class Category:
         if not len(unseen):
             return []
         return [
-            f"{self.name!r} has values that training never saw, in {counted(len(unseen), 'row')}: "
+            f"{self.name!r} has values that training never saw, in {plural(len(unseen), 'row')}: "
             f"{listing(list(pd.unique(unseen)))}."
         ]
 
@@ -221,7 +222,7 @@ def _with_names(table: Table, layouts: Sequence[Sequence[str]]) -> Table:
         if len(names) == len(table.names):
             return replace(table, names=tuple(names), named=True)
     raise InputError(
-        f"{table.source} has {counted(len(table.names), 'column')} without names, and the model "
+        f"{table.source} has {plural(len(table.names), 'column')} without names, and the model "
         f"takes {len(layouts[0])}: {listing(layouts[0], 20)}"
     )
 

@@ -109,10 +109,6 @@ def listing(items: Sequence[object], most: int = 5) -> str:
     return ", ".join(shown)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
 def check_size(source: str, rows: int, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise InputError(f"{source} has {columns:,} columns, past the limit of {MAX_COLUMNS:,}")

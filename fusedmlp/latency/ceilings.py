@@ -12,6 +12,7 @@ from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory
 from fusedmlp.latency.records import Ceiling, Result
 from fusedmlp.timing import Call, time_calls
+from fusedmlp.wording import byte_size
 
 _MATRIX_SIDES = (256, 512, 1024, 2048, 4096, 8192)
 # Far past any last-level cache.
@@ -26,8 +27,8 @@ def measure_ceiling(dtype: str, device: torch.device, seconds: float = DEFAULT_S
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        needed = 2 * _COPY_BYTES[device.type] / 2**30
-        raise InputError(f"measuring the ceilings needs {needed:g} GiB free on {device}") from None
+        needed = byte_size(2 * _COPY_BYTES[device.type])
+        raise InputError(f"measuring the ceilings needs {needed} free on {device}") from None
 
 
 def _measure(dtype: str, device: torch.device, seconds: float) -> Ceiling:

@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 from fusedmlp.latency.cases import Case, element_bytes
 from fusedmlp.resources import available_host_bytes
 from fusedmlp.timing import Call
+from fusedmlp.wording import byte_size
 
 
 def peak_bytes(call: Call, device: torch.device) -> int:
@@ -62,6 +63,4 @@ def require_host_memory(case: Case, device: torch.device) -> None:
         raise MemoryError  # PyTorch would call this an overflow
     available = available_host_bytes()
     if available is not None and needed > available:
-        raise MemoryError(
-            f"needs about {needed / 1e9:,.1f} GB, with {available / 1e9:,.1f} GB free"
-        )
+        raise MemoryError(f"needs about {byte_size(needed)}, with {byte_size(available)} free")

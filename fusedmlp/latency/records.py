@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path, write_atomically
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import byte_size, plural
 
 FORMAT = "fusedmlp-bench"
 FORMAT_VERSION = 2
@@ -52,7 +53,7 @@ class Environment:
 
     def describe_hardware(self) -> str:
         if self.device == "cpu":
-            return f"{self.hardware}, {self.threads} thread{'s' * (self.threads != 1)}"
+            return f"{self.hardware}, {plural(self.threads, 'thread')}"
         return f"{self.hardware} ({self.capability}), TF32 {'on' if self.tf32 else 'off'}"
 
     def describe_software(self) -> str:
@@ -170,7 +171,7 @@ def _load(path: Path) -> Any:
     except OSError as error:
         raise InputError(str(error.strerror).lower()) from None
     if len(content) > _LARGEST_FILE:
-        raise InputError(f"it is over {_LARGEST_FILE >> 20} MiB")
+        raise InputError(f"it is over {byte_size(_LARGEST_FILE)}")
     if not content.strip():
         raise InputError("it is empty")
     try:

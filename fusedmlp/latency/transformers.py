@@ -14,6 +14,7 @@ from fusedmlp.latency.cases import DEFAULT_SECONDS
 from fusedmlp.resources import available_host_bytes
 from fusedmlp.shapes.transformer import Transformer
 from fusedmlp.timing import Call, time_calls
+from fusedmlp.wording import byte_size
 
 _WIDEST_HEAD = 64
 Cache = tuple[Tensor, Tensor]  # keys and values, each [1, key-value heads, context, head width]
@@ -75,7 +76,7 @@ def _require_memory(
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else available_host_bytes()
     if free is not None and needed > free:
         raise InputError(
-            f"--measure needs about {needed / 1e9:,.1f} GB, with {free / 1e9:,.1f} GB free; "
+            f"--measure needs about {byte_size(needed)}, with {byte_size(free)} free; "
             "give fewer --depths, a shorter --context or a smaller model"
         )
 

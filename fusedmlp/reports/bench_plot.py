@@ -15,13 +15,13 @@ from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
 from fusedmlp.latency.verdict import alternatives, grouped, median, swept_size, timed
 from fusedmlp.reports.bench_table import (
-    duration,
     group_title,
     implementation_label,
     network_label,
     rows_label,
 )
 from fusedmlp.reports.console import visible
+from fusedmlp.wording import duration
 
 # Okabe and Ito's colours, with a marker each, so that no reader depends on hue.
 _STYLES = {

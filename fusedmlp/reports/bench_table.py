@@ -9,6 +9,7 @@ from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
 from fusedmlp.reports.console import console
+from fusedmlp.wording import byte_size, duration, plural
 
 _SWEEP_TITLES = {
     "parameters": "Equal parameters",
@@ -39,25 +40,18 @@ def group_title(result: Result) -> str:
 
 
 def rows_label(rows: int) -> str:
-    return f"{rows:,} row{'s' * (rows != 1)}"
+    return plural(rows, "row")
 
 
 def network_label(result: Result) -> str:
     if result.block == "residual":
         blocks = result.shape.depth // 2
-        return f"{result.shape} ({blocks} block{'s' * (blocks != 1)})"
+        return f"{result.shape} ({plural(blocks, 'block')})"
     return f"{result.source}: {result.shape}" if result.source else str(result.shape)
 
 
 def implementation_label(result: Result) -> str:
     return f"{result.implementation} {result.configuration or ''}".strip()
-
-
-def duration(microseconds: float) -> str:
-    for unit, size in (("s", 1e6), ("ms", 1e3)):
-        if microseconds >= 0.9995 * size:
-            return f"{_three_digits(microseconds / size)} {unit}"
-    return f"{_three_digits(microseconds)} µs"
 
 
 def times(ratio: float) -> str:
@@ -66,13 +60,6 @@ def times(ratio: float) -> str:
 
 def _three_digits(value: float) -> str:
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
-
-
-def _memory(size: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= 0.9995 * scale:
-            return f"{_three_digits(size / scale)} {unit}"
-    return f"{size} B"
 
 
 def print_heading(environment: Environment) -> None:
@@ -90,7 +77,7 @@ def print_results(run: Run) -> None:
         screen.print(
             f"Ceilings in {ceiling.dtype}: a large matrix product "
             f"{ceiling.flops_per_second / 1e9:,.0f} GFLOP/s, "
-            f"a large copy {ceiling.bytes_per_second / 1e9:,.1f} GB/s."
+            f"a large copy {byte_size(ceiling.bytes_per_second)}/s."
         )
     for title, results in grouped(run.results, group_title).items():
         screen.print(f"\n{title}", style="bold")
@@ -128,7 +115,7 @@ def _table(results: Sequence[Result]) -> Table:
         "vs eager": lambda r: (
             times(ratios[r]) if r in ratios and r.implementation != "eager" else None
         ),
-        "peak memory": lambda r: None if r.peak_bytes is None else _memory(r.peak_bytes),
+        "peak memory": lambda r: None if r.peak_bytes is None else byte_size(r.peak_bytes),
         "of matrix": lambda r: None if r.matrix_share is None else f"{r.matrix_share:.1%}",
         "of copy": lambda r: None if r.copy_share is None else f"{r.copy_share:.1%}",
     }

@@ -5,15 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from fusedmlp.latency.records import OURS, Result, Run
 from fusedmlp.latency.verdict import alternatives, grouped, growth, median, rank, speed_ups, timed
-from fusedmlp.reports.bench_table import (
-    conditions,
-    duration,
-    network_label,
-    rows_label,
-    sweep_title,
-    times,
-)
+from fusedmlp.reports.bench_table import conditions, network_label, rows_label, sweep_title, times
 from fusedmlp.reports.console import console
+from fusedmlp.wording import duration
 
 _COMPARED = ("fused", "eager")
 _MOST_NAMED = 2

@@ -46,18 +46,8 @@ def bar(part: int, whole: int) -> str:
     return "█" * (eighths // 8) + _EIGHTHS[eighths % 8]
 
 
-def byte_size(size: int) -> str:
-    units = ("B", "kB", "MB", "GB", "TB", "PB")
-    power = next((p for p in range(len(units)) if size < 999.5 * 1000**p), len(units) - 1)
-    return f"{size / 1000**power:.3g} {units[power]}"
-
-
 def aspect(ratio: float) -> str:
     return f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2g}"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def shape_record(shape: Shape) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from matplotlib.transforms import Bbox
 from fusedmlp.reports.console import visible
 from fusedmlp.reports.select_text import Record, conditions
 from fusedmlp.selection.scoring.quality import ERROR_RATE, show_error
-from fusedmlp.selection.units import show_latency
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import duration
 
 _BLUE, _ORANGE, _GREY = "#0072B2", "#D55E00", "#777777"
 _MARKER_PIXELS = 6
@@ -54,7 +54,7 @@ def draw(report: Record) -> bytes:
     if metric != ERROR_RATE and min(min(one["errors"] or [1]) for one in points) > 0:
         axes.set_yscale("log")
     axes.margins(0.1)
-    label_ticks(axes.xaxis, show_latency)
+    label_ticks(axes.xaxis, duration)
     label_ticks(axes.yaxis, (lambda v: show_error(v, metric)) if metric else "{:,.0f}".format)
     axes.set_xlabel("median latency of a call")
     axes.set_ylabel(f"validation {metric}" if metric else "parameters (quality was not measured)")

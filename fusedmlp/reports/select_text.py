@@ -7,11 +7,11 @@ from typing import Any
 from fusedmlp.data.splitting import RANDOM
 from fusedmlp.data.table import listing
 from fusedmlp.latency.records import Environment
-from fusedmlp.reports.counting import plural, say, show_table
+from fusedmlp.reports.counting import say, show_table
 from fusedmlp.selection.scoring.quality import show_error, show_spread
 from fusedmlp.selection.study.smoothness import UNKNOWN
-from fusedmlp.selection.units import show_bytes, show_latency
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import byte_size, duration, plural
 
 Record = Mapping[str, Any]
 
@@ -69,18 +69,18 @@ def _print_table(report: Record) -> None:
         " ": lambda one: _mark(one).strip("·"),
         "shape": lambda one: str(Shape(one["sizes"])),
         ">params": lambda one: f"{one['parameters']:,}",
-        ">median": lambda one: _or_dash(show_latency, one["median_us"]),
-        ">p99": lambda one: _or_dash(show_latency, one["p99_us"]),
+        ">median": lambda one: _or_dash(duration, one["median_us"]),
+        ">p99": lambda one: _or_dash(duration, one["p99_us"]),
     }
     if several_paths:
         columns["path"] = lambda one: one["path"] or "-"
     if report["settings"]["max_memory_bytes"] or not metric:
-        columns[">memory"] = lambda one: _or_dash(show_bytes, one["memory_bytes"])
+        columns[">memory"] = lambda one: _or_dash(byte_size, one["memory_bytes"])
     if metric:
         columns |= {
             f">{metric}": lambda one: _or_dash(lambda v: show_error(v, metric), one["error"]),
             ">spread": lambda one: _or_dash(lambda v: show_spread(v, metric), one["spread"]),
-            ">trained": lambda one: _or_dash("{:.1f} s".format, one["training_seconds"] or None),
+            ">trained": lambda one: _or_dash(duration, 1e6 * one["training_seconds"] or None),
         }
     if any(one["steps"] for one in candidates):
         columns[">steps"] = lambda one: _or_dash("{:,}".format, one["steps"])
@@ -162,7 +162,7 @@ def _scatter(report: Record) -> list[str]:
         f"{label:>{margin}} |{''.join(row)}".rstrip()
         for label, row in zip(labels, canvas, strict=True)
     ]
-    fastest, slowest = show_latency(min(times)), show_latency(max(times))
+    fastest, slowest = duration(min(times)), duration(max(times))
     caption = "latency, log scale".center(_PLOT_COLUMNS - len(fastest) - len(slowest))
     axis = [f"{'':{margin}} +{'-' * _PLOT_COLUMNS}", f"{'':{margin}}  {fastest}{caption}{slowest}"]
     return [report["metric"].rjust(margin), *lines, *axis, ""]

@@ -2,12 +2,12 @@
 
 import math
 
-from fusedmlp.reports.counting import plural, say, show_table
+from fusedmlp.reports.counting import say, show_table
 from fusedmlp.reports.select_text import Record, conditions, data_line
 from fusedmlp.selection.scoring.quality import show_error
-from fusedmlp.selection.units import show_latency
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import percent
+from fusedmlp.wording import duration, plural
 
 
 def print_report(report: Record) -> None:
@@ -33,7 +33,7 @@ def _print_table(report: Record) -> None:
             str(Shape(one["sizes"])),
             f"{one['parameters']:,}",
             percent(one["parameters"], original["parameters"]),
-            "-" if one["median_us"] is None else show_latency(one["median_us"]),
+            "-" if one["median_us"] is None else duration(one["median_us"]),
             *("-" if error is None else show_error(error, metric) for error in errors),
             "" if scored else one.get("reason", ""),
         ]

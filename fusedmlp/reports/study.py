@@ -11,6 +11,7 @@ from fusedmlp.latency.records import Environment
 from fusedmlp.reports.counting import say, show_table
 from fusedmlp.reports.select_plot import label_ticks
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import duration
 
 STUDY_PLOT = "error-against-depth.png"
 _HEADERS = (
@@ -45,7 +46,7 @@ def _cells(row: Mapping[str, Any], best: Mapping[str, Any] | None) -> Sequence[s
         f"{row['steps']:,}",
         f"{row['training_flop'] / 1e9:.3g}",
         f"{row['learning_rate']:.2g}",
-        f"{row['seconds']:.1f} s",
+        duration(1e6 * row["seconds"]),
         f"{row['rmse']:.2e}",
         f"{min(row['rmse_by_seed']):.1e} to {max(row['rmse_by_seed']):.1e}",
         f"{row['max_error']:.2e}",

@@ -6,11 +6,12 @@ from typing import Any
 
 from fusedmlp.reports import transformer_times as times
 from fusedmlp.reports.console import print_json
-from fusedmlp.reports.counting import aspect, bar, plural, say, show_table
+from fusedmlp.reports.counting import aspect, bar, say, show_table
 from fusedmlp.shapes.built import BuiltTransformer
 from fusedmlp.shapes.published import PUBLISHED, Published
 from fusedmlp.shapes.tally import percent
 from fusedmlp.shapes.transformer import Transformer
+from fusedmlp.wording import plural
 
 # Past this ratio of totals, a comparison of "equal size" models is not one of equal size.
 _WIDE_SPREAD = 1.25

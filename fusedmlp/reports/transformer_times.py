@@ -5,9 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from fusedmlp.errors import InputError
-from fusedmlp.reports.counting import plural, say, show_table
+from fusedmlp.reports.counting import say, show_table
 from fusedmlp.shapes.parsing import parse_count
 from fusedmlp.shapes.transformer import Transformer
+from fusedmlp.wording import plural
 
 DEFAULT_CONTEXT = 128
 

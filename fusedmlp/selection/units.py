@@ -1,4 +1,4 @@
-"""Durations, memory sizes and shares as people type them, and as the reports show them."""
+"""Durations, memory sizes and shares as people type them."""
 
 import math
 import numbers
@@ -63,17 +63,3 @@ def _quantity(value: object, units: Mapping[str, float], flag: str, form: str) -
     if found and found[2] in units and 0 < (amount := float(found[1]) * units[found[2]]) < math.inf:
         return amount
     raise InputError(f"{flag} must be {form}, not {value!r:.40}")
-
-
-def show_latency(microseconds: float) -> str:
-    return _show(microseconds, ("µs", "ms", "s"))
-
-
-def show_bytes(count: int) -> str:
-    return _show(count, ("B", "kB", "MB", "GB"))
-
-
-def _show(amount: float, units: tuple[str, ...]) -> str:
-    while amount >= 999.5 and len(units) > 1:
-        amount, units = amount / 1000, units[1:]
-    return f"{amount:.3g} {units[0]}"

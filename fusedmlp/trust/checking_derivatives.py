@@ -19,6 +19,7 @@ from fusedmlp.trust.checking import (
     per_layer,
 )
 from fusedmlp.trust.samples import random_sample
+from fusedmlp.wording import plural
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.derivative_program import DerivativeProgram
@@ -37,7 +38,9 @@ def check_derivatives(
     for directions in program.directions:
         tensors = vectors[: 2 + directions]
         if mismatch := _check(program, tensors, parameters, programs, repeats):
-            return replace(mismatch, message=f"with {directions} direction(s), {mismatch.message}")
+            return replace(
+                mismatch, message=f"with {plural(directions, 'direction')}, {mismatch.message}"
+            )
     return None
 
 

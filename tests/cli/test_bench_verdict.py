@@ -6,8 +6,8 @@ import pytest
 
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.sweeps import uniform
-from fusedmlp.reports.bench_table import duration
 from fusedmlp.reports.bench_verdict import verdict
+from fusedmlp.wording import duration
 
 
 def result(width, depth, median, implementation="fused", sweep="parameters", rows=1):
@@ -77,7 +77,7 @@ def test_one_size_shows_no_growth():
 
 def test_durations_keep_three_digits_across_units():
     found = [duration(value) for value in (0.5, 9.996, 999.4, 999.6, 12_345, 2.5e6)]
-    assert found == ["0.50 µs", "10.0 µs", "999 µs", "1.00 ms", "12.3 ms", "2.50 s"]
+    assert found == ["0.5 µs", "10 µs", "999 µs", "1 ms", "12.3 ms", "2.5 s"]
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import pandas as pd
 import pyarrow as pa
 
 from fusedmlp.data.cells import MISSING
-from fusedmlp.data.table import Table, check_size, counted, name_key
+from fusedmlp.data.table import Table, check_size, name_key
 from fusedmlp.errors import InputError
+from fusedmlp.wording import plural
 
 SAMPLE_RECORDS = 200
 _CHUNK_CELLS = 2**17
@@ -121,7 +122,7 @@ def _columns(flat: list[str], width: int) -> list[pa.Array]:
 
 
 def _lines(lines: Sequence[int]) -> str:
-    return f"line {lines[0]}" + f" and {counted(len(lines) - 1, 'more line')}" * (len(lines) > 1)
+    return f"line {lines[0]}" + f" and {plural(len(lines) - 1, 'more line')}" * (len(lines) > 1)
 
 
 def _header(records: list[Record], wanted: Sequence[str]) -> tuple[Record | None, list[Record]]:

@@ -23,6 +23,7 @@ from fusedmlp.data.reading.delimited import read_delimited
 from fusedmlp.data.table import Form, Table, listing
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
+from fusedmlp.wording import byte_size
 
 MAX_TEXT_BYTES = 2 * 10**9
 # A small file may unpack to 100 MB, and a large one to 200 times its size.
@@ -113,7 +114,7 @@ def _read_archive(source: str, file: IO[bytes], most: int, form: Form) -> Table:
 def _check_bytes(source: str, size: int, most: int) -> None:
     if size > most:
         remedy = "use a sample, or Parquet" if most == MAX_TEXT_BYTES else "unpack it first"
-        raise InputError(f"{source} holds more than {most // 10**6:,} MB of text; {remedy}")
+        raise InputError(f"{source} holds more than {byte_size(most)} of text; {remedy}")
 
 
 def _read_text(source: str, file: IO[bytes], most: int, form: Form) -> Table:

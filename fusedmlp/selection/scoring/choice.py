@@ -9,8 +9,8 @@ from fusedmlp.selection.scoring.costs import Cost, worst_miss
 from fusedmlp.selection.scoring.quality import SCORE, show_error, show_spread
 from fusedmlp.selection.settings import Limits
 from fusedmlp.selection.trials.search import Standing
-from fusedmlp.selection.units import show_latency
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import duration
 
 CHOSEN = "chosen"
 
@@ -127,7 +127,7 @@ def choose_largest(costs: Mapping[Shape, Cost | None], limits: Limits) -> Decisi
         table[one.shape] = replace(one, status="smaller", reason="fits, but is not the largest")
     reason = (
         f"{pick.shape} is the largest candidate that fits, with {pick.parameters:,} parameters and "
-        f"{show_latency(_latency(pick))} a call; quality was not measured, as no data was given"
+        f"{duration(_latency(pick))} a call; quality was not measured, as no data was given"
     )
     table[pick.shape] = replace(pick, status=CHOSEN, reason=reason)
     return _decided(table, table[pick.shape])
@@ -191,7 +191,7 @@ def _dominates(first: Candidate, second: Candidate) -> bool:
 
 def _why(pick: Candidate, best: Candidate, metric: str, limit: float | None) -> str:
     measure = metric if metric == SCORE else f"validation {metric}"
-    own, time = show_error(_error(pick), metric), show_latency(_latency(pick))
+    own, time = show_error(_error(pick), metric), duration(_latency(pick))
     fastest = f"{pick.shape} is the fastest ({time}) of those whose {measure} ({own})"
     if limit is not None:
         return f"{fastest} meets the limit of {show_error(limit, metric)}"
@@ -200,7 +200,7 @@ def _why(pick: Candidate, best: Candidate, metric: str, limit: float | None) -> 
     margin, cause = _margin(best)
     return (
         f"{fastest} is within the {cause} ({show_spread(margin, metric)}) of the best, "
-        f"{best.shape} ({show_error(_error(best), metric)} at {show_latency(_latency(best))})"
+        f"{best.shape} ({show_error(_error(best), metric)} at {duration(_latency(best))})"
     )
 
 

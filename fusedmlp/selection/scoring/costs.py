@@ -24,8 +24,8 @@ from fusedmlp.latency.opponents import BUILDERS
 from fusedmlp.latency.records import Environment, Result, read_run
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.settings import DEFAULT_ROWS, Limits, count, optional
-from fusedmlp.selection.units import show_bytes, show_latency
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import byte_size, duration
 
 _P99_SECONDS = 1.0  # a tail needs more samples than a median
 _LEAST_SECONDS = 0.01
@@ -214,9 +214,9 @@ def _cost(result: Result) -> Cost:
 
 def worst_miss(cost: Cost, limits: Limits) -> Miss | None:
     checks: list[tuple[str, Any, Any, Any]] = [
-        ("median latency", cost.median_us, limits.median_us, show_latency),
-        ("p99 latency", cost.p99_us, limits.p99_us, show_latency),
-        ("memory", cost.memory_bytes, limits.memory_bytes, show_bytes),
+        ("median latency", cost.median_us, limits.median_us, duration),
+        ("p99 latency", cost.p99_us, limits.p99_us, duration),
+        ("memory", cost.memory_bytes, limits.memory_bytes, byte_size),
     ]
     misses = [
         Miss(value / max(limit, 1e-9), f"{what} {show(value)} is over the limit of {show(limit)}")

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from fusedmlp.data.table import counted, listing
+from fusedmlp.data.table import listing
 from fusedmlp.selection.scoring.baselines import CONSTANT
 from fusedmlp.selection.scoring.quality import Problem, Quality, show_error
 from fusedmlp.selection.scoring.sampling import FEWEST_UNITS, Sample, unit_of_each
+from fusedmlp.wording import plural
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def judge(problem: Problem, quality: Quality, rivals: Mapping[str, np.ndarray]) 
     if CONSTANT in leads and leads[CONSTANT][0] <= 0:
         guess = "the most common class" if problem.data.classes else "the mean"
         useless = (
-            f"The model is useless, as far as {counted(len(rows), 'test row')} can tell: it does "
+            f"The model is useless, as far as {plural(len(rows), 'test row')} can tell: it does "
             f"not clearly beat always answering {guess} ({against(CONSTANT)})."
         )
     notes = [

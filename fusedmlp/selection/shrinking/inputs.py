@@ -9,7 +9,7 @@ from torch import nn
 
 from fusedmlp.data.dataset import Dataset
 from fusedmlp.data.loading import load_data
-from fusedmlp.data.table import counted, listing
+from fusedmlp.data.table import listing
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
 from fusedmlp.deployment.folder import MODEL_FILE, REPORT_FILE, RESULT_FILES
 from fusedmlp.deployment.model import ScaledModel
@@ -20,6 +20,7 @@ from fusedmlp.files import user_path
 from fusedmlp.selection.result import Selection
 from fusedmlp.selection.shrinking.original import Original, from_checkpoint, from_module, linears_of
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import plural
 
 
 def spare_the_original(model: Any, out: Any) -> None:
@@ -106,7 +107,7 @@ def _numbers(data: Any, shape: Shape, options: dict[str, Any]) -> Dataset:
     if dataset.inputs != (inputs := shape.sizes[0]):
         remedy = "; name the labels with --target, and other columns with --ignore"
         raise InputError(
-            f"the model takes {counted(inputs, 'input')}, but {dataset.source} has "
+            f"the model takes {plural(inputs, 'input')}, but {dataset.source} has "
             f"{dataset.inputs:,}: {listing(dataset.input_names, 8)}"
             + remedy
             * (dataset.inputs > inputs)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from fusedmlp.data.dataset import Dataset, Label, blocks
-from fusedmlp.data.table import counted, listing
+from fusedmlp.data.table import listing
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
 from fusedmlp.deployment.scaling import fit_scaling
 from fusedmlp.errors import InputError
 from fusedmlp.selection.scoring.quality import Problem, show_error
 from fusedmlp.selection.shrinking.original import USUAL_ACTIVATIONS, Original
+from fusedmlp.wording import plural
 
 Classes = tuple[tuple[Label, ...], ...]
 _CHECKED_ROWS = 1000
@@ -127,7 +128,7 @@ def _with_labels(
             labels, data = [y.argmax(axis=1)], replace(data, target_names=("class",))
     if len(labels) != (len(classes) or 1) or outputs == 1 or task == "regression":
         raise InputError(
-            f"{original.source} has {counted(outputs, 'output')}, which the "
+            f"{original.source} has {plural(outputs, 'output')}, which the "
             f"{'numbers' if numeric else 'labels'} of {listing(data.target_names)} do not fit; "
             "give a target for each output, or one of classes, or --ignore them"
         )

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from fusedmlp.errors import InputError
 from fusedmlp.selection.shrinking.plans import Plan, plans_within, smallest
-from fusedmlp.selection.units import show_latency
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import duration
 
 # Median microseconds for each shape; infinite where it could not be measured.
 Timer = Callable[[Sequence[Shape]], dict[Shape, float]]
@@ -22,13 +22,11 @@ def plans_meeting(original: Shape, limit_us: float, timer: Timer) -> list[Plan]:
     times = timer([plain, least])
     if times[plain] <= limit_us:
         raise InputError(
-            f"{original} already fits {show_latency(limit_us)}: a call takes "
-            f"{show_latency(times[plain])}"
+            f"{original} already fits {duration(limit_us)}: a call takes {duration(times[plain])}"
         )
     if times[least] > limit_us:
         raise InputError(
-            f"nothing fits {show_latency(limit_us)}: even {least} "
-            f"takes {show_latency(times[least])}"
+            f"nothing fits {duration(limit_us)}: even {least} takes {duration(times[least])}"
         )
     found: dict[str, Plan] = {}
     safe: list[Plan] = []
