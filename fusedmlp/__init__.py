@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from fusedmlp.counting.modules import count
     from fusedmlp.deployment.saved import load
     from fusedmlp.dispatch.backend import backend
-    from fusedmlp.execution.activations import Sine
     from fusedmlp.explanation import explain
     from fusedmlp.graph.compiling import compile
+    from fusedmlp.kernels.activations import Sine
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
     from fusedmlp.nn.module import FusedMLP
@@ -40,7 +40,7 @@ __all__ = [
 _HOMES = {
     "FusedMLP": "nn.module",
     "Shape": "shapes.shape",
-    "Sine": "execution.activations",
+    "Sine": "kernels.activations",
     "backend": "dispatch.backend",
     "compile": "graph.compiling",
     "count": "counting.modules",

@@ -18,7 +18,7 @@ from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
 
 __all__ = ["mlp"]
 
-_DEFAULTS = {module: activations.describe(module()) for module in activations.MODULES.values()}
+_DEFAULTS = {each.definition.module: each for each in activations.DEFAULTS.values()}
 
 
 def mlp(
@@ -64,8 +64,8 @@ def _described(activation: str | nn.Module | None) -> Activation | nn.Module:
     if activation is None:
         return IDENTITY
     if not isinstance(activation, nn.Module):
-        as_listed = activations.MODULES.get(activation) if isinstance(activation, str) else None
-        return _DEFAULTS.get(as_listed or activations.module_class(activation)) or IDENTITY
+        listed = activations.DEFAULTS.get(activation) if isinstance(activation, str) else None
+        return listed or _DEFAULTS.get(activations.module_class(activation), IDENTITY)
     if compat.customised([activation]):
         return activation
     return (

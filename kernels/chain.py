@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from fusedmlp.kernels.activations import ACTIVATIONS, Definition
+
 WIDEST_HIDDEN = 256  # held on chip
 WIDEST_END = 1024  # inputs and outputs, which are read and written in chunks
 _STREAMED_END_BYTES = 256  # of a row of the input or output, where the hidden layer is streamed
@@ -17,16 +19,19 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True)
 class Activation:
-    """A name from activations.py, and the constants that PyTorch's module of that name takes."""
+    """A name in the table of activations.py, and the constants that its row lists."""
 
     name: str = "identity"
-    a: float = 0.0  # LeakyReLU's negative_slope, ELU's alpha, Softplus's beta
-    b: float = 0.0  # Softplus's threshold
+    a: float = 0.0
+    b: float = 0.0
+
+    @property
+    def definition(self) -> Definition:
+        return ACTIVATIONS[self.name]
 
     @property
     def cheap(self) -> bool:
-        """It takes next to no instructions or registers."""
-        return self.name in ("relu", "identity")
+        return self.definition.cheap
 
 
 IDENTITY = Activation()

@@ -9,10 +9,11 @@ from torch import nn
 
 from fusedmlp.errors import InputError
 from fusedmlp.execution.activations import module_class
+from fusedmlp.kernels.activations import ACTIVATIONS
 from fusedmlp.shapes.shape import Shape
 
 IDENTITY = "identity"
-_WITH_A_NUMBER = ("LeakyReLU", "ELU", "Softplus", "Sine")
+_WITH_A_NUMBER = {row.module: name for name, row in ACTIVATIONS.items() if row.constants}
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ def activation_module(text: str) -> nn.Module:
         number = float(argument)
     except ValueError:
         number = math.nan
-    if kind.__name__ not in _WITH_A_NUMBER or not math.isfinite(number):
+    if kind not in _WITH_A_NUMBER or not math.isfinite(number):
         raise InputError(
-            f"cannot read the activation {text!r:.40}; those with a constant are written "
-            "leaky_relu:0.2, elu:1.0, softplus:100, sine:30 and gelu:tanh"
+            f"cannot read the activation {text!r:.40}; a constant is written as in leaky_relu:0.2 "
+            f"or gelu:tanh, and a number may follow {', '.join(_WITH_A_NUMBER.values())}"
         )
     return kind(number)

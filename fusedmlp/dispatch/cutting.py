@@ -64,8 +64,7 @@ def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:
         part = replace(part, input_dtype=part.dtype)
     *layers, last = part.chain.layers
     final = stop == len(call.chain.layers)
-    if autocast and final and last.plain and last.activation.name == "softplus":
-        # CUDA's autocast gives this one activation an fp32 result.
+    if autocast and final and last.plain and last.activation.definition.widened:
         part = replace(part, chain=Chain((*layers, replace(last, activation=IDENTITY))))
         after = last.activation
     return Piece(start, stop, part, after)

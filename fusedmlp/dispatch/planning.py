@@ -116,8 +116,8 @@ def _widened(layers: Sequence[Layer], device_type: str) -> bool:
                 wide |= wide_skip
             elif step == "norm" and layer.norm:
                 wide |= compat.autocast_widens(f"{layer.norm.name}_norm", device_type)
-            elif layer.activation.name == "softplus":
-                wide |= compat.autocast_widens("softplus", device_type)
+            elif layer.activation.definition.widened:
+                wide |= compat.autocast_widens(layer.activation.name, device_type)
     return wide and not layers[-1].plain
 
 
@@ -130,8 +130,9 @@ def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | No
     if layer.norm and not LEAST_EPS <= layer.norm.eps < 1e30:
         return Refusal(f"a norm has eps={layer.norm.eps}, which the kernels do not take")
     activation = layer.activation
-    if not all(abs(constant) < 1e30 for constant in (activation.a, activation.b)):
-        return Refusal(f"a constant of {activation.name} is out of range")
-    if activation.name == "softplus" and (activation.a == 0 or activation.b > 88):
-        return Refusal("this Softplus can overflow, and PyTorch's way of doing so is kept")
+    constants = activation.a, activation.b
+    if not (
+        all(abs(each) < 1e30 for each in constants) and activation.definition.takes(*constants)
+    ):
+        return Refusal(f"a constant of {activation.name} is out of range, where it can overflow")
     return None

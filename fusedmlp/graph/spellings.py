@@ -8,24 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusedmlp.execution.activations import DEFAULTS
 from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.graph import nodes
 from fusedmlp.graph.nodes import arguments, operation, same_sizes, tensor, value
+from fusedmlp.kernels.activations import GELUS
 from fusedmlp.kernels.chain import Activation, Norm
 
 _MATMULS = {"matmul": "other", "linalg_matmul": "other", "mm": "mat2"}  # the second one's keyword
 _EINSUM = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
-# The arguments that follow the input, with PyTorch's defaults.
-_ACTIVATIONS: dict[str, dict[str, Any]] = {
-    "relu": {},
-    "leaky_relu": {"negative_slope": 0.01},
-    "elu": {"alpha": 1.0},
-    "tanh": {},
-    "sigmoid": {},
-    "softplus": {"beta": 1.0, "threshold": 20.0},
-    "silu": {},
-    "mish": {},
-}
 
 
 @dataclass(frozen=True)
@@ -60,9 +51,6 @@ class Nonlinearity:
     def settled(self) -> Activation:
         """With the present constants. Dynamo traces again when one changes."""
         return Activation(self.name, *map(constant, self.constants))
-
-
-_GELUS = {"none": Nonlinearity("gelu"), "tanh": Nonlinearity("gelu_tanh")}
 
 
 @dataclass(frozen=True)
@@ -158,14 +146,16 @@ def activation(node: fx.Node) -> Nonlinearity | None:
         return Nonlinearity("sine", (1.0,)) if arguments(node, "input") else None
     if name == "gelu":
         given = arguments(node, "input", approximate="none")
-        return _GELUS.get(given["approximate"]) if given else None
-    if name not in _ACTIVATIONS:
+        name = GELUS.get(given["approximate"], "") if given else ""
+        return Nonlinearity(name) if name else None
+    if (usual := DEFAULTS.get(name)) is None:
         return None
-    given = arguments(node, "input", **_ACTIVATIONS[name], inplace=False)
+    defaults = dict(zip(usual.definition.constants, (usual.a, usual.b), strict=False))
+    given = arguments(node, "input", **defaults, inplace=False)
     # F.elu_ takes more constants in the place where F.elu takes a flag.
     if given is None or not isinstance(given["inplace"], bool):
         return None
-    constants = tuple(given[key] for key in _ACTIVATIONS[name])
+    constants = tuple(given[key] for key in defaults)
     return Nonlinearity(name, constants) if all(map(is_constant, constants)) else None
 
 

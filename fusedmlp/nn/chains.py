@@ -10,14 +10,16 @@ from torch.nn import functional as F
 
 from fusedmlp import compat
 from fusedmlp.dispatch.planning import LEAST_EPS, unsized
-from fusedmlp.execution.activations import MODULES, WITH_CONSTANTS, describe
+from fusedmlp.execution.activations import MODULES, describe
 from fusedmlp.execution.reference import DEFAULT_EPS
+from fusedmlp.kernels.activations import ACTIVATIONS
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Activation, Chain, Layer, Norm
 
 # On a class: its forward runs its children as chains. On an instance, False switches that off.
 FUSED = "_fusedmlp_fused"
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
 NORMS = (nn.LayerNorm, nn.RMSNorm)
+_WITH_SETTINGS = (*NORMS, nn.GELU, *(row.module for row in ACTIVATIONS.values() if row.constants))
 _PARAMETERS: dict[type, tuple[str, ...]] = {
     nn.Linear: ("weight", "bias"),
     nn.LayerNorm: ("weight", "bias"),
@@ -154,7 +156,7 @@ def settings_of(module: nn.Module) -> list[tuple[Any, str]]:
     """The attributes that `role` went by. Anyone may set them."""
     if isinstance(module, DROPOUTS):
         return [(module, "p")] + [(module, "training")] * (module.p != 0)
-    if not isinstance(module, (*WITH_CONSTANTS, *NORMS)):
+    if not isinstance(module, _WITH_SETTINGS):
         return []
     return [(module, name) for name in vars(module) if name[0] != "_" and name != "training"]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedmlp.errors import InputError
-from fusedmlp.execution.activations import Sine
+from fusedmlp.kernels.activations import Sine
 
 SCHEMES = ("default", "he", "looks_linear", "siren")
 

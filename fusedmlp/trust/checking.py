@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedmlp.execution.autograd import unpack
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Activation, Call
+from fusedmlp.kernels.chain import Call
 from fusedmlp.trust.samples import (
     Sample,
     integer_sample,
@@ -166,18 +166,12 @@ def _check_integers(
     return Mismatch(f"{name} is wrong on exact integer data") if name else None
 
 
-def _kink(activation: Activation) -> float | None:
-    """Where the value or the slope jumps."""
-    if activation.name == "softplus":
-        return activation.b / activation.a
-    return 0.0 if activation.name in ("relu", "leaky_relu", "elu") else None
-
-
 def clear_of_kinks(call: Call, true_z: Sequence[Tensor], eager_z: Sequence[Tensor]) -> Tensor:
     """Rows in which rounding cannot flip a unit. One flip outweighs a gradient's other errors."""
     clear = true_z[0].new_ones(len(true_z[0]), dtype=torch.bool)
     for layer, exact, rounded in zip(call.chain.layers, true_z, eager_z, strict=True):
-        if (kink := _kink(layer.activation)) is not None:
+        if kink_of := layer.activation.definition.kink:
+            kink = kink_of(layer.activation.a, layer.activation.b)
             noise = (rounded - exact).square().mean(1, keepdim=True).sqrt()
             clear &= ((exact - kink).abs() >= 3 * (noise + noise.mean())).all(1)
     return clear

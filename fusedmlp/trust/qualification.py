@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from fusedmlp.execution.activations import DEFAULTS
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, Norm, uniform_call
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
@@ -24,16 +25,11 @@ _SHAPES = ((27, *[64] * 6, 4), (70, 128, 128, 96, 3), (14, 224, 256, 130), (2, 3
 _SHAPES_WITH_OWN_TILINGS = ((5, *[52] * 6, 3), (9, *[256] * 5, 4))
 # On sm_90, backward kernels for these have overwritten a tile that a product was still reading.
 _SHAPES_THAT_RACED = ((32, 256, 4), (784, 32, 10), (2, 333, 2))
+# The shapes above have ReLU, and each of these is followed by a sigmoid.
 _ACTIVATIONS = (
-    Activation("leaky_relu", 0.01),
-    Activation("elu", 1.0),
-    Activation("tanh"),
-    Activation("softplus", 1.0, 20.0),
-    Activation("silu"),
-    Activation("gelu"),
+    *(each for name, each in DEFAULTS.items() if name not in ("relu", "sigmoid", "sine")),
     Activation("gelu_tanh"),
     Activation("sine", 30.0),
-    Activation("mish"),
 )
 # Widths with and without padding, and both norms.
 _BLOCKS = ((40, Norm("layer", 1e-5, shift=True)), (128, Norm("rms", 1e-6)))

@@ -48,7 +48,7 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
     def draw(layer: Layer) -> ByRole:
-        gain = 1 if layer.activation.name in ("identity", "tanh", "elu") else 2
+        gain = layer.activation.definition.gain
         blocks = len(call.chain.skips) if "add" in layer.steps else 1  # or their sum would overflow
         weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs / blocks) ** 0.5
         drawn = {"weight": weight, "bias": 0.1 + 0.2 * normal(layer.outputs)}

@@ -8,10 +8,16 @@ stream alone, and only an activation mixes them.
 import triton
 import triton.language as tl
 
+from fusedmlp.kernels.activations import ACTIVATIONS
 from fusedmlp.kernels.jit.activations import value_and_slope
 from fusedmlp.kernels.jit.curvatures import second_and_third
 from fusedmlp.kernels.jit.matmul import dot, input_dot, settled
 from fusedmlp.kernels.jit.memory import clip
+
+
+@triton.constexpr_function
+def is_curved(name: str) -> bool:
+    return ACTIVATIONS[name].curved
 
 
 @triton.jit
@@ -131,7 +137,7 @@ def activate_streams(
 ) -> tl.tuple:
     """The streams after an activation, in fp32."""
     h = chain_rule(z, z[1:], NAME, constants, META)
-    if len(z) == 4 and NAME != "identity" and NAME != "relu" and NAME != "leaky_relu":
+    if len(z) == 4 and is_curved(NAME):
         second, _ = bends(z, NAME, constants, META)
         h = (h[0], h[1], h[2], h[3] + second * z[1] * z[2])
     return h
@@ -143,7 +149,7 @@ def differentiate_streams(
 ) -> tl.tuple:
     """From the gradients of the streams after an activation to those before it, in fp32."""
     dz = chain_rule(z, g, NAME, constants, META)[1:]
-    if len(z) > 1 and NAME != "identity" and NAME != "relu" and NAME != "leaky_relu":
+    if len(z) > 1 and is_curved(NAME):
         second, third = bends(z, NAME, constants, META)
         if len(z) == 2:
             dz = (dz[0] + second * z[1] * g[1], dz[1])

@@ -19,7 +19,6 @@ from fusedmlp.kernels.chain import Chain, Layer, Norm
 
 ABSENT = -1
 CONSTANTS = "constants"
-WITH_CONSTANTS = ("leaky_relu", "elu", "softplus", "sine")
 
 
 @dataclass(frozen=True)
@@ -229,7 +228,7 @@ def chunk(width: int, widest: int) -> tuple[Tile]:
 
 
 def entry_roles(layer: Layer) -> list[str]:
-    return [*layer.shapes, *[CONSTANTS] * (layer.activation.name in WITH_CONSTANTS)]
+    return [*layer.shapes, CONSTANTS] if layer.activation.definition.constants else [*layer.shapes]
 
 
 def plans_of(chain: Chain) -> tuple[list[Linear], Boundary]:

@@ -18,6 +18,7 @@ from fusedmlp.data.dataset import Label
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
 from fusedmlp.deployment.scaling import Scaling, Weights, fold
 from fusedmlp.errors import InputError
+from fusedmlp.kernels.activations import ACTIVATIONS
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import Count, chained_layers, dense_chain
 
@@ -27,12 +28,6 @@ USUAL_ACTIVATIONS = (
     *("relu", "tanh", "sigmoid", "silu", "gelu", "gelu:tanh", "elu", "leaky_relu"),
     *("leaky_relu:0.1", "leaky_relu:0.2", "softplus", "mish", "sine", "sine:30"),
 )
-_CONSTANTS = {
-    "LeakyReLU": "negative_slope",
-    "ELU": "alpha",
-    "Softplus": "beta",
-    "Sine": "frequency",
-}
 _PROBE_ROWS = 64
 
 
@@ -184,14 +179,12 @@ def _weights(source: str, pairs: Sequence[tuple[Tensor, Tensor | None]]) -> Weig
 
 
 def _name_of(module: nn.Module) -> str | None:
-    """An activation with a constant of its own. The others are among the usual ones."""
-    kind = type(module).__name__
-    value = getattr(module, _CONSTANTS.get(kind, ""), None)
-    return (
-        f"{kind.lower().replace('leaky', 'leaky_')}:{value}"
-        if isinstance(value, int | float)
-        else None
-    )
+    """Of an activation, with its constant. A user's class may bear the name of a known one."""
+    for name, row in ACTIVATIONS.items():
+        if name != IDENTITY and type(module).__name__ == row.module.__name__:
+            value = getattr(module, row.constants[0], None) if row.constants else None
+            return f"{name}:{value}" if isinstance(value, int | float) else name
+    return None
 
 
 @contextmanager
