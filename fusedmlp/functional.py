@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from fusedmlp import compat
 from fusedmlp.dispatch import tracing
-from fusedmlp.dispatch.planning import unsized
 from fusedmlp.dispatch.reports import note
 from fusedmlp.dispatch.site import Site
 from fusedmlp.errors import InputError
 from fusedmlp.execution import activations
-from fusedmlp.kernels.chain import IDENTITY, Activation, Chain
+from fusedmlp.kernels.chain import IDENTITY, Activation, Chain, Layer
 
 __all__ = ["mlp"]
 
@@ -76,7 +75,9 @@ def _described(activation: str | nn.Module | None) -> Activation | nn.Module:
 
 
 def _chain(hidden: Activation, last: Activation, biased: tuple[bool, ...]) -> Chain:
-    return Chain((*[unsized(bias, hidden) for bias in biased[:-1]], unsized(biased[-1], last)))
+    steps = [() if each.name == "identity" else (each,) for each in (hidden, last)]
+    layers = [Layer(0, 0, bias, steps[0]) for bias in biased[:-1]]
+    return Chain((*layers, Layer(0, 0, biased[-1], steps[1])))
 
 
 @lru_cache(maxsize=256)

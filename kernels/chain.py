@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 
@@ -17,13 +17,45 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 Value = TypeVar("Value")
 
 
+class Step:
+    """One thing that happens to a Linear's result. Each kind is a record that says what it needs.
+
+    The defaults are the cautious ones. A new kind also needs a branch in execution/reference.py
+    and in jit/epilogue.py, which reject those that they do not know.
+    """
+
+    kind: ClassVar[str]  # for the kernels, which cannot ask for a class
+    whole_rows: ClassVar[bool] = True  # it cannot take a layer's outputs a chunk at a time
+    in_fp32: ClassVar[bool] = True  # the layer's steps then run in fp32, with no rounding between
+    heavy: ClassVar[bool] = True  # it takes the registers of another tile
+    reads_input: ClassVar[bool] = True  # backward needs the value before it
+    has_jets: ClassVar[bool] = False  # the kernels for higher derivatives know it
+
+    def shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        """Of its parameters, by role."""
+        return {}
+
+    @property
+    def generic(self) -> "Step":
+        """Without the constants that a kernel reads when it runs."""
+        return self
+
+
 @dataclass(frozen=True)
-class Activation:
+class Activation(Step):
     """A name in the table of activations.py, and the constants that its row lists."""
 
     name: str = "identity"
     a: float = 0.0
     b: float = 0.0
+
+    kind = "activation"
+    whole_rows = in_fp32 = heavy = False
+    has_jets = True
+
+    @property
+    def generic(self) -> "Activation":
+        return Activation(self.name)
 
     @property
     def definition(self) -> Definition:
@@ -34,12 +66,8 @@ class Activation:
         return self.definition.cheap
 
 
-IDENTITY = Activation()
-RELU = Activation("relu")
-
-
 @dataclass(frozen=True)
-class Norm:
+class Norm(Step):
     """nn.LayerNorm or nn.RMSNorm over a layer's outputs."""
 
     name: str  # "layer" or "rms"
@@ -47,26 +75,75 @@ class Norm:
     scale: bool = True  # the module's weight
     shift: bool = False  # the module's bias
 
+    kind = "norm"
+
+    def shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        present = {"scale": self.scale, "shift": self.shift}
+        return {role: (width,) for role in present if present[role]}
+
+
+@dataclass(frozen=True)
+class Skip(Step):
+    """Sets the value aside. One skip is live at a time."""
+
+    kind = "skip"
+    reads_input = False
+
+
+@dataclass(frozen=True)
+class Add(Step):
+    """Adds what an earlier layer set aside."""
+
+    kind = "add"
+    reads_input = False
+
+
+IDENTITY, RELU, SKIP, ADD = Activation(), Activation("relu"), Skip(), Add()
+
+
+def may_follow(steps: tuple[Step, ...], step: Step) -> bool:
+    """Whether a layer that has `steps` can take one more. It has one of each kind at most."""
+    return all(each.kind != step.kind for each in steps)
+
 
 @dataclass(frozen=True)
 class Layer:
-    """A Linear, and what follows it up to the next one.
+    """A Linear, and what follows it up to the next one: after a pre-norm block, (ADD, SKIP, norm).
 
-    `steps` holds "activation" and, once at most and in any order: "norm"; "skip", which sets the
-    value aside; and "add", which adds what an earlier layer set aside. One skip is live at a time.
-    So a pre-norm block ends in ("add", "skip", "norm", "activation").
+    A front end gives sizes of 0, and dispatch reads them from each call's weights.
     """
 
     inputs: int
     outputs: int
     bias: bool = True
-    activation: Activation = IDENTITY
-    norm: Norm | None = None
-    steps: tuple[str, ...] = ("activation",)
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def activation(self) -> Activation:
+        for step in self.steps:
+            if isinstance(step, Activation):
+                return step
+        return IDENTITY
+
+    @property
+    def norm(self) -> Norm | None:
+        return next((step for step in self.steps if isinstance(step, Norm)), None)
+
+    @property
+    def whole_rows(self) -> bool:
+        return any(step.whole_rows for step in self.steps)
+
+    @property
+    def in_fp32(self) -> bool:
+        return any(step.in_fp32 for step in self.steps)
 
     @property
     def plain(self) -> bool:
-        return len(self.steps) == 1
+        return not self.heavy
+
+    @property
+    def heavy(self) -> bool:
+        return any(step.heavy for step in self.steps)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -74,11 +151,17 @@ class Layer:
         shapes: dict[str, tuple[int, ...]] = {"weight": (self.outputs, self.inputs)}
         if self.bias:
             shapes["bias"] = (self.outputs,)
-        if self.norm and self.norm.scale:
-            shapes["scale"] = (self.outputs,)
-        if self.norm and self.norm.shift:
-            shapes["shift"] = (self.outputs,)
+        for step in self.steps:
+            shapes.update(step.shapes(self.outputs))
         return shapes
+
+    @property
+    def generic(self) -> "Layer":
+        return replace(self, steps=tuple(step.generic for step in self.steps if step != IDENTITY))
+
+    def with_step(self, step: Step) -> "Layer":
+        """In the place of the one of its kind, if there is one."""
+        return replace(self, steps=tuple(step if x.kind == step.kind else x for x in self.steps))
 
 
 class Slot(NamedTuple):
@@ -110,8 +193,8 @@ class Chain:
     @cached_property
     def skips(self) -> tuple[tuple[int, int], ...]:
         """(the layer that sets a value aside, the layer that adds it). No cut may part the two."""
-        sources = [index for index, layer in enumerate(self.layers) if "skip" in layer.steps]
-        sums = [index for index, layer in enumerate(self.layers) if "add" in layer.steps]
+        sources = [index for index, layer in enumerate(self.layers) if SKIP in layer.steps]
+        sums = [index for index, layer in enumerate(self.layers) if ADD in layer.steps]
         return tuple(zip(sources, sums, strict=True))
 
     def by_layer(self, values: Iterable[Value]) -> list[dict[str, Value]]:
@@ -158,10 +241,10 @@ class Call:
     def skip_dtype(self) -> torch.dtype:
         """Autocast runs norms in fp32, and so a skip that carries a norm's result."""
         normalised = any(
-            step in ("skip", "add")
+            step in (SKIP, ADD)
             for layer in self.chain.layers
             if layer.norm
-            for step in layer.steps[layer.steps.index("norm") :]
+            for step in layer.steps[layer.steps.index(layer.norm) :]
         )
         return torch.float32 if normalised and self.parameter_dtype != self.dtype else self.dtype
 
@@ -183,17 +266,13 @@ class Call:
             len(sizes) == 3
             and WIDEST_HIDDEN < sizes[1] <= 2**22  # offsets within parameters are 32-bit
             and max(sizes[0], sizes[2]) * self.dtype.itemsize <= _STREAMED_END_BYTES
-            and all(layer.plain for layer in self.chain.layers)
+            and not any(layer.whole_rows for layer in self.chain.layers)
         )
 
     @cached_property
     def generic(self) -> "Call":
         """Without the activations' constants. Calls that agree in this share their kernels."""
-        layers = tuple(
-            replace(layer, activation=Activation(layer.activation.name))
-            for layer in self.chain.layers
-        )
-        return replace(self, chain=Chain(layers))
+        return replace(self, chain=Chain(tuple(layer.generic for layer in self.chain.layers)))
 
     def part(self, start: int, stop: int) -> "Call":
         """Layers `start` to `stop`, as a call that takes the output of those before."""
@@ -221,5 +300,7 @@ def uniform_call(
     """A call of an ordinary MLP. In training, every gradient is asked for."""
     activations = [activation] * (len(sizes) - 2) + [output_activation]
     layers = zip(sizes, sizes[1:], activations, strict=False)
-    chain = Chain(tuple(Layer(inputs, outputs, bias, after) for inputs, outputs, after in layers))
+    chain = Chain(
+        tuple(Layer(m, n, bias, () if after == IDENTITY else (after,)) for m, n, after in layers)
+    )
     return Call(chain, dtype, dtype, dtype, tf32, training, (training,) * len(chain.parameters))

@@ -27,15 +27,15 @@ def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
     wide = [] if call.streamed else [i for i in range(1, count) if sizes[i] > WIDEST_HIDDEN]
     runs = []
     for start, stop in itertools.pairwise([0, *wide, count]):
-        widest = WIDEST_END if layers[stop - 1].plain else WIDEST_HIDDEN
+        widest = WIDEST_HIDDEN if layers[stop - 1].whole_rows else WIDEST_END
         ends = _ends(call.chain, start + (sizes[start] > WIDEST_END), stop - (sizes[stop] > widest))
         if len(ends) < 2:
             continue
         start, stop = ends[0], ends[-1]
-        if stop - start > 1 or not layers[start].plain or (count == 1 and not for_speed):
+        if stop - start > 1 or layers[start].heavy or (count == 1 and not for_speed):
             runs += _quick_to_compile(call, start, stop) if for_speed else [(start, stop)]
 
-    if sizes[-1] > WIDEST_HIDDEN and not layers[-1].plain:
+    if sizes[-1] > WIDEST_HIDDEN and layers[-1].whole_rows:
         refusal = Refusal(f"the kernels take norms and skips up to a width of {WIDEST_HIDDEN}")
     elif wide or max(sizes[0], sizes[-1]) > WIDEST_END:
         limits = f"hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
@@ -64,8 +64,8 @@ def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:
         part = replace(part, input_dtype=part.dtype)
     *layers, last = part.chain.layers
     final = stop == len(call.chain.layers)
-    if autocast and final and last.plain and last.activation.definition.widened:
-        part = replace(part, chain=Chain((*layers, replace(last, activation=IDENTITY))))
+    if autocast and final and last.activation.definition.widened and not last.in_fp32:
+        part = replace(part, chain=Chain((*layers, replace(last, steps=()))))
         after = last.activation
     return Piece(start, stop, part, after)
 
@@ -91,7 +91,7 @@ def _unrolled(call: Call, start: int, stop: int) -> list[int]:
         layer, length = kinds[0][0], 1
         while kinds[length : length + 1] == kinds[:1]:
             length += 1
-        if length == 1 and not all(each.plain for each, _ in kinds[:2]):  # blocks of two layers
+        if length == 1 and any(each.heavy for each, _ in kinds[:2]):  # blocks of two layers
             blocks = 1
             while kinds[2 * blocks : 2 * blocks + 2] == kinds[:2]:
                 blocks += 1

@@ -12,12 +12,13 @@ from fusedmlp.errors import Refusal
 from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.chain import (
     DTYPES,
-    IDENTITY,
     Activation,
+    Add,
     Call,
     Chain,
     Layer,
     Norm,
+    Skip,
 )
 
 LEAST_EPS = 1e-30
@@ -37,19 +38,6 @@ class CallFacts(NamedTuple):
     parameters: Sequence[Facts]  # in the order of `Chain.parameters`
     autocast: torch.dtype | None
     grad_mode: bool
-
-
-def unsized(
-    bias: bool,
-    activation: Activation = IDENTITY,
-    norm: Norm | None = None,
-    steps: tuple[str, ...] = ("activation",),
-) -> Layer:
-    """A layer as a front end gives it. `describe` reads the sizes from each call's weights."""
-    # On torch 2.11, Dynamo cannot trace a call of a dataclass that has another as a default.
-    layer = object.__new__(Layer)
-    Layer.__init__(layer, 0, 0, bias, activation, norm, steps)
-    return layer
 
 
 def facts_of_call(x: Tensor, parameters: Sequence[Tensor]) -> CallFacts:
@@ -85,8 +73,9 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
         if weight[1:] != (size,):
             return Refusal(f"{size} features reach a weight of the shape {list(weight)}")
         if (norm := layer.norm) and norm.name == "rms" and norm.eps == DEFAULT_EPS:
-            norm = replace(norm, eps=torch.finfo(torch.float32).eps)  # also in half precision
-        layers.append(replace(layer, inputs=size, outputs=weight[0], norm=norm))
+            # It is this in half precision too.
+            layer = layer.with_step(replace(norm, eps=torch.finfo(torch.float32).eps))
+        layers.append(replace(layer, inputs=size, outputs=weight[0]))
         if refusal := _objection(layers[-1], own):
             return refusal
         size = weight[0]
@@ -105,20 +94,22 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
 
 
 def _widened(layers: Sequence[Layer], device_type: str) -> bool:
-    """Whether autocast has the last layer's steps end in fp32. For a plain one, see cutting.py."""
+    """Whether autocast has the last layer's steps end in fp32. For one activation, see cutting."""
     wide = wide_skip = False
     for layer in layers:
         wide = False
         for step in layer.steps:
-            if step == "skip":
+            if isinstance(step, Skip):
                 wide_skip = wide
-            elif step == "add":
+            elif isinstance(step, Add):
                 wide |= wide_skip
-            elif step == "norm" and layer.norm:
-                wide |= compat.autocast_widens(f"{layer.norm.name}_norm", device_type)
-            elif layer.activation.definition.widened:
-                wide |= compat.autocast_widens(layer.activation.name, device_type)
-    return wide and not layers[-1].plain
+            elif isinstance(step, Norm):
+                wide |= compat.autocast_widens(f"{step.name}_norm", device_type)
+            elif isinstance(step, Activation):
+                wide |= step.definition.widened and compat.autocast_widens(step.name, device_type)
+            else:
+                raise TypeError(f"unknown step {step!r}")
+    return wide and layers[-1].in_fp32
 
 
 def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | None:

@@ -71,8 +71,8 @@ def _shared_out(call: Call, of_value: Tensor | None, of_derivatives: Tensor | No
     if (flat := _sum(of_value, of_derivatives)) is None:
         return [None] * len(call.wanted)
     gradients = unpack(call, flat.to(call.parameter_dtype))
-    last = call.chain.layers[-1]
-    if of_value is None and last.plain and last.bias and last.activation.name == "identity":
+    last = call.generic.chain.layers[-1]
+    if of_value is None and last.bias and not last.steps:
         gradients[-1] = None  # no derivative depends on it, and optimizers tell None from zero
     return gradients
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from fusedmlp import compat
 from fusedmlp.execution.activations import apply
-from fusedmlp.kernels.chain import Call, Layer, Norm
+from fusedmlp.kernels.chain import Activation, Add, Call, Layer, Norm, Skip
 
 # Stands for RMSNorm's `eps=None`, which PyTorch settles by the dtype of each call.
 DEFAULT_EPS = -1.0
@@ -24,7 +24,7 @@ class Reference:
         count = 0
         for layer in layers:
             index = {role: count + offset for offset, role in enumerate(layer.shapes)}
-            only_relu = layer.plain and layer.activation.name == "relu"
+            only_relu = len(layer.steps) == 1 and layer.activation.name == "relu"
             self._layers.append((layer, index, only_relu))
             count += len(index)
 
@@ -36,7 +36,7 @@ class Reference:
         in_place: bool = False,
         pre_activations: list[Tensor] | None = None,
     ) -> Tensor:
-        """Each activation's argument is appended to `pre_activations`, if that is given."""
+        """`pre_activations` gets each activation's argument, or the result of a layer with none."""
         skip: Any = None
         for layer, index, only_relu in self._layers:
             bias = parameters[index["bias"]] if layer.bias else None
@@ -44,19 +44,21 @@ class Reference:
             if only_relu and pre_activations is None:  # the loop would show in a small call's time
                 x = x.relu_() if in_place else x.relu()
                 continue
+            pre_activation = None
             for step in layer.steps:
-                if step == "activation":
-                    if pre_activations is not None:
-                        pre_activations.append(x)
-                    x = apply(layer.activation, x)
-                elif step == "skip":
+                if isinstance(step, Activation):
+                    pre_activation, x = x, apply(step, x)
+                elif isinstance(step, Norm):
+                    x = _normalised(step, x, {role: parameters[index[role]] for role in index})
+                elif isinstance(step, Skip):
                     skip = x
-                elif step == "add":
+                elif isinstance(step, Add):
                     x = x + skip
-                elif layer.norm is not None:
-                    x = _normalised(
-                        layer.norm, x, {role: parameters[index[role]] for role in index}
-                    )
+                else:
+                    raise TypeError(f"unknown step {step!r}")
+            if pre_activations is not None:
+                pre_activations.append(x if pre_activation is None else pre_activation)
+            del pre_activation  # or it would live through the next product
         return x
 
     def weights(self, parameters: Sequence[Tensor]) -> list[Tensor]:

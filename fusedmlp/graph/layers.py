@@ -10,7 +10,16 @@ from torch import fx
 from fusedmlp.graph import spellings
 from fusedmlp.graph.nodes import operation, returns_its_argument, value
 from fusedmlp.graph.spellings import Factor, Nonlinearity, Normalisation, Product
-from fusedmlp.kernels.chain import WIDEST_END, WIDEST_HIDDEN, Activation, Layer
+from fusedmlp.kernels.chain import (
+    ADD,
+    SKIP,
+    WIDEST_END,
+    WIDEST_HIDDEN,
+    Activation,
+    Layer,
+    Step,
+    may_follow,
+)
 
 # A factor moves into a weight only where that cannot overflow or vanish in the weight's dtype.
 _LARGEST_FACTOR = 2.0**20
@@ -19,7 +28,7 @@ _NO_ACTIVATION = Nonlinearity()
 
 
 @dataclass(frozen=True)
-class Skip:
+class Shortcut:
     """A value that is set aside, and the node that will add it."""
 
     source: fx.Node
@@ -37,10 +46,10 @@ class Reading:
     weight_factors: tuple[Factor, ...] = ()
     bias_factors: tuple[Factor, ...] = ()
     pending: tuple[Factor, ...] = ()  # read, and waiting for something to take them
-    steps: tuple[str, ...] = ()  # as in Layer
+    steps: tuple[Step, ...] = ()  # as in Layer, without the activation's constants
     activation: Nonlinearity = _NO_ACTIVATION
     normalisation: Normalisation | None = None
-    skip: Skip | None = None  # the one that is live
+    skip: Shortcut | None = None  # the one that is live
     # Under autocast, a bias that is added by hand gives fp32, where a Linear gives half.
     dtype_kept: bool = True
 
@@ -75,10 +84,7 @@ class Reading:
         return [each for each in given if isinstance(each, fx.Node)]
 
     def layer(self, activation: Activation) -> Layer:
-        """For dispatch, which reads the sizes from each call's weights."""
-        steps = self.steps if "activation" in self.steps else (*self.steps, "activation")
-        norm = self.normalisation.norm if self.normalisation else None
-        return Layer(0, 0, self.bias is not None, activation, norm, steps)
+        return Layer(0, 0, self.bias is not None, self.steps).with_step(activation)
 
     def readers(self) -> list[fx.Node]:
         """Of the result, apart from the sum that it was set aside for."""
@@ -107,12 +113,12 @@ def extended(reading: Reading) -> Reading | None:
         return longer
     if reading.skip and node is reading.skip.sum:
         return _added(longer, reading.skip, z)
-    if reading.steps[-1:] == ("skip",) and returns_its_argument(node):
+    if reading.steps[-1:] == (SKIP,) and returns_its_argument(node):
         return None  # an idle dropout hands on the very tensor that was set aside
     if activation := spellings.activation(node):
         return _activated(longer, activation)
     if found := spellings.normalisation(node, z, reading.product):
-        return _with_step(replace(longer, normalisation=found), "norm")
+        return _with_step(replace(longer, normalisation=found), found.norm)
     if factor := spellings.factor(node, z):
         pending = reading.pending if factor.by == 1 else (*reading.pending, factor)
         return replace(_by_hand(reading, node), pending=pending)
@@ -143,9 +149,13 @@ def _folded(reading: Reading) -> Reading | None:
     )
 
 
-def _with_step(reading: Reading, step: str) -> Reading | None:
+def _with_step(reading: Reading, step: Step) -> Reading | None:
     folded = _folded(reading)
-    if not folded or step in reading.steps or not (step == "activation" or reading.is_narrow):
+    if (
+        not folded
+        or not may_follow(reading.steps, step)
+        or (step.whole_rows and not reading.is_narrow)
+    ):
         return None
     return replace(folded, steps=(*reading.steps, step))
 
@@ -153,7 +163,7 @@ def _with_step(reading: Reading, step: str) -> Reading | None:
 def _activated(reading: Reading, activation: Nonlinearity) -> Reading | None:
     if activation.name == "sine" and (frequency := _frequency(reading.pending)) is not None:
         reading, activation = replace(reading, pending=()), Nonlinearity("sine", (frequency,))
-    return _with_step(replace(reading, activation=activation), "activation")
+    return _with_step(replace(reading, activation=activation), Activation(activation.name))
 
 
 def _frequency(factors: Sequence[Factor]) -> float | fx.Node | None:
@@ -169,16 +179,16 @@ def _set_aside(reading: Reading, readers: Sequence[fx.Node]) -> Reading | None:
     inputs = reading.product.sizes[0]
     if isinstance(inputs, int) and inputs > WIDEST_END:
         return None  # PyTorch takes this layer, and would have to take all the blocks with it
-    skip = Skip(reading.result, max(readers), reading.dtype_kept)
-    return _with_step(replace(reading, skip=skip), "skip")
+    skip = Shortcut(reading.result, max(readers), reading.dtype_kept)
+    return _with_step(replace(reading, skip=skip), SKIP)
 
 
-def _added(reading: Reading, skip: Skip, z: fx.Node) -> Reading | None:
+def _added(reading: Reading, skip: Shortcut, z: fx.Node) -> Reading | None:
     node = reading.result
     is_sum = spellings.added(node, z) is skip.source or spellings.added(node, skip.source) is z
     same_width = value(z).shape[-1] == value(skip.source).shape[-1]
-    if not (is_sum and same_width) or "skip" in reading.steps:
+    if not (is_sum and same_width) or SKIP in reading.steps:
         return None
     promoted = torch.promote_types(value(z).dtype, value(skip.source).dtype)
     kept = reading.dtype_kept and skip.dtype_kept and value(node).dtype == promoted
-    return _with_step(replace(reading, skip=None, dtype_kept=kept), "add")
+    return _with_step(replace(reading, skip=None, dtype_kept=kept), ADD)

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -129,7 +128,7 @@ def _with_constants(readings: Sequence[Reading], make_runner: MakeRunner) -> Cal
     @functools.lru_cache(maxsize=8)
     def runner_for(constants: tuple[tuple[float, ...], ...]) -> Runner:
         own = (
-            replace(layer, activation=Activation(layer.activation.name, *map(float, given)))
+            layer.with_step(Activation(layer.activation.name, *map(float, given)))
             for layer, given in zip(layers, constants, strict=True)
         )
         return make_runner(Chain(tuple(own)))

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from fusedmlp import compat
-from fusedmlp.dispatch.planning import LEAST_EPS, unsized
+from fusedmlp.dispatch.planning import LEAST_EPS
 from fusedmlp.execution.activations import MODULES, describe
 from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.activations import ACTIVATIONS
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Activation, Chain, Layer, Norm
+from fusedmlp.kernels.chain import WIDEST_HIDDEN, Chain, Layer, Norm, Step, may_follow
 
 # On a class: its forward runs its children as chains. On an instance, False switches that off.
 FUSED = "_fusedmlp_fused"
@@ -54,19 +54,16 @@ class Run:
         found = role(module)
         if found == "linear":
             self.linears.append(module)
-            self.layers.append(unsized(module.bias is not None))
+            self.layers.append(Layer(0, 0, module.bias is not None))
         elif not self.layers:
             return False
         elif found != "idle":
             last = self.layers[-1]
-            active = last.activation.name != "identity"
-            if isinstance(found, Activation) and not active:
-                self.layers[-1] = unsized(last.bias, found, last.norm, last.steps)
-            elif isinstance(found, Norm) and last.plain and _fits(module, self.linears[-1]):
-                steps = ("activation", "norm") if active else ("norm", "activation")
-                self.layers[-1] = unsized(last.bias, last.activation, found, steps)
-            else:
+            if not (isinstance(found, Step) and may_follow(last.steps, found)):
                 return False
+            if isinstance(found, Norm) and not _fits(module, self.linears[-1]):
+                return False
+            self.layers[-1] = Layer(0, 0, last.bias, (*last.steps, found))
         self.modules.append(module)
         return True
 
@@ -86,10 +83,10 @@ def _fits(norm: Any, linear: Any) -> bool:
     )
 
 
-def role(module: Any) -> str | Activation | Norm | None:
-    """ "linear", "idle", "nested", an activation, a norm, or None if it must be called."""
+def role(module: Any) -> str | Step | None:
+    """ "linear", "idle", "nested", a step, or None if it must be called."""
     kind = type(module)
-    found: str | Activation | Norm | None
+    found: str | Step | None
     if kind is nn.Linear:
         found = "linear" if _owns_its_parameters(module) else None
     elif kind in NORMS:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusedmlp.execution.activations import DEFAULTS
-from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, Norm, uniform_call
+from fusedmlp.kernels.chain import ADD, SKIP, Activation, Call, Chain, Layer, Norm, uniform_call
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.kernels.precompile import compilers, first_fault
@@ -117,10 +117,10 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
 
 def _with_blocks(width: int, dtype: torch.dtype, norm: Norm) -> Call:
     """A stem, three pre-norm residual blocks and a head, in training."""
-    inner = Layer(width, width, activation=Activation("silu"))
-    stem = Layer(9, width, True, IDENTITY, norm, ("skip", "norm", "activation"))
-    between = replace(stem, inputs=width, steps=("add", *stem.steps))
-    last = replace(between, steps=("add", "norm", "activation"))
+    inner = Layer(width, width, steps=(Activation("silu"),))
+    stem = Layer(9, width, steps=(SKIP, norm))
+    between = replace(stem, inputs=width, steps=(ADD, *stem.steps))
+    last = replace(between, steps=(ADD, norm))
     chain = Chain((stem, inner, between, inner, between, inner, last, Layer(width, 3)))
     return Call(chain, dtype, dtype, dtype, False, True, (True,) * len(chain.parameters))
 

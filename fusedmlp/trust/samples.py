@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels.chain import IDENTITY, RELU, Call, Layer
+from fusedmlp.kernels.chain import ADD, RELU, Call, Layer
 
 ByRole = dict[str, Tensor]
 _LARGE_MEAN = 32.0  # in standard deviations. Half precision would round too much of a row away.
@@ -49,7 +49,7 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
 
     def draw(layer: Layer) -> ByRole:
         gain = layer.activation.definition.gain
-        blocks = len(call.chain.skips) if "add" in layer.steps else 1  # or their sum would overflow
+        blocks = len(call.chain.skips) if ADD in layer.steps else 1  # or their sum would overflow
         weight = normal(layer.outputs, layer.inputs) * (gain / layer.inputs / blocks) ** 0.5
         drawn = {"weight": weight, "bias": 0.1 + 0.2 * normal(layer.outputs)}
         if layer.activation.name == "sine":  # or the chain is chaotic, and any result passes
@@ -82,10 +82,7 @@ def sample_for_norms(call: Call, rows: int, device: torch.device) -> Sample:
 
 def is_exact_on_integers(layer: Layer) -> bool:
     """A Linear, perhaps with a ReLU, and no other step."""
-    return any(
-        layer == Layer(layer.inputs, layer.outputs, layer.bias, activation)
-        for activation in (IDENTITY, RELU)
-    )
+    return layer.generic.steps in ((), (RELU,))
 
 
 def integer_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -> Sample:

@@ -62,9 +62,9 @@ def preactivation(
     acc: tl.tensor, first: tl.tensor, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
     """Of the accumulator for the columns from `first` on."""
-    NAME: tl.constexpr = BOUNDARY.activation if BOUNDARY.plain else "identity"
+    NAME: tl.constexpr = "identity" if BOUNDARY.in_fp32 else BOUNDARY.activation
     pre = preactivate(acc, NAME, META.dtype)
-    if not (BOUNDARY.last and BOUNDARY.plain):
+    if BOUNDARY.whole_rows or not BOUNDARY.last:
         pre = clip(pre, first, BOUNDARY.width)
     return pre
 
@@ -78,8 +78,22 @@ def converted(tiles: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def added(value: tl.tensor, skip: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    return (value + skip.to(tl.float32)).to(META.skip_dtype).to(tl.float32)
+def activated(tiles: tl.tuple, site: Site, BOUNDARY: tl.constexpr, META: tl.constexpr) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        pre = (
+            preactivate(tiles[i], BOUNDARY.activation, tl.float32) if BOUNDARY.in_fp32 else tiles[i]
+        )
+        result += (activate(pre, BOUNDARY.activation, site.constants, META),)
+    return result
+
+
+@triton.jit
+def added(tiles: tl.tuple, skip: tl.tuple, META: tl.constexpr) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        result += ((tiles[i] + skip[i].to(tl.float32)).to(META.skip_dtype).to(tl.float32),)
+    return result
 
 
 @triton.jit
@@ -92,28 +106,20 @@ def between(
     SUMMED: tl.constexpr = False,
 ) -> Passed:
     """With SUMMED, `skip` is the sum that the forward pass saved, and "add" just takes it."""
-    NAME: tl.constexpr = BOUNDARY.activation
-    value = converted(pre, META.dtype if BOUNDARY.plain else tl.float32)
+    value = converted(pre, tl.float32 if BOUNDARY.in_fp32 else META.dtype)
     inputs: tl.tuple = (value,)
     for s in tl.static_range(len(BOUNDARY.steps)):
-        if BOUNDARY.steps[s] == "norm":
+        if BOUNDARY.steps[s].kind == "activation":
+            value = activated(value, site, BOUNDARY, META)
+        elif BOUNDARY.steps[s].kind == "norm":
             value = normalise(value, site.scale_ptr, site.shift_ptr, BOUNDARY, META)
-        elif BOUNDARY.steps[s] == "skip":
+        elif BOUNDARY.steps[s].kind == "skip":
             if not SUMMED:
                 skip = converted(value, META.skip_dtype)
         else:
-            tiles: tl.tuple = ()
-            for i in tl.static_range(len(pre)):
-                if BOUNDARY.steps[s] == "add":
-                    tiles += (skip[i].to(tl.float32) if SUMMED else added(value[i], skip[i], META),)
-                elif BOUNDARY.plain:
-                    tiles += (activate(value[i], NAME, site.constants, META),)
-                else:
-                    tile = preactivate(value[i], NAME, tl.float32)
-                    tiles += (activate(tile, NAME, site.constants, META),)
-            value = tiles
-            if BOUNDARY.steps[s] == "add":
-                skip = ()
+            tl.static_assert(BOUNDARY.steps[s].kind == "add", "unknown step")
+            value = converted(skip, tl.float32) if SUMMED else added(value, skip, META)
+            skip = ()
         inputs += (value,)
     return Passed(value, skip, inputs)
 
@@ -160,7 +166,7 @@ def forward_between(
     save(saved_ptr, pre, rows, first, site, BOUNDARY.saved, BOUNDARY)
     passed = between(pre, skip, site, BOUNDARY, META)
     for s in tl.static_range(len(BOUNDARY.steps)):
-        if BOUNDARY.steps[s] == "add":
+        if BOUNDARY.steps[s].kind == "add":
             save(saved_ptr, passed.inputs[s + 1], rows, first, site, BOUNDARY.saved_sum, BOUNDARY)
     save(saved_ptr, passed.result, rows, first, site, BOUNDARY.saved_result, BOUNDARY)
     return passed
@@ -224,16 +230,18 @@ def between_backward(
     STRIDE: tl.constexpr = BOUNDARY.stride
     for s in tl.static_range(len(BOUNDARY.steps) - 1, -1, -1):
         value = inputs[s][0]
-        if BOUNDARY.steps[s] == "activation":
+        if BOUNDARY.steps[s].kind == "activation":
             grad = differentiate(grad, value, NAME, site.constants, META)
-        elif BOUNDARY.steps[s] == "norm":
+        elif BOUNDARY.steps[s].kind == "norm":
             grad, norm_sums = normalise_backward(
                 grad, value, site.scale_ptr, norm_sums, BOUNDARY, META
             )
-        elif BOUNDARY.steps[s] == "skip":
+        elif BOUNDARY.steps[s].kind == "skip":
             ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_read, BOUNDARY, META)
             grad += load_rows(ptr, rows, 0, BOUNDARY.block, STRIDE, STRIDE)
-        elif BOUNDARY.skip_write >= 0:
-            ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_write, BOUNDARY, META)
-            store_rows(ptr, grad, rows, 0, STRIDE, STRIDE)
+        else:
+            tl.static_assert(BOUNDARY.steps[s].kind == "add", "unknown step")
+            if BOUNDARY.skip_write >= 0:
+                ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_write, BOUNDARY, META)
+                store_rows(ptr, grad, rows, 0, STRIDE, STRIDE)
     return grad.to(META.dtype), norm_sums

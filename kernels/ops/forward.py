@@ -149,7 +149,7 @@ def forward_tile(
         h, skip = input_of(acc, skip, context, 0, LAST, META)
         left = left_operand(h, context.stage_ptr, LAST, META)
     w_ptr, b_ptr = weight_and_bias(context.parameters, 0, LAST, META)
-    END: tl.constexpr = OUTPUT.width if OUTPUT.plain else 1
+    END: tl.constexpr = 1 if OUTPUT.whole_rows else OUTPUT.width
     for n in tl.range(0, END, OUTPUT.block, num_stages=META.stages):
         if len(PLAN.loops) > 1:
             y = linear(left, context.stage_ptr, w_ptr, b_ptr, n, LAST, META)

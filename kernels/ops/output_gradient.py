@@ -45,7 +45,7 @@ class OutputGradient(BackwardLauncher):
     def __init__(self, call: Call, configuration: Configuration) -> None:
         super().__init__(call, configuration)
         output, arguments = training_layout(call).boundaries[-1], Arguments()
-        tiles = chunk(output.width, 64 if output.plain else WIDEST_HIDDEN)
+        tiles = chunk(output.width, WIDEST_HIDDEN if output.whole_rows else 64)
         self.size = output.gradient_size
         pointers = (call.output_dtype, *[call.dtype] * 3, torch.float32)
         plan = arguments.boundary(replace(output, tiles=tiles))

@@ -66,7 +66,7 @@ class WeightGradient(BackwardLauncher):
     ) -> None:
         super().__init__(call, configuration, most_rows=64)
         linear, head, arguments = segment.linears[0], segment.head, Arguments()
-        if not head.plain:  # forward saved this Linear's operand, if the weight needs it
+        if head.whole_rows:  # forward saved this Linear's operand, if the weight needs it
             column = max(head.saved_result, 0)
             operand = Boundary(head.width, head.stride, advance=head.advance, saved=column)
             linear = replace(linear, prologue=operand)

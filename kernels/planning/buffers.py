@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.chain import ADD, SKIP, WIDEST_HIDDEN, Call
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import (
     ABSENT,
@@ -96,7 +96,7 @@ def forward_plan(call: Call, configuration: "Configuration") -> ForwardPlan:
     tiles = [column_tiles(size, tiling.columns) for size in call.chain.sizes]
     narrow = not half and max(call.chain.sizes[1:]) > 64
     tiles[0] = chunk(call.chain.sizes[0], 16 if narrow else min(tiling.block_k, 64 if half else 32))
-    tiles[-1] = chunk(output.width, min(tiling.columns, 128)) if output.plain else tiles[-1]
+    tiles[-1] = tiles[-1] if output.whole_rows else chunk(output.width, min(tiling.columns, 128))
     planes, offsets = 1 + configuration.split_fp32, [0]
     for index, linear in enumerate(linears):
         linear = replace(linear.before(tiles=tiles[index]), n_tiles=tiles[index + 1])
@@ -110,7 +110,7 @@ def forward_plan(call: Call, configuration: "Configuration") -> ForwardPlan:
     periods = (2, 4) if tiling.unroll == 2 else (1, 2, 3, 4)
     for start, period, iterations in find_loops(keys, periods):
         body, packed = linears[start : start + period], offsets[start + period] - offsets[start]
-        whole = body[0].prologue.plain and body[0].block_k == body[0].block_n == WIDEST_HIDDEN
+        whole = not body[0].prologue.heavy and body[0].block_k == body[0].block_n == WIDEST_HIDDEN
         quarters = whole and period == 1 and half and not tiling.staged and not call.chain.skips
         loops.append(Loop(_advancing(body, body, iterations, packed=packed), iterations, quarters))
     return ForwardPlan(tuple(loops), replace(output, tiles=tiles[-1]), offsets[-1])
@@ -127,7 +127,7 @@ def _pattern(linear: Linear) -> object:
     own = linear.prologue
     offsets = (own.scale, own.shift, own.saved, own.saved_sum, own.saved_result, linear.bias)
     present = [each != ABSENT for each in (*offsets, own.dscale, own.dshift)]
-    return own.width, linear.outputs, own.activation, own.norm, own.steps, *present
+    return own.width, linear.outputs, own.steps, *present
 
 
 def _advancing(
@@ -145,7 +145,7 @@ def segmented(call: Call, device: Device) -> Call:
 
     The saved buffer keeps the size that it has for `call`, and the gradients keep their order.
     """
-    cheap = all(x.plain and x.activation.cheap for x in call.chain.layers)
+    cheap = all(x.activation.cheap and not x.heavy for x in call.chain.layers)
     narrow = call.dtype.itemsize == 2 and max(call.chain.sizes) <= 64
     if call.training and cheap and narrow and device.architecture == 90:
         longer = replace(call, segment_layers=3)
@@ -167,7 +167,7 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
     cuts: list[tuple[range, bool]] = []
     held = 0
     for index, layer in list(enumerate(layers))[lowest:]:
-        crowded = index and not layers[index - 1].plain
+        crowded = index and layers[index - 1].heavy
         fits = max(layer.inputs, layer.outputs) <= (64 if crowded else widest)
         area = padded(layer.inputs) * padded(layer.outputs)
         area = together if crowded else area
@@ -182,18 +182,17 @@ def _cut_segments(call: Call) -> list[tuple[range, bool]]:
 def _with_saved(boundaries: list[Boundary], cuts: list[tuple[range, bool]], call: Call) -> int:
     """Give a column to each value that backward cannot recompute, and count the columns."""
     starts = {layers.start: on_chip for layers, on_chip in cuts if layers.start}
-    if not boundaries[-1].plain or boundaries[-1].activation != "identity":
+    if boundaries[-1].steps:
         starts[len(boundaries) - 1] = True
     columns = 0
     for index, on_chip in starts.items():
         own = boundaries[index]
-        before_add = itertools.takewhile("add".__ne__, own.steps)
-        changed = any(step == "norm" or own.activation != "identity" for step in before_add)
+        before_add = itertools.takewhile(lambda step: step != ADD, own.steps)
         needed = {
-            "saved": changed or "add" not in own.steps,
-            "saved_sum": "add" in own.steps,
+            "saved": any(step.reads_input for step in before_add) or ADD not in own.steps,
+            "saved_sum": ADD in own.steps,
             # The kernel for large weights sees parts of rows, so it cannot normalise them.
-            "saved_result": not (own.plain or on_chip) and "weight" in call.learned[index],
+            "saved_result": own.whole_rows and not on_chip and "weight" in call.learned[index],
         }
         for name in filter(needed.get, needed):
             own = replace(own, **{name: columns})  # type: ignore[arg-type]
@@ -220,9 +219,9 @@ def _with_scratch(
         own = boundaries[index]
         if index in starts:
             slots[index], columns = (columns, own.stride), columns + own.stride
-        if "add" in own.steps:  # its source is ABSENT if nothing that early needs a gradient
+        if ADD in own.steps:  # its source is ABSENT if nothing that early needs a gradient
             own = replace(own, skip_write=source)
-        if "skip" in own.steps:
+        if SKIP in own.steps:
             own, source = replace(own, skip_read=columns), columns
             columns += own.stride * (call.skip_dtype.itemsize // call.dtype.itemsize)
         boundaries[index] = own
@@ -252,7 +251,7 @@ class _Sums:
 def training_layout(call: Call) -> Training:
     linears, output = plans_of(call.chain)
     boundaries = [*(linear.prologue for linear in linears), output]
-    assert all(each.plain or each.width <= WIDEST_HIDDEN for each in boundaries)
+    assert all(each.width <= WIDEST_HIDDEN for each in boundaries if each.whole_rows)
     cuts = [(range(2), True)] if call.streamed else _cut_segments(call)
     saved_columns = _with_saved(boundaries, cuts, call)
     slots, scratch_columns = _with_scratch(boundaries, cuts, call)

@@ -51,7 +51,7 @@ def obstacle(call: Call) -> str | None:
     """Why derivatives of `call.order` have no kernels, if they have none."""
     if call.order > HIGHEST_ORDER:
         return "third derivatives, and derivatives of a parameter's gradient, have no kernels"
-    if not all(layer.plain for layer in call.chain.layers):
+    if not all(step.has_jets for layer in call.chain.layers for step in layer.steps):
         return "norms and skips have no kernels for higher derivatives"
     if max(call.chain.sizes[1:-1], default=0) > WIDEST_HIDDEN:
         return f"higher derivatives have kernels for hidden layers up to {WIDEST_HIDDEN}"

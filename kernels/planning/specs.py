@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fusedmlp.kernels.chain import Chain, Layer, Norm
+from fusedmlp.kernels.chain import Chain, Layer, Norm, Step
 
 ABSENT = -1
 CONSTANTS = "constants"
@@ -67,7 +67,12 @@ class Boundary:
     stride: int  # of its rows in memory
     activation: str = "identity"
     norm: Norm | None = None
-    steps: tuple[str, ...] = ("activation",)
+    steps: tuple[Step, ...] = ()
+    # What its steps need.
+    whole_rows: bool = False
+    in_fp32: bool = False
+    heavy: bool = False
+    # Its place in the chain and in a launch.
     first: bool = False
     last: bool = False
     tiles: tuple[Tile, ...] = ()
@@ -89,7 +94,7 @@ class Boundary:
 
     @property
     def plain(self) -> bool:
-        return len(self.steps) == 1
+        return not self.heavy
 
     @property
     def block(self) -> int:
@@ -243,7 +248,10 @@ def plans_of(chain: Chain) -> tuple[list[Linear], Boundary]:
             row_stride(layer.outputs),
             layer.activation.name,
             layer.norm,
-            layer.steps,
+            layer.generic.steps,
+            layer.whole_rows,
+            layer.in_fp32,
+            layer.heavy,
             scale=entry.get("scale", ABSENT),
             shift=entry.get("shift", ABSENT),
             constants=entry.get(CONSTANTS, ABSENT),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fusedmlp.dispatch import cutting, encoding, planning
-from fusedmlp.kernels.chain import Activation, Call, Chain, Layer, Norm, uniform_call
+from fusedmlp.kernels.chain import ADD, SKIP, Activation, Call, Chain, Layer, Norm, uniform_call
 from tests.kernels.blocks import BLOCKS, residual_call
 
 
@@ -39,14 +39,17 @@ def called(layers):
     return Call(chain, *[torch.half] * 3, False, True, (True,) * len(chain.parameters))
 
 
-def normed(inputs, outputs, *steps, name="layer"):
-    return Layer(inputs, outputs, norm=Norm(name, 1e-5), steps=(*steps, "activation"))
+NORM = Norm("layer", 1e-5)
+
+
+def normed(inputs, outputs, *steps):
+    return Layer(inputs, outputs, steps=steps)
 
 
 def test_layers_with_norms():
-    assert pieces(called([normed(8, 8, "norm")])) == [(0, 1, True)]
-    assert pieces(called([Layer(8, 8), normed(8, 8, "norm")] * 20)) == [(0, 40, True)]
-    too_wide = [Layer(8, 8), Layer(8, 8), normed(8, 257, "norm")]
+    assert pieces(called([normed(8, 8, NORM)])) == [(0, 1, True)]
+    assert pieces(called([Layer(8, 8), normed(8, 8, NORM)] * 20)) == [(0, 40, True)]
+    too_wide = [Layer(8, 8), Layer(8, 8), normed(8, 257, NORM)]
     assert pieces(called(too_wide)) == [(0, 2, True), (2, 3, False)]
 
 
@@ -58,8 +61,8 @@ def test_pieces_cover_the_chain_and_part_no_skip(blocks, for_speed):
     for width, length in blocks:  # without a length, two plain layers
         inner = [Layer(8, width), Layer(width, 8)] if length != 1 else [Layer(8, 8)]
         if length:
-            layers[-1] = replace(layers[-1], steps=(*layers[-1].steps, "skip"))
-            inner[-1] = replace(inner[-1], steps=("activation", "add"))
+            layers[-1] = replace(layers[-1], steps=(*layers[-1].steps, SKIP))
+            inner[-1] = replace(inner[-1], steps=(ADD,))
         layers += inner
     call = called(layers)
     cut = pieces(call, for_speed=for_speed)
@@ -75,14 +78,14 @@ SOFTPLUS = Activation("softplus", 1.0, 20.0)
 @pytest.mark.parametrize(
     ("layers", "on_cuda"),
     [
-        ([normed(8, 8, "norm")], True),
-        ([normed(8, 8, "norm"), Layer(8, 8)], False),
-        ([normed(8, 8, "norm", "skip"), Layer(8, 8, steps=("activation", "add"))], True),
-        ([normed(8, 8, "skip", "norm"), Layer(8, 8, steps=("activation", "add"))], False),
+        ([normed(8, 8, NORM)], True),
+        ([normed(8, 8, NORM), Layer(8, 8)], False),
+        ([normed(8, 8, NORM, SKIP), Layer(8, 8, steps=(ADD,))], True),
+        ([normed(8, 8, SKIP, NORM), Layer(8, 8, steps=(ADD,))], False),
         (
             [
-                normed(8, 8, "skip", "norm"),
-                Layer(8, 8, True, SOFTPLUS, None, ("add", "activation")),
+                normed(8, 8, SKIP, NORM),
+                Layer(8, 8, steps=(ADD, SOFTPLUS)),
             ],
             True,
         ),

@@ -26,20 +26,20 @@ def gives(*steps):
     return register
 
 
-@gives(("norm", "activation"), ("activation", "norm"), ACT)
+@gives(("norm", "activation"), ("activation", "norm"), ())
 def norms_before_and_after(x):
     h = F.layer_norm(a(x), [16], eps=1e-3).relu()
     return c(F.rms_norm(b(h).tanh(), (16,), scale))
 
 
-@gives(("skip", "norm", "activation"), ACT, ("add", "norm", "activation"), ACT)
+@gives(("skip", "norm"), ACT, ("add", "norm"), ())
 def pre_norm(x):
     h = a(x)
     h = h + d(b(norm(h)).relu())
     return c(norm(h))
 
 
-@gives(("activation", "skip"), ("add", "norm", "skip", "activation"), ("activation", "add"))
+@gives(("activation", "skip"), ("add", "norm", "skip"), ("activation", "add"))
 def post_norm(x):
     h = a(x).tanh()
     z = 0.5 * b(h)
@@ -52,7 +52,8 @@ def post_norm(x):
 def test_blocks(name, chains, strict, unchecked):
     function, steps = CASES[name]
     assert_as_eager(function)
-    assert [layer.steps for layer in chains.layers[0]] == steps and len(chains) == 1
+    kinds = [tuple(step.kind for step in layer.steps) for layer in chains.layers[0]]
+    assert kinds == steps and len(chains) == 1
     assert strict.count("forward") == 1 and "backward" in strict
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, Norm
+from fusedmlp.kernels.chain import ADD, SKIP, Activation, Call, Chain, Layer, Norm
 
 LAYER, RMS = Norm("layer", 1e-5, True, True), Norm("rms", 1e-6)
 # The steps after the stem, and after each layer of a block. "act" is a real activation.
@@ -19,10 +19,8 @@ BLOCKS = {
 
 
 def layer(inputs, outputs, words, norm, activation):
-    steps = [{"act": "activation"}.get(word, word) for word in words.split()]
-    if "activation" not in steps:
-        steps, activation = [*steps, "activation"], IDENTITY
-    return Layer(inputs, outputs, True, activation, norm if "norm" in steps else None, tuple(steps))
+    steps = {"act": activation, "norm": norm, "skip": SKIP, "add": ADD}
+    return Layer(inputs, outputs, steps=tuple(steps[word] for word in words.split()))
 
 
 def residual_call(

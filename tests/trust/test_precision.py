@@ -91,7 +91,7 @@ def test_faults_of_a_norm(variance):
     def layer_norm(x, shape, weight, bias, eps):
         return (x - x.mean(-1, keepdim=True)) * VARIANCES[variance](x, eps).rsqrt() * weight
 
-    normed = Layer(9, 40, norm=Norm("layer", 1e-7), steps=("norm", "activation"))
+    normed = Layer(9, 40, steps=(Norm("layer", 1e-7),))
     call = Call(Chain((normed, Layer(40, 3))), *[torch.float32] * 3, False, False, (False,) * 5)
     mismatch = check(Imitation(call, F.layer_norm, layer_norm, split_fp32=False))
     assert (mismatch is None) == (variance == "right")
