@@ -20,6 +20,29 @@ from fusedmlp.kernels.jit.memory import (
 
 
 @triton.jit
+def first_sum(
+    b_ptr: tl.tensor, n: tl.tensor, N: tl.constexpr, LINEAR: tl.constexpr, META: tl.constexpr
+) -> tl.tensor:
+    """In fp32 the bias comes last, or every term would be rounded to a large bias's last place."""
+    if META.dtype == tl.float32:
+        return no_sum(META.block_m, N)
+    else:
+        return start_from_bias(b_ptr, n, N, LINEAR, META)
+
+
+@triton.jit
+def with_bias(
+    acc: tl.tensor, b_ptr: tl.tensor, n: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
+) -> tl.tensor:
+    """Completes a sum that began as `first_sum`."""
+    if META.dtype == tl.float32:
+        if not META.scaled:  # or Triton may move the bias into the product again
+            acc = settled(acc)
+        acc += start_from_bias(b_ptr, n, acc.shape[1], LINEAR, META)
+    return acc
+
+
+@triton.jit
 def linear_of_input(
     x_ptr: tl.tensor,
     rows: Rows,
@@ -34,7 +57,7 @@ def linear_of_input(
     acc: tl.tuple = ()
     for j in tl.static_range(len(LINEAR.n_tiles)):
         start = first_n + LINEAR.n_tiles[j].start
-        acc += (start_from_bias(b_ptr, start, LINEAR.n_tiles[j].size, LINEAR, META),)
+        acc += (first_sum(b_ptr, start, LINEAR.n_tiles[j].size, LINEAR, META),)
     # TF32's planes of the next chunk would not fit in shared memory beside this one's.
     for k in tl.range(0, LINEAR.inputs, K, num_stages=1 if META.scaled else META.stages):
         x = load_rows(x_ptr, rows, k, K, LINEAR.inputs, LINEAR.inputs).to(META.dtype)
@@ -44,7 +67,10 @@ def linear_of_input(
             weight = load_weight(w_ptr, n, k, acc[j].shape[1], K, LINEAR, META, True)
             summed += (settled(input_dot(x, weight, acc[j], META)),)
         acc = summed
-    return acc
+    whole: tl.tuple = ()
+    for j in tl.static_range(len(acc)):
+        whole += (with_bias(acc[j], b_ptr, first_n + LINEAR.n_tiles[j].start, LINEAR, META),)
+    return whole
 
 
 @triton.jit
@@ -119,10 +145,7 @@ def linear(
     acc: tl.tuple = ()
     for j in tl.static_range(len(LINEAR.n_tiles)):
         n = first_n + LINEAR.n_tiles[j].start
-        if META.scaled:
-            tile = no_sum(META.block_m, LINEAR.n_tiles[j].size)
-        else:
-            tile = start_from_bias(b_ptr, n, LINEAR.n_tiles[j].size, LINEAR, META)
+        tile = first_sum(b_ptr, n, LINEAR.n_tiles[j].size, LINEAR, META)
         for i in tl.static_range(len(parts)):
             if i * LINEAR.block_k < LINEAR.inputs:
                 tile = add_product(tile, parts[i], w_ptr, n, i * LINEAR.block_k, LINEAR, META)
@@ -135,12 +158,13 @@ def linear(
                 start = first_n + LINEAR.n_tiles[j].start
                 summed += (settled(add_product(acc[j], part, w_ptr, start, k, LINEAR, META)),)
             acc = summed
-    if META.scaled:
-        unscaled: tl.tuple = ()
-        for j in tl.static_range(len(acc)):
-            n, scale = first_n + LINEAR.n_tiles[j].start, row_scale
+    whole: tl.tuple = ()
+    for j in tl.static_range(len(acc)):
+        n, tile = first_n + LINEAR.n_tiles[j].start, acc[j]
+        if META.scaled:
+            scale = row_scale
             if LINEAR.packed >= 0:  # the units' scales follow the bias
-                scale *= tl.load(b_ptr + LINEAR.n_span + n + tl.arange(0, acc[j].shape[1]))[None, :]
-            unscaled += (acc[j] * scale + start_from_bias(b_ptr, n, acc[j].shape[1], LINEAR, META),)
-        acc = unscaled
-    return acc
+                scale *= tl.load(b_ptr + LINEAR.n_span + n + tl.arange(0, tile.shape[1]))[None, :]
+            tile *= scale
+        whole += (with_bias(tile, b_ptr, n, LINEAR, META),)
+    return whole

@@ -101,11 +101,11 @@ def unbiased(
     """Rows' scales that make up for truncation, which is under fp32's last place: by dithering.
 
     The dither is the bits of `top` that fp16 drops. A sum of short numbers or of integers may be
-    exact, and is left so.
+    exact, and is left so. But a large `top` is often an integer by chance, and from 2^23 always.
     """
     if COMPILED and META.planes == 2:
         dither = top.to(tl.int32, bitcast=True) & 0x1FFF
-        exact = (dither == 0) | (top == tl.floor(top))
+        exact = (dither == 0) | (top == tl.floor(tl.minimum(top, 2.0**20)))
         steps = tl.where(exact, 0, (dither + truncation_loss(TERMS)) >> 13)
         scale = (scale.to(tl.int32, bitcast=True) + steps).to(tl.float32, bitcast=True)
     return scale

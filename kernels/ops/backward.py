@@ -23,6 +23,7 @@ from fusedmlp.kernels.jit.epilogue import (
     restore,
     site_of,
 )
+from fusedmlp.kernels.jit.linear import first_sum, with_bias
 from fusedmlp.kernels.jit.matmul import as_accumulator, dot, input_dot, settled
 from fusedmlp.kernels.jit.memory import (
     Parameters,
@@ -33,7 +34,6 @@ from fusedmlp.kernels.jit.memory import (
     load_weight,
     masked,
     row_tile,
-    start_from_bias,
     static,
     store_rows,
     tile_count,
@@ -90,12 +90,12 @@ def recompute(
     """The forward pass from the input of Linear INDEX - 1 to that of Linear INDEX."""
     LINEAR: tl.constexpr = SEGMENT.linears[INDEX - 1]
     BOUNDARY: tl.constexpr = SEGMENT.linears[INDEX].prologue
-    acc = start_from_bias(b_ptr, 0, LINEAR.block_n, LINEAR, META)
+    acc = first_sum(b_ptr, 0, LINEAR.block_n, LINEAR, META)
     if LINEAR.prologue.first:
         acc = input_dot(h, tl.trans(weight), acc, META)
     else:
         acc = dot(h, tl.trans(weight), acc, META, LINEAR.inputs)
-    pre = preactivation(acc, 0, BOUNDARY, META)
+    pre = preactivation(with_bias(acc, b_ptr, 0, LINEAR, META), 0, BOUNDARY, META)
     # Rows past the end have no gradient, but an overflow in one would still put NaN in the sums.
     # A third layer follows a ReLU, so in those rows it then gives just its bias.
     if INDEX == 1:
