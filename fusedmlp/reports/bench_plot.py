@@ -2,7 +2,6 @@
 
 import io
 import math
-import re
 from collections.abc import Callable, Sequence
 
 from matplotlib.artist import Artist
@@ -72,7 +71,7 @@ def draw(run: Run) -> bytes | None:
             axes = band.subplots()
             list_panel(axes, {result: median(result) for result in results}, _case_label)
             axes.set_xlabel("median wall time per call")
-            label_log_axis(axes.xaxis, _duration)
+            label_log_axis(axes.xaxis, duration)
             continue
         across = min(columns, len(found))
         for place, (rows, at_rows) in enumerate(found.items(), start=1):
@@ -133,7 +132,7 @@ def _curve_panel(axes: Axes, results: Sequence[Result], own: Sequence[Result]) -
     axes.set_xlabel(names.get(sweep, f"{depth} (above) and width (below)"))
     axes.set_yscale("log")
     axes.set_ylabel("median wall time per call")
-    label_log_axis(axes.yaxis, _duration)
+    label_log_axis(axes.yaxis, duration)
     axes.grid(alpha=0.25)
 
 
@@ -167,7 +166,3 @@ def label_log_axis(axis: XAxis | YAxis, show: Callable[[float], str]) -> None:
 
 def _case_label(result: Result) -> str:
     return f"{network_label(result)}, {rows_label(result.rows)}"
-
-
-def _duration(microseconds: float) -> str:
-    return re.sub(r"\.0+ ", " ", duration(microseconds))

@@ -25,8 +25,8 @@ def test_the_winner_is_named_for_each_row_count_fused_and_eager():
     ]
     assert list(verdict(results)) == [
         "Equal parameters:",
-        "  1 row, fused: 2-20×4-1 is fastest at 10.0 µs; 2-500-1 takes 2.00× that.",
-        "  1 row, eager: 2-500-1 is fastest at 10.0 µs; 2-20×4-1 takes 8.00× that.",
+        "  1 row, fused: 2-20×4-1 is fastest at 10 µs; 2-500-1 takes 2.00× that.",
+        "  1 row, eager: 2-500-1 is fastest at 10 µs; 2-20×4-1 takes 8.00× that.",
         "  64 rows, fused: 2-500-1 is fastest at 100 µs, level with 2-20×4-1.",
         "Fused runs at 2.00× the speed of eager (geometric mean).",
         "  Best: 8.00×, for 2-20×4-1 at 1 row.",
@@ -37,9 +37,9 @@ def test_the_winner_is_named_for_each_row_count_fused_and_eager():
 @pytest.mark.parametrize(
     ("median", "standing"),
     [
-        (40, "ranks 3 of 3 at 40.0 µs; 2-500-1 would save 30.0 µs (75%)"),
+        (40, "ranks 3 of 3 at 40 µs; 2-500-1 would save 30 µs (75%)"),
         (10.2, "ranks 2 of 3 at 10.2 µs, level with the fastest; 2-500-1 would save nothing clear"),
-        (8, "ranks 1 of 3 at 8.00 µs; no other shape would save time"),
+        (8, "ranks 1 of 3 at 8 µs; no other shape would save time"),
     ],
 )
 def test_the_given_shape_is_ranked_among_those_that_do_its_job(median, standing):
