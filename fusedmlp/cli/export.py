@@ -7,7 +7,7 @@ import typer
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.errors import InputError
-from fusedmlp.files import prepare_file, write_atomically
+from fusedmlp.files import write_atomically
 from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.counting import say
 from fusedmlp.wording import plural
@@ -33,16 +33,14 @@ def export(
     """Write a saved model as ONNX or a torch.export file, and check it against the model."""
     from fusedmlp.data.table import listing
     from fusedmlp.deployment import exporting
-    from fusedmlp.deployment.folder import RESULT_FILES
+    from fusedmlp.deployment.folder import prepare_output
     from fusedmlp.deployment.saved import load
 
     kind = (format or ("pt2" if out and out.suffix.lower() == ".pt2" else "onnx")).lower()
     if kind not in exporting.FORMATS:
         raise InputError(f"--format must be onnx or pt2, not {format!r:.40}")
     saved, path = load(folder), out or folder / f"model.{kind}"
-    if path.resolve() in [(folder / name).resolve() for name in RESULT_FILES]:
-        raise InputError(f"--out {path} is a part of the saved result; choose another")
-    prepare_file(path, overwrite=overwrite)
+    prepare_output(path, folder, overwrite=overwrite)
     exported = exporting.export(saved, kind)
     write_atomically(path, exported.content)
 

@@ -5,13 +5,14 @@ import io
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.errors import InputError
-from fusedmlp.files import prepare_file, write_atomically
+from fusedmlp.files import write_atomically
 from fusedmlp.reports.console import JsonFlag, print_json, visible, warn
 from fusedmlp.reports.counting import say
 from fusedmlp.wording import plural
@@ -23,8 +24,12 @@ if TYPE_CHECKING:
 
 Columns = list[tuple[str, list[Any]]]
 
-# A spreadsheet runs a cell that starts so, unless it is a number.
-_FORMULA = re.compile(r"(?![+-]?(\d[\d.,]*|\.\d+)([eE][+-]?\d+)?\Z)\s*[-=+@＝＋－＠]")
+# A spreadsheet runs a cell that starts so, unless it is a number. One that splits at another
+# separator than ours ignores our quotes, and starts cells within ours.
+_FORMULA = re.compile(
+    r"(\A(?![+-]?(\d[\d.,]*|\.\d+)([eE][+-]?\d+)?\Z)|(?<=[;|\t\r\n]))"
+    r'(?=[^\S\t\r\n]*(?:"[^\S\t\r\n]*)*[-=+@＝＋－＠])'
+)
 
 
 def predict(
@@ -50,7 +55,8 @@ def predict(
     json: JsonFlag = False,
 ) -> None:
     """Predict a label or a value for each row of a file, with a saved model."""
-    from fusedmlp.data import cells
+    from fusedmlp.data.cells import cell_text
+    from fusedmlp.deployment.folder import prepare_output
     from fusedmlp.deployment.saved import load
 
     saved = load(folder, device=device)
@@ -59,10 +65,10 @@ def predict(
     if out is not None:
         if out.exists() and file.exists() and out.samefile(file):
             raise InputError(f"--out {out} is the file of rows itself; choose another")
-        prepare_file(out, overwrite=overwrite)
+        prepare_output(out, folder, overwrite=overwrite)
     table, x, doubts = saved.read(file, encoding=encoding, decimal=decimal, dates=dates)
     places = table.positions(keep or (), "--keep")
-    kept = [(table.name(place), cells.texts(table.frame[place]).to_pylist()) for place in places]
+    kept = [(table.name(place), [*map(cell_text, table.frame[place].array)]) for place in places]
     outputs, targets = saved.outputs(x), saved.report["data"]["target_names"]
     answers = [one.tolist() for one in saved.answers(outputs)]
     chances = _probabilities(saved, outputs) if probabilities else []
@@ -101,12 +107,11 @@ def _probabilities(saved: "Saved", outputs: "np.ndarray") -> Columns:
 
 def _csv(columns: Columns) -> str:
     def safe(cell: Any) -> Any:
-        if not isinstance(cell, str):
-            return cell
-        # Some versions of csv leave a lone \r unquoted, and what follows it would start a row.
-        return "'" * bool(_FORMULA.match(cell)) + re.sub(r"\r\n?", "\n", cell)
+        return _FORMULA.sub("'", cell) if isinstance(cell, str) else cell
 
-    text = io.StringIO()
+    lines: list[str] = []
+    # Some versions of csv quote a lone \r only if the line ends have one.
+    writer = csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n")
     rows = zip(*([name, *values] for name, values in columns), strict=True)
-    csv.writer(text, lineterminator="\n").writerows(map(safe, row) for row in rows)
-    return text.getvalue()
+    writer.writerows(map(safe, row) for row in rows)
+    return "".join(line[:-2] + "\n" for line in lines)

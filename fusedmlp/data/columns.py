@@ -3,15 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fusedmlp.data import cells, dates
-from fusedmlp.data.table import Form, Table, name_key
+from fusedmlp.data.decimals import Decimals, Mark
+from fusedmlp.data.table import Form, Style, Table, name_key
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
 
@@ -23,6 +22,8 @@ _STRAY_WORDS = 3  # and so are a few, such as "trace", however often they come
 _LISTED_PROBLEMS = 20
 _HALF_A_CENTURY = 50 * 365  # days
 _INDEX_NAMES = ("index", "idx", "id", "row", "rowid", "rownames", "#", "level0")
+SECONDS = "s"
+_PLAIN = Style(unit="")
 _ID_ENDING = re.compile(r"[\W_](id|Id|ID)$|[a-z](Id|ID)$")
 
 
@@ -33,9 +34,8 @@ class Column:
     name: str
     kind: str
     values: np.ndarray
-    date_format: str | None = None
+    style: Style = _PLAIN
     doubt: str | None = None  # why the values could also be read in another way
-    decimal: str | None = None  # the mark, where the numbers are text that shows or needs one
 
     @property
     def gaps(self) -> np.ndarray:
@@ -62,6 +62,7 @@ class Reader:
     def __post_init__(self) -> None:
         self.bad = np.zeros(len(self.table.frame), dtype=bool)
         self.problems += self.table.problems
+        self._decimals = Decimals(self.table)
 
     def raise_problems(self) -> None:
         source, count = self.table.source, len(self.problems)
@@ -75,12 +76,13 @@ class Reader:
     def texts(self, place: int) -> pa.ChunkedArray:
         return cells.texts(self.table.frame[place])
 
-    def read(self, place: int, kind: str, known: str | None = None) -> Column:
-        """As a column whose kind is known, and perhaps its date format or its decimal mark."""
+    def read(self, place: int, kind: str, known: Style | None = None) -> Column:
+        """As a column whose kind is known, and perhaps its style in training."""
         if kind == CATEGORY:
             return Column(self.table.name(place), CATEGORY, cells.labels(self.texts(place)))
         found = (self.numbers if kind == NUMBER else self._dates)(place, known)
-        return self.checked(place, found)
+        remedy = f"--dates if its order is not {dates.order_of(found.style.format)}"
+        return self.checked(place, found, remedy if dates.order_of(found.style.format) else "")
 
     def judge(self, place: int) -> Column | None:
         """As an input, or None for a column that is left out."""
@@ -98,8 +100,8 @@ class Reader:
         for read in (self._dates,) if dated else (self.numbers, self._dates):
             tried.append(column := read(place))
             if self._mostly_fits(place, column, filled):
-                if column.kind == NUMBER and self._is_identifier(place, column.values[filled]):
-                    return self._left_out(place, "an index")
+                if column.kind == NUMBER and self.leaves_out_index(place, column, _ID_ENDING):
+                    return None
                 if column.kind == NUMBER and stored.dtype.kind in "OU":
                     self._note_codes(place)
                 return self.checked(place, column, f"{remedy}, or --categories {name!r}")
@@ -111,17 +113,33 @@ class Reader:
             return np.asarray(stored.isna())
         return cells.missing(self.texts(place))
 
-    def numbers(self, place: int, known: str | None = None) -> Column:
+    def numbers(self, place: int, known: Style | None = None) -> Column:
         """With NaN for whatever is no number."""
         stored, name = self.table.frame[place], self.table.name(place)
         if isinstance(stored.dtype, np.dtype) and stored.dtype.kind in "biuf":
             return Column(name, NUMBER, stored.to_numpy(np.result_type(stored.dtype, np.float32)))
-        if stored.dtype.kind in "biufm":
-            stored = stored.dt.total_seconds() if stored.dtype.kind == "m" else stored
+        if stored.dtype.kind in "biuf":
             return Column(name, NUMBER, stored.to_numpy(np.float64, na_value=np.nan))
-        texts = self.texts(place)
-        mark, doubt = self._decimal(texts, name, known)
-        return Column(name, NUMBER, cells.numbers(texts, mark or "."), doubt=doubt, decimal=mark)
+        if stored.dtype.kind == "m":
+            seconds = stored.dt.total_seconds().to_numpy(np.float64, na_value=np.nan)
+            return Column(name, NUMBER, seconds, Style(unit=SECONDS))
+        typed, texts = cells.apart(stored)
+        if self.form.decimal is None:
+            mark = self._decimals.mark(texts, name, known)
+        else:
+            mark = Mark("." if self.form.decimal in ("point", ".") else ",")
+        self.notes += filter(None, [mark.note])
+        trained = known.unit if known else None
+        currency = trained if trained in cells.CURRENCIES else ""
+        values, unit = cells.numbers(texts, mark.decimal or ".", currency)
+        values = np.where(np.isnan(typed), values, typed)
+        if trained in (None, SECONDS) and np.isnan(values).any():
+            seconds = cells.seconds(texts, whole_days=trained == SECONDS)
+            if (timed := ~np.isnan(seconds)).any():
+                values, unit = np.where(timed, seconds, values), SECONDS
+        if pd.api.types.infer_dtype(stored) == "timedelta":
+            unit = SECONDS
+        return Column(name, NUMBER, values, Style(decimal=mark.decimal, unit=unit), mark.doubt)
 
     def checked(self, place: int, column: Column, other_remedy: str = "") -> Column:
         """Report its doubt and its bad cells, which become gaps."""
@@ -142,7 +160,7 @@ class Reader:
             if not np.isnan(value):
                 what = f"{'an infinite' if np.isinf(value) else 'too large a'} value ({text})"
             drop = self.drop_bad_rows is not None and good.any()
-            remedies = [*["--drop-bad-rows to leave such rows out"] * int(drop), other_remedy]
+            remedies = ["--drop-bad-rows to leave such rows out" if drop else "", other_remedy]
             self.problems.append(
                 f"column {column.name!r}, {self.table.where(int(rows[0]))} has {what}"
                 + f", like {plural(len(rows) - 1, 'more row')}" * (len(rows) > 1)
@@ -170,12 +188,12 @@ class Reader:
             return
         known = column.values[~column.gaps]
         if column.kind == NUMBER:
-            percent = np.asarray(pc.ends_with(self.texts(place), "%"))[~column.gaps]
+            percent = cells.matching(self.texts(place), "[%％]")[~column.gaps]
             if percent.any() and (np.abs(known) > 1)[~percent].any():
                 self.notes.append(
                     f"Only some cells of {column.name!r} have a %: 5% is 0.05, and 5 is 5."
                 )
-        elif "%y" in str(column.date_format) and np.ptp(known) > _HALF_A_CENTURY:
+        elif "%y" in str(column.style.format) and np.ptp(known) > _HALF_A_CENTURY:
             self.notes.append(f"Took the two-digit years of {column.name!r} for 1969 to 2068.")
 
     def _mostly_fits(self, place: int, column: Column, filled: np.ndarray) -> bool:
@@ -186,18 +204,21 @@ class Reader:
         varied = len(np.unique(column.values[fits])) > FEW_VALUES
         return varied and len(self.texts(place).filter(strays).unique()) <= _STRAY_WORDS
 
-    def _is_identifier(self, place: int, values: np.ndarray) -> bool:
-        name, values = self.table.names[place], values[np.isfinite(values)]
+    def leaves_out_index(self, place: int, column: Column, names: re.Pattern | None = None) -> bool:
+        """Whole numbers that lead without a name, or are all different under an index's name."""
+        name, values = self.table.names[place], column.values[np.isfinite(column.values)]
         unnamed = [_is_unnamed(one) for one in self.table.names[: min(place, 3) + 1]]
         leading = place < len(unnamed) and all(unnamed)
-        if not (leading or name_key(name) in _INDEX_NAMES or _ID_ENDING.search(name)):
+        if not (leading or name_key(name) in _INDEX_NAMES or (names and names.search(name))):
             if place == 0 and len(values) and values[0] in (0, 1) and (np.diff(values) == 1).all():
                 self.notes.append(
                     f"Kept {name!r} as an input, though it counts the rows: see --ignore."
                 )
             return False
         whole = (values == np.round(values)).all()
-        return bool(whole and (leading or len(np.unique(values)) == len(values)))
+        if index := bool(whole and (leading or len(np.unique(values)) == len(values))):
+            self._left_out(place, "an index")
+        return index
 
     def _categories(self, place: int, tried: Sequence[Column] = ()) -> Column | None:
         column = self.read(place, CATEGORY)
@@ -220,12 +241,11 @@ class Reader:
             stray = texts.filter(filled & column.gaps)
             example, remedy = stray[0].as_py()[:40], ""
             if column.kind == NUMBER:
-                other = cells.numbers(stray, "." if column.decimal == "," else ",")
-                if column.decimal and not np.isnan(other).any():
+                other = cells.numbers(stray, "." if column.style.decimal == "," else ",")[0]
+                if column.style.decimal and not np.isnan(other).any():
                     remedy = "correct --decimal" if self.form.decimal else "use one decimal mark"
-            elif self.form.dates:
-                found = dates.read_dates(stray, None)
-                remedy = "correct --dates" if found and not np.isnan(found.days).any() else ""
+            elif self.form.dates and not np.isnan(dates.read_dates(stray, None).days).any():
+                remedy = "correct --dates"
             if remedy:
                 self.problems.append(
                     f"column {column.name!r} has {column.kind}s in another form, such as "
@@ -240,76 +260,31 @@ class Reader:
         self.notes.append(f"Left out column {place + 1}{f' ({name!r})' * bool(name)}: {why}.")
         return None
 
-    def _dates(self, place: int, known: str | None = None) -> Column:
+    def _dates(self, place: int, known: Style | None = None) -> Column:
         stored, name = self.table.frame[place], self.table.name(place)
+        trained = known.format if known else None
         if stored.dtype.kind == "M":
-            return Column(name, DATE, dates.days_of(stored), dates.ISO)
-        found = dates.read_dates(self.texts(place), self.form.dates, known)
-        if found is None:
-            return Column(name, DATE, np.full(len(stored), np.nan))
+            found = dates.of_times(stored)
+        else:
+            found = dates.read_dates(self.texts(place), self.form.dates, trained)
         doubt = found.doubtful and (
             f"in column {name!r}, cannot tell the day from the month or year in "
             f"{found.doubtful!r}; pass --dates dmy, mdy or ymd"
         )
-        return Column(name, DATE, found.days, found.format, doubt)
-
-    def _decimal(
-        self, texts: pa.ChunkedArray, name: str, known: str | None
-    ) -> tuple[str | None, str | None]:
-        """The column's own cells decide, then the other columns, then the separator's custom.
-
-        Custom does not overrule the mark that is `known` from training.
-        """
-        if self.form.decimal is not None:
-            return "." if self.form.decimal in ("point", ".") else ",", None
-        own = cells.evidence(texts)
-        if not any(own):
-            return None, None
-        if own.doubtful is None or bool(own.points) != bool(own.commas):
-            return "," if own.commas > own.points else ".", None
-        points, commas = self._marks_in_use
-        mark, separator = "," if "," in own.doubtful else ".", self.table.separator
-        # 950 beside 1.011 looks like thousands; a fixed three decimals would give 950.000.
-        fixed = mark == "." and not cells.matching(texts, r"^[+-]?\d+$").any()
-        custom = "," if separator == ";" else "."
-        customary = separator == "," or (mark == "," if separator == ";" else fixed)
-        taken: str | None = None
-        if points != commas:
-            taken = "," if commas else "."
-            if not (separator in (",", ";") and mark == custom != taken):
-                return taken, None
-        elif known in (None, custom):
-            if separator == "," and mark == ".":
-                return ".", None
-            taken = custom if customary and not points else None
-        if taken:
-            role = "a decimal" if taken == mark else "a thousands"
+        order = dates.order_of(found.format)
+        if known and not self.form.dates and order not in (None, dates.order_of(trained)):
             self.notes.append(
-                f"Took the {mark!r} of {own.doubtful!r} in {name!r} for {role} mark: see --decimal."
+                f"Took the dates of {name!r} as {order}, which training never saw: see --dates."
             )
-            return taken, None
-        return ".", (
-            f"in column {name!r}, cannot tell whether the {'comma' if mark == ',' else 'point'} "
-            f"of {own.doubtful!r} is a decimal mark; pass --decimal point or --decimal comma"
-        )
-
-    @cached_property
-    def _marks_in_use(self) -> tuple[bool, bool]:
-        """Whether any column of numbers needs a decimal point, and whether any needs a comma."""
-        points = commas = False
-        for place, stored in self.table.frame.items():
-            if stored.dtype.kind in "OU":
-                texts = self.texts(place)
-                found = cells.evidence(texts)
-                # A stray 1.5 among names or part numbers proves nothing.
-                if (found.points or found.commas) and not _is_wordy(texts):
-                    points, commas = points or found.points > 0, commas or found.commas > 0
-        return points, commas
-
-
-def _is_wordy(texts: pa.ChunkedArray) -> bool:
-    filled = texts.filter(~cells.missing(texts))
-    return bool(cells.matching(filled, "[a-df-z]").mean() > _STRAY_SHARE)
+        days, zone = found.days, known.zone if known else found.zone
+        unlike = ~np.isnan(days) & (found.zoned != bool(zone))
+        if zone is not None and unlike.any():
+            rows, others = plural(int(unlike.sum()), "row"), "training" if known else "the others"
+            has, taken = ("no", f"took {zone}") if zone else ("a", "converted to UTC")
+            self.notes.append(f"{name!r} has {has} time zone in {rows}, unlike {others}: {taken}.")
+            if zone:
+                days = np.where(unlike, dates.in_zone(days, zone), days)
+        return Column(name, DATE, days, Style(format=found.format, zone=found.zone), doubt)
 
 
 def _is_unnamed(name: str) -> bool:

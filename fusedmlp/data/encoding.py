@@ -1,8 +1,12 @@
 """From raw columns to a network's inputs. It is learned on the training rows, and kept as JSON."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,19 +14,19 @@ import pandas as pd
 
 from fusedmlp.data.cells import MISSING
 from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader
-from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Table, listing, name_key
+from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Style, Table, listing, name_key
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
 
 FORMAT = "fusedmlp-encoding"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no units and no time zones
 _MOST_LEVELS = 100
 _FAR = 0.5  # of the training range, beyond either end
-_DAYS = {"year": 365.2425, "week": 7, "day": 1}
+DAYS = {"year": 365.2425, "week": 7, "day": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Number:
+class Number(Style):
     """A gap gets `fill`, and a 1 in an input of its own if training had gaps."""
 
     kind: ClassVar[str] = NUMBER
@@ -31,11 +35,18 @@ class Number:
     high: float | None = None
     fill: float | None = None
     flags_gaps: bool = False
-    decimal: str | None = None
 
     @property
     def input_names(self) -> list[str]:
         return [self.name, *[f"{self.name}: missing"] * self.flags_gaps]
+
+    @property
+    def usual(self) -> tuple[float, float]:
+        """The values that get no warning."""
+        if self.low is None or self.high is None:
+            return -math.inf, math.inf
+        margin = _FAR * (self.high - self.low) + 1e-6 * abs(self.high)
+        return self.low - margin, self.high + margin
 
     def encode(self, values: np.ndarray) -> list[np.ndarray]:
         gaps = np.isnan(values)
@@ -52,8 +63,7 @@ class Number:
                 "used its median."
             )
         if self.low is not None and self.high is not None:
-            margin = _FAR * (self.high - self.low) + 1e-6 * abs(self.high)
-            far = values[(values < self.low - margin) | (values > self.high + margin)]
+            far = values[(values < self.usual[0]) | (values > self.usual[1])]
             if len(far):
                 found.append(
                     f"{self.name!r} is far outside the training range ({self._show(self.low)} to "
@@ -74,7 +84,6 @@ class Date(Number):
     """In days since 1970. The inputs are years since `low`, and the place in each cycle."""
 
     kind: ClassVar[str] = DATE
-    format: str
     cycles: Sequence[str]
 
     @property
@@ -83,9 +92,9 @@ class Date(Number):
         return [f"{self.name}: years", *waves, *super().input_names[1:]]
 
     def _inputs(self, values: np.ndarray) -> list[np.ndarray]:
-        angles = [2 * np.pi * values / _DAYS[cycle] for cycle in self.cycles]
+        angles = [2 * np.pi * values / DAYS[cycle] for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
-        return [(values - self.low) / _DAYS["year"], *waves]
+        return [(values - self.low) / DAYS["year"], *waves]
 
     def _show(self, value: float) -> str:
         return str(np.datetime64(math.floor(value), "D"))
@@ -117,20 +126,31 @@ class Category:
             f"{listing(list(pd.unique(unseen)))}."
         ]
 
-    def _places(self, values: np.ndarray) -> np.ndarray:
+    def place(self, text: str) -> int:
+        """Among the levels and then the rare values; -1 if it is neither."""
+        exact, alike = self._known
+        return exact[text] if text in exact else alike.get(_level_key(text), -1)
+
+    @cached_property
+    def _known(self) -> tuple[dict[str, int], dict[object, int]]:
         known = list(enumerate([*self.levels, *self.rare]))
-        exact = {level: place for place, level in known}
         alike = {_level_key(level): place for place, level in reversed(known)}
+        return {level: place for place, level in known}, alike
+
+    def _places(self, values: np.ndarray) -> np.ndarray:
         codes, distinct = pd.factorize(values)
-        places = [exact[v] if v in exact else alike.get(_level_key(v), -1) for v in distinct]
-        return np.array(places, dtype=int)[codes]
+        return np.array(list(map(self.place, distinct)), dtype=int)[codes]
 
 
-def _level_key(text: str) -> str | float:
+def _level_key(text: str) -> object:
     """The same for what another program may make of a level: 7 of 007, or a gap of NA."""
     if text.lower() in MISSING:
         return ""
     try:
+        if re.match(r"\d{4}-\d\d-\d\d", text):
+            return datetime.fromisoformat(text)
+        if duration := re.fullmatch(r"(-?\d+ days)(?: \+?(\d\d:\d\d:[\d.]+))?", text):
+            return duration[1], (duration[2] or "").rstrip("0:.")
         return float(text) if len(text) < 16 else text.casefold()
     except ValueError:
         return text.casefold()
@@ -155,13 +175,16 @@ class Encoder:
     def input_names(self) -> tuple[str, ...]:
         return tuple(name for feature in self.features for name in feature.input_names)
 
-    def read(self, reader: Reader) -> list[Column]:
+    @property
+    def named(self) -> bool:
+        """Whether the names are the training table's own, and not its columns' numbers."""
+        names = self.layouts[-1] if self.layouts else self.names
+        return any(name != str(number) for number, name in enumerate(names, 1))
+
+    def read(self, reader: Reader, targets: Sequence[str] = ()) -> list[Column]:
         """The features' columns out of another table. The reader gathers what is wrong."""
-        wanted = [
-            (f.name, f.kind, f.format if isinstance(f, Date) else getattr(f, "decimal", None))
-            for f in self.features
-        ]
-        return read_columns(reader, wanted, (self.names, *self.layouts))
+        wanted = [(f.name, f.kind, f if isinstance(f, Style) else None) for f in self.features]
+        return read_columns(reader, wanted, (self.names, *self.layouts), targets)
 
     def encode(self, columns: Sequence[Column]) -> np.ndarray:
         narrow = all(one.kind == CATEGORY or one.values.dtype == np.float32 for one in columns)
@@ -192,14 +215,19 @@ class Encoder:
 
 
 def read_columns(
-    reader: Reader, wanted: Sequence[tuple[str, str, str | None]], layouts: Sequence[Sequence[str]]
+    reader: Reader,
+    wanted: Sequence[tuple[str, str, Style | None]],
+    layouts: Sequence[Sequence[str]],
+    others: Sequence[str] = (),
 ) -> list[Column]:
-    """Each (name, kind, date format or decimal mark), by name; without names, by position."""
-    table = _with_names(reader.table, layouts)
+    """Each (name, kind, style in training), by name; without names, by position."""
+    table = _with_names(reader.table, layouts).with_index()
     reader.table, columns, absent = table, [], []
     names = [name for name, _, _ in wanted]
+    # Where training had both t and T, neither stands in for the other.
+    spellings = Counter(map(name_key, {*others}.union(*layouts)))
     for index, (name, kind, known) in enumerate(wanted):
-        places = table.find(name)
+        places = table.find(name, exactly=spellings[name_key(name)] > 1)
         if len(places) > 1 and len(places) == names.count(name):  # as it was in training
             places = [places[names[:index].count(name)]]
         if len(places) > 1:
@@ -276,10 +304,10 @@ def _learn_number(column: Column) -> Number:
     fields: dict[str, Any] = {"name": column.name, "low": low, "high": high, "fill": fill}
     fields["flags_gaps"] = len(seen) < len(column.values)
     if column.kind == NUMBER:
-        return Number(**fields, decimal=column.decimal)
+        return Number(**fields, **vars(column.style))
     # A cycle can be learned only if the dates go round it, in steps of under half a turn.
     step = np.median(np.diff(np.unique(seen))) if high > low else math.inf
-    cycles = [cycle for cycle, days in _DAYS.items() if 2 * step < days <= 1.1 * (high - low)]
+    cycles = [cycle for cycle, days in DAYS.items() if 2 * step < days <= 1.1 * (high - low)]
     if high > low and "day" not in cycles and len(np.unique(np.round(seen % 1, 2))) > 4:
         cycles.append("day")  # times of day, however far apart their dates
-    return Date(**fields, format=str(column.date_format), cycles=cycles)
+    return Date(**fields, **vars(column.style), cycles=cycles)

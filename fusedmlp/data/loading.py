@@ -17,6 +17,7 @@ from fusedmlp.data.table import Form, Table, check_size, listing, name_key
 from fusedmlp.data.targets import TASKS, find_classes, guess_task, read_target, without_gap_words
 from fusedmlp.data.totals import without_totals
 from fusedmlp.errors import InputError
+from fusedmlp.wording import plural
 
 MIN_ROWS = 20
 _TARGET_NAMES = ("y", "target", "label", "class")
@@ -37,14 +38,13 @@ def load_data(
     *,
     seed: int = 0,
     encoder: Encoder | None = None,
-    as_numbers: bool = False,
     unlabelled: bool = False,
     **given: Any,
 ) -> Dataset:
-    """`given` are the `TableOptions`. Three more options are for a model that is already trained.
+    """`given` are the `TableOptions`. Two more options are for a model that is already trained.
 
-    Its `encoder` is used in place of a new one. If it has none, `as_numbers` makes each column one
-    input as it stands. With `unlabelled` there need be no target, and `y` then has no columns.
+    Its `encoder` is used in place of a new one. With `unlabelled` there need be no target, and `y`
+    then has no columns; `as_numbers` then keeps a named index too, which the model may take.
     """
     options = TableOptions(**given)
     task, test, group, time = options.task, options.test, options.group, options.time
@@ -52,6 +52,8 @@ def load_data(
         raise InputError(f"--task must be {' or '.join(TASKS)}, not {task!r}")
     if group is not None and time is not None:
         raise InputError("give --group or --time, not both")
+    if (as_numbers := options.as_numbers) and _as_names(options.categories):
+        raise InputError("give --as-numbers or --categories, not both")
     asked = _as_names(options.target)
     wanted = (
         *asked,
@@ -69,17 +71,17 @@ def load_data(
         task = task or "classification"
 
     reader = Reader(table, form, bool(options.drop_bad_rows))
-    inputs = _as_numbers(reader, roles) if as_numbers else _inputs(reader, roles, encoder)
+    inputs = (
+        _as_numbers(reader, roles, unlabelled) if as_numbers else _inputs(reader, roles, encoder)
+    )
     if not len(table.frame):
         reader.problems.append("there are no rows")
     elif not inputs and not reader.problems:
         reader.problems.append(" ".join(["no column is left to use as an input.", *reader.notes]))
     targets = [read_target(reader, place, task) for place in roles.targets]
     keys = [] if roles.key is None else [_read_key(reader, roles.key, key[0])]
-    inputs, targets, keys = _usable_rows(reader, inputs, targets, keys)
+    inputs, targets, keys = _usable_rows(reader, MIN_ROWS, inputs, targets, keys)
     rows, notes = len(inputs[0].values), [*table.notes, *reader.notes]
-    if rows < MIN_ROWS:
-        raise InputError(f"{table.source} has {rows} usable rows; at least {MIN_ROWS} are needed")
     if targets and task is None:
         task = guess_task(targets, notes)
     if test is not None:
@@ -179,15 +181,17 @@ def _inputs(reader: Reader, roles: _Roles, encoder: Encoder | None) -> list[Colu
     return [column for column in judged if column is not None]
 
 
-def _as_numbers(reader: Reader, roles: _Roles) -> list[Column]:
+def _as_numbers(reader: Reader, roles: _Roles, keep_index: bool) -> list[Column]:
     table, columns = reader.table, []
     for place in roles.inputs:
         name, gaps = table.name(place), reader.missing(place)
         if not table.names[place]:  # an index, or a separator at the end of each line
             reader.notes += [f"Left out {name}: it has no name."] * (not gaps.all())
             continue
-        remedy = f"--ignore {name!r} to leave the column out"
-        columns.append(reader.checked(place, reader.numbers(place), remedy))
+        column, remedy = reader.numbers(place), f"--ignore {name!r} to leave the column out"
+        if not (keep_index or column.gaps.all()) and reader.leaves_out_index(place, column):
+            continue
+        columns.append(reader.checked(place, column, remedy))
         if gaps.any() and not reader.drop_bad_rows:
             reader.problems.append(
                 f"column {name!r}, {table.where(int(gaps.argmax()))} has a missing value; "
@@ -204,24 +208,29 @@ def _read_key(reader: Reader, place: int, flag: str) -> Column:
 
 
 def _usable_rows(
-    reader: Reader, inputs: Sequence[Column], *needed: Sequence[Column]
+    reader: Reader, fewest: int, inputs: Sequence[Column], *needed: Sequence[Column]
 ) -> list[list[Column]]:
     """The same lists of columns, without the rows that lack a needed value or may be dropped."""
     reader.problems = list(dict.fromkeys(reader.problems))
     reader.raise_problems()
     reasons = {}
     if reader.drop_bad_rows:
-        gaps = [one.gaps for one in inputs if one.kind != CATEGORY]
-        reasons["for bad cells"] = np.logical_or.reduce([reader.bad, *gaps])
+        gappy = [one for one in inputs if one.kind != CATEGORY and one.gaps.any()]
+        bad = np.logical_or.reduce([reader.bad, *(one.gaps for one in gappy)])
+        gappy += [one for columns in needed for one in columns if (one.gaps & reader.bad).any()]
+        gappy.sort(key=lambda one: -one.gaps.sum())
+        reasons[f"for bad cells in {listing([one.name for one in gappy])}"] = bad
     reasons |= {f"that have no {one.name!r}": one.gaps for columns in needed for one in columns}
-    kept = np.ones(len(reader.bad), dtype=bool)
+    kept, notes = np.ones(len(reader.bad), dtype=bool), []
     for why, dropped in reasons.items():
         if (dropped := dropped & kept).any():
             first = reader.table.where(int(dropped.argmax()))
-            reader.notes.append(
-                f"Dropped {dropped.sum():,} of {len(kept):,} rows {why}, first {first}."
-            )
+            notes.append(f"Dropped {dropped.sum():,} of {len(kept):,} rows {why}, first {first}.")
             kept &= ~dropped
+    if (rows := int(kept.sum())) < fewest:
+        short = f"{reader.table.source} has {plural(rows, 'usable row')}, and needs {fewest}"
+        raise InputError(". ".join([short, " ".join(notes)]) if notes else short)
+    reader.notes += notes
     whole = kept.all()
     return [[one if whole else one.rows(kept) for one in columns] for columns in (inputs, *needed)]
 
@@ -231,16 +240,14 @@ def _with_test_rows(
 ) -> tuple[list[Column], list[Column]]:
     """The user's test rows, read as the others were, go below them."""
     columns = [*inputs, *targets]
-    form = replace(main.form, wanted=tuple(one.name for one in columns))
+    form = replace(main.form, wanted=tuple(one.name for one in columns), named=main.table.named)
     reader = Reader(
         without_totals(open_table(_as_pair(test), form), form), form, main.drop_bad_rows
     )
-    wanted = [(one.name, one.kind, one.date_format or one.decimal) for one in columns]
+    wanted = [(one.name, one.kind, one.style) for one in columns]
     found = read_columns(reader, wanted, [main.table.names])
     found[len(inputs) :] = [without_gap_words(one, main) for one in found[len(inputs) :]]
-    own_inputs, own_targets = _usable_rows(reader, found[: len(inputs)], found[len(inputs) :])
-    if not len(own_inputs[0].values):
-        raise InputError(f"{reader.table.source} has no usable rows to test on")
+    own_inputs, own_targets = _usable_rows(reader, 1, found[: len(inputs)], found[len(inputs) :])
     notes += [f"Test rows: {note}" for note in (*reader.table.notes, *reader.notes)]
     both = list(map(joined, zip(columns, [*own_inputs, *own_targets], strict=True)))
     return both[: len(inputs)], both[len(inputs) :]

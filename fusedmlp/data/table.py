@@ -3,16 +3,18 @@
 import difflib
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from fusedmlp.errors import InputError
+from fusedmlp.wording import byte_size
 
 MAX_VALUES = 100_000_000
 MAX_COLUMNS = 10_000
+MAX_TEXT_BYTES = 2 * 10**9
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 _LISTED = 100
 
@@ -22,6 +24,7 @@ class Form:
     """What the user has said about a file. The `wanted` names help to find its header."""
 
     wanted: tuple[str, ...] = ()
+    named: bool = False  # whether they once stood in a header, and are not just positions
     encoding: str | None = None
     decimal: str | None = None
     dates: str | None = None
@@ -35,6 +38,16 @@ class Form:
             "".encode(self.encoding or "utf-8")
         except (LookupError, TypeError, ValueError):
             raise InputError(f"--encoding {self.encoding!r:.40} is no text encoding") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Style:
+    """How a column's cells were written, so that later rows are read alike. None is not known."""
+
+    decimal: str | None = None  # the mark, where the numbers were text that showed or needed one
+    unit: str | None = None  # a currency's sign, "s" for durations, or ""
+    format: str | None = None  # of dates, and with it their order
+    zone: str | None = None  # "" for times without one
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,7 @@ class Table:
     hole: int | None = None  # the first line between the header and the last row that starts no row
     notes: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
+    index: pd.Index | None = None  # a data frame's own
 
     def name(self, place: int) -> str:
         return self.names[place] or f"column {place + 1}"
@@ -60,9 +74,20 @@ class Table:
             return f"row {row + 1} (index {row})"
         return f"row {row + 1} (line {self.lines[row]})"
 
-    def find(self, name: str) -> list[int]:
-        """The columns of that name, whatever its spaces and letter case."""
-        return self._places.get(name.strip()) or self._places.get(f" {name_key(name)}", [])
+    def find(self, name: str, *, exactly: bool = False) -> list[int]:
+        """The columns of that name; unless `exactly`, whatever its spaces and letter case."""
+        found = self._places.get(name.strip(), [])
+        return found if found or exactly else self._places.get(f" {name_key(name)}", [])
+
+    def with_index(self) -> "Table":
+        """With each named level of the index as a last column, unless one has its name."""
+        table = replace(self, index=None)
+        for level, name in enumerate(() if self.index is None else self.index.names):
+            if self.index is not None and name is not None and not self.find(str(name)):
+                frame = table.frame.copy(deep=False)
+                frame[len(table.names)] = self.index.get_level_values(level)
+                table = replace(table, frame=frame, names=(*table.names, str(name).strip()))
+        return table
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -116,4 +141,13 @@ def check_size(source: str, rows: int, columns: int) -> None:
         raise InputError(
             f"{source} is past the limit of {MAX_VALUES:,} values (rows × columns); "
             f"use a sample of at most {MAX_VALUES // columns:,} rows"
+        )
+
+
+def check_bytes(source: str, size: int, most: int = MAX_TEXT_BYTES) -> None:
+    if size > most:
+        remedy = "use a sample, or Parquet for numbers"
+        raise InputError(
+            f"{source} holds more than {byte_size(most)} of text; "
+            + (remedy if most == MAX_TEXT_BYTES else "unpack it first")
         )

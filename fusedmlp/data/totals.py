@@ -24,20 +24,27 @@ def without_totals(table: Table, form: Form) -> Table:
 
 def _ends_in_totals(table: Table, form: Form) -> bool:
     """By its label, unless that is one of a column's values; or else by its sums."""
-    reader, last = Reader(table, form), [str(cell).strip() for cell in table.frame.iloc[-1]]
+    reader, last = (
+        Reader(table, form),
+        [cells.cell_text(one.iloc[-1]).strip() for _, one in table.frame.items()],
+    )
     for place, cell in enumerate(last):
         if re.match(_LABEL, cell, re.IGNORECASE) and not any(last[:place]):
             return bool((cells.labels(reader.texts(place)) == cell).sum() == 1)
-    summed = []
-    for place in [p for p, cell in enumerate(last) if re.search(r"\d", cell)][
-        :_MOST_COLUMNS_SUMMED
-    ]:
+    # A percentage does not add up, whether or not its name or its cells say what it is.
+    places = [
+        place
+        for place, cell in enumerate(last)
+        if re.search(r"\d", cell) and "%" not in cell + table.names[place]
+    ]
+    summed, beyond_chance = [], 0
+    for place in places[:_MOST_COLUMNS_SUMMED]:
         values = reader.numbers(place).values
-        above = values[:-1][np.isfinite(values[:-1])]
-        if np.count_nonzero(above) > 2 and np.isfinite(values[-1]):
+        above, total = values[:-1][np.isfinite(values[:-1])], values[-1]
+        if (terms := np.count_nonzero(above)) > 2 and np.isfinite(total):
+            shares = total in (1, 100) and above.min() >= 0  # each of which is rounded
             summed.append(
-                values[-1] != 0 and np.isclose(values[-1], above.sum(), rtol=1e-4, atol=0)
+                total != 0 and abs(total - above.sum()) <= abs(total) * (0.02 if shares else 1e-4)
             )
-            if len(summed) - sum(summed) > 2:
-                return False
-    return 2 * sum(summed) > len(summed)
+            beyond_chance += summed[-1] and terms > 4 and abs(total) > np.abs(above).max()
+    return beyond_chance > 1 or 2 * sum(summed) > len(summed)

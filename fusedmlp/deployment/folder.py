@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+from pathlib import Path
+
+from fusedmlp.errors import InputError
+from fusedmlp.files import prepare_file
 
 FORMAT = "fusedmlp-select"
 FORMAT_VERSION = 1
@@ -19,3 +23,20 @@ def checksum(name: str, content: bytes) -> str:
     if name.endswith(".json"):
         content = json.dumps(json.loads(content)).encode()
     return hashlib.sha256(content).hexdigest()
+
+
+def holds_result(folder: Path) -> bool:
+    report = folder / REPORT_FILE
+    return report.is_file() and f'"{FORMAT}"'.encode() in report.read_bytes()
+
+
+def prepare_output(path: Path, source: Path, *, overwrite: bool) -> None:
+    """Refuse a part of any saved result, and what a link in the `source` result leads to."""
+    parts, real = (*RESULT_FILES, PLOT_FILE), path.resolve()
+    if real in [(source / name).resolve() for name in parts] or any(
+        (one.name.lower() in parts and holds_result(one.parent))
+        or (one.parent.name == TRIALS_FOLDER and (one.parent / "run.json").exists())
+        for one in (path, real)
+    ):
+        raise InputError(f"--out {path} is a part of a saved result; choose another")
+    prepare_file(path, overwrite=overwrite)

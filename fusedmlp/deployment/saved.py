@@ -1,10 +1,12 @@
 """`fusedmlp.load`: a saved result, ready to answer for raw rows."""
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,16 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from fusedmlp import compat
 from fusedmlp.data.columns import Reader
 from fusedmlp.data.dataset import blocks
 from fusedmlp.data.encoding import FORMAT_VERSION as ENCODING_VERSION
 from fusedmlp.data.encoding import Encoder, Number
 from fusedmlp.data.reading import objects
 from fusedmlp.data.reading.sources import open_table
+from fusedmlp.data.rows import RowEncoder
 from fusedmlp.data.table import Form, Table, check_size
+from fusedmlp.data.totals import without_totals
 from fusedmlp.deployment import folder as layout
 from fusedmlp.deployment.activations import IDENTITY, Activations
 from fusedmlp.deployment.model import ScaledModel, plain_network
@@ -58,9 +63,11 @@ class Saved:
         an array, in the training table's order. `form` takes `encoding`, `decimal` and `dates`.
         """
         answers = self.answers(self.outputs(self._encoded(rows, form)))
+        if len(answers) == 1:
+            return answers[0]
         if len({one.dtype.kind for one in answers}) > 1:
             answers = [one.astype(object) for one in answers]
-        return answers[0] if len(answers) == 1 else np.stack(answers, axis=1)
+        return np.array(answers).T.copy()
 
     def encode(self, rows: Any, **form: str | None) -> torch.Tensor:
         """The inputs of `model`, and of an exported file, for rows as `predict` takes them."""
@@ -74,9 +81,9 @@ class Saved:
         if getattr(rows, "ndim", 2) == 1 and len(names) > 1:  # one row
             labelled = hasattr(rows, "to_dict") and isinstance(rows.index[0], str)
             rows = rows.to_dict() if labelled else objects.as_array(rows, "rows")[None]
-        given = Form(wanted=names, **form)
-        reader = Reader(open_table(rows, given), given, drop_bad_rows=None)
-        columns = self.encoder.read(reader)
+        given = Form(wanted=names, named=self.encoder.named, **form)
+        reader = Reader(without_totals(open_table(rows, given), given), given, drop_bad_rows=None)
+        columns = self.encoder.read(reader, self.report["data"]["target_names"])
         reader.raise_problems()
         table = reader.table
         check_size(
@@ -90,10 +97,14 @@ class Saved:
         return table, self.encoder.encode(columns), [*notes, *self.encoder.doubts(columns)]
 
     def outputs(self, x: np.ndarray) -> np.ndarray:
+        if len(x) == 1 and not compat.any_autocast():  # what follows costs more than such a call
+            with torch.no_grad():
+                row = self.model(self._tensor(x)).tolist()
+            if math.isfinite(sum(row[0])):
+                return np.array(row)
         sizes = self.report["choice"]["sizes"]
         outputs = np.empty((len(x), sizes[-1]))
-        device = next(self.model.parameters()).device
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with torch.no_grad(), torch.autocast(self._weight.device.type, enabled=False):
             for block in blocks(len(x), max(sizes)):
                 outputs[block] = self.model(self._tensor(x[block])).cpu().double().numpy()
         if not (finite := np.isfinite(outputs).all(axis=1)).all():
@@ -105,21 +116,37 @@ class Saved:
 
     def answers(self, outputs: np.ndarray) -> list[np.ndarray]:
         """An array for each target."""
-        if not (classes := self.report["classes"]):
-            return list(outputs.T)
-        ranges = self.report["data"]["target_outputs"]
-        return [_labels(classes[a:b])[outputs[:, a:b].argmax(axis=1)] for a, b in ranges]
+        if not self.heads:
+            return [outputs[:, place] for place in range(outputs.shape[1])]
+        return [labels[outputs[:, own].argmax(axis=1)] for labels, own in self.heads]
+
+    @cached_property
+    def heads(self) -> list[tuple[np.ndarray, slice]]:
+        """Each target's labels, and its outputs. Empty for a model of values."""
+        classes, ranges = self.report["classes"], self.report["data"]["target_outputs"]
+        return [(_labels(classes[a:b]), slice(a, b)) for a, b in ranges] if classes else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def _one_row(self) -> RowEncoder:
+        return RowEncoder(self.encoder)
+
+    @cached_property
+    def _weight(self) -> torch.Tensor:
+        """`model.to` changes it in place."""
+        return next(self.model.parameters())
 
     def _encoded(self, rows: Any, form: Mapping[str, str | None]) -> np.ndarray:
-        _, x, doubts = self.read(rows, **form)
+        x, doubts = (None if form else self._one_row(rows)) or self.read(rows, **form)[1:]
         for doubt in doubts:
             warnings.warn(doubt, PredictionWarning, stacklevel=3)
         return x
 
     def _tensor(self, x: np.ndarray) -> torch.Tensor:
-        weight = next(self.model.parameters())
-        dtype = torch.float64 if isinstance(self.model, ScaledModel) else weight.dtype
-        return torch.from_numpy(x).to(weight.device, dtype)
+        dtype = torch.float64 if isinstance(self.model, ScaledModel) else self._weight.dtype
+        return torch.from_numpy(x).to(self._weight.device, dtype)
 
 
 def _labels(classes: list[Any]) -> np.ndarray:

@@ -220,4 +220,4 @@ def test_a_target_of_booleans_is_predicted_as_booleans(xy, single):
 def test_a_carriage_return_in_a_cell_starts_no_row(cli, folder, tmp_path):
     NEW[:1].assign(id="a\r=1+1").to_json(rows := tmp_path / "new.json", orient="records")
     assert cli("predict", folder, rows, "--keep", "id", "--out", tmp_path / "out.csv").status == 0
-    assert pd.read_csv(tmp_path / "out.csv")["id"].tolist() == ["a\n=1+1"]
+    assert pd.read_csv(tmp_path / "out.csv")["id"].tolist() == ["a\r'=1+1"]

@@ -11,7 +11,7 @@ from typing import TextIO
 from fusedmlp.data.cells import MISSING
 from fusedmlp.data.reading import layout
 from fusedmlp.data.reading.layout import Record, is_figures
-from fusedmlp.data.table import Table, name_key
+from fusedmlp.data.table import Form, Table, name_key
 from fusedmlp.errors import InputError
 
 _SAMPLE_LETTERS = 2**20
@@ -20,14 +20,14 @@ _SEPARATORS = "\t;,| "
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d\.?([eE][-+]?\d+)?")
 
 
-def read_delimited(source: str, file: TextIO, wanted: Sequence[str]) -> Table:
+def read_delimited(source: str, file: TextIO, form: Form) -> Table:
     lines = list(itertools.islice(filter(str.strip, file), layout.SAMPLE_RECORDS))
     file.seek(0)
     if not lines:
         raise InputError(f"{source} is empty")
     if any("\0" in line for line in lines):
         raise InputError(f"{source} holds NUL bytes, so it is not a table in text")
-    keys = set(map(name_key, wanted))
+    keys = set(map(name_key, form.wanted))
     samples = {separator: _sample(lines, separator) for separator in _SEPARATORS}
     separator = max(samples, key=lambda one: _fitness(samples[one], keys))
     if keys == {name_key(lines[0].strip().strip('"'))}:  # the one column that is wanted
@@ -38,7 +38,12 @@ def read_delimited(source: str, file: TextIO, wanted: Sequence[str]) -> Table:
             "tabs or spaces between them"
         )
     spanning: list[Record] = []
-    table = layout.build_table(source, _records(file, separator, spanning), wanted, separator)
+    # Spaces before a cell are its own, unless the file pads its quotes or its empty cells.
+    mark = re.escape(separator)
+    padded = separator == " " or any(map(re.compile(f'{mark} +("|{mark}|$)').search, file))
+    file.seek(0)
+    padded = padded or any(line.startswith(" ") and line.lstrip()[0] == '"' for line in lines)
+    table = layout.build_table(source, _records(file, separator, spanning, padded), form, separator)
     numeric = layout.numeric_places(samples[separator] or [Record(1, [])])
     for record in spanning:
         if _swallows_rows(record, separator, len(table.names), numeric):
@@ -50,11 +55,13 @@ def read_delimited(source: str, file: TextIO, wanted: Sequence[str]) -> Table:
     return replace(table, notes=(*table.notes, *notes))
 
 
-def _records(lines: Iterable[str], separator: str, spanning: list[Record]) -> Iterator[Record]:
+def _records(
+    lines: Iterable[str], separator: str, spanning: list[Record], padded: bool = True
+) -> Iterator[Record]:
     """Those that take more than one line are also added to `spanning`."""
     if separator == " ":
         lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
-    reader, end = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+    reader, end = csv.reader(lines, delimiter=separator, skipinitialspace=padded), 0
     try:
         for cells in reader:
             record, end = Record(end + 1, cells), reader.line_num
@@ -89,7 +96,9 @@ def _fitness(records: Sequence[Record], keys: set[str]) -> tuple[float, ...]:
 def _swallows_rows(record: Record, separator: str, width: int, numeric: set[int]) -> bool:
     """As a ditto mark does. The lines of an address or a comment do not look like rows."""
     lines = [line.split(separator) for line in separator.join(record.cells).splitlines()]
-    figures = ({p for p, c in enumerate(one) if is_figures(c) or c in MISSING} for one in lines)
+    figures = (
+        {p for p, c in enumerate(one) if is_figures(c) or c.strip() in MISSING} for one in lines
+    )
     rows = sum(
         len(one) == width and numeric <= own for one, own in zip(lines, figures, strict=True)
     )

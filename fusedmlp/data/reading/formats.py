@@ -4,18 +4,20 @@ import json
 import math
 import warnings
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from fusedmlp.data.cells import cell_text
 from fusedmlp.data.reading import layout, objects
-from fusedmlp.data.table import Table, check_size, listing
+from fusedmlp.data.table import Form, Table, check_bytes, check_size, listing
 from fusedmlp.errors import InputError
 
 
@@ -23,7 +25,29 @@ def read_parquet(source: str, file: IO[bytes]) -> Table:
     """From an open file, so that no library takes the path for an address."""
     metadata = pyarrow.parquet.read_metadata(file)
     check_size(source, metadata.num_rows, metadata.num_columns)
-    return objects.from_frame(pd.read_parquet(file), source)
+    # A few bytes can stand for a long list in each row, or for one long text in all of them.
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(place) for group in groups for place in range(group.num_columns)]
+    check_size(source, sum(chunk.num_values for chunk in chunks), 1)
+    worded = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
+    check_bytes(source, sum(chunk.total_uncompressed_size for chunk in worded))
+    if paths := sorted({chunk.path_in_schema for chunk in worded}):
+        coded = pyarrow.parquet.ParquetFile(file, read_dictionary=paths)
+        parts = (coded.read_row_group(group, paths) for group in range(metadata.num_row_groups))
+        check_bytes(source, sum(_text_bytes(one) for part in parts for one in part.columns))
+    exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}  # a gap would make floats
+    frame = pyarrow.parquet.read_table(file).to_pandas(types_mapper=exact.get, date_as_object=False)
+    return objects.from_frame(frame, source)
+
+
+def _text_bytes(values: Any) -> int:
+    if isinstance(values, pa.ChunkedArray):
+        return sum(map(_text_bytes, values.chunks))
+    if isinstance(values, pa.DictionaryArray):
+        return pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
+    if isinstance(values, pa.StructArray):
+        return sum(map(_text_bytes, values.flatten()))
+    return _text_bytes(values.values) if hasattr(values, "values") else 0  # lists and maps
 
 
 def read_npz(source: str, archive: zipfile.ZipFile) -> Table:
@@ -53,10 +77,12 @@ def _stored_shape(source: str, archive: zipfile.ZipFile, member: str) -> tuple[i
             f"{member[0]!r} in {source} holds pickled objects, which can run code and are never "
             "loaded; save it with .astype(float), or .astype(str) for labels"
         )
+    if dtype.kind not in "biuf":
+        check_bytes(source, math.prod(shape) * dtype.itemsize)
     return shape or (1,)
 
 
-def read_workbook(source: str, file: IO[bytes], wanted: Sequence[str]) -> Table:
+def read_workbook(source: str, file: IO[bytes], form: Form) -> Table:
     """The first sheet that has a wanted column, or else the first with a table."""
     try:
         import openpyxl
@@ -71,12 +97,12 @@ def read_workbook(source: str, file: IO[bytes], wanted: Sequence[str]) -> Table:
     ):
         for sheet in book.worksheets:
             try:
-                table = layout.build_table(source, _sheet_records(sheet), wanted)
+                table = _read_sheet(source, sheet, form)
             except InputError as error:
                 refusals.append(error)
                 continue
             tables[sheet.title] = table
-            if any(map(table.find, wanted)):
+            if any(map(table.find, form.wanted)):
                 tables = {sheet.title: table}
                 break
         if not tables:
@@ -86,16 +112,26 @@ def read_workbook(source: str, file: IO[bytes], wanted: Sequence[str]) -> Table:
     return replace(table, notes=(*notes, *table.notes))
 
 
-def _sheet_records(sheet: Any) -> Iterator[layout.Record]:
+def _read_sheet(source: str, sheet: Any, form: Form) -> Table:
+    """Its text shows where the table is. The cells then keep their types."""
     sheet.reset_dimensions()  # what a file says of its size is often wrong, and can be vast
-    width = 0
-    for line, row in enumerate(sheet.iter_rows(values_only=True), start=1):
-        cells = list(map(cell_text, row))
-        while cells and not cells[-1].strip():
-            cells.pop()
-        if cells:
-            width = max(width, len(cells))  # a sheet does not store empty cells
-            yield layout.Record(line, cells + [""] * (width - len(cells)))
+    rows: dict[int, list[Any]] = {}
+
+    def records() -> Iterator[layout.Record]:
+        width = 0
+        for line, row in enumerate(map(list, sheet.iter_rows(values_only=True)), start=1):
+            while row and not cell_text(row[-1]).strip():
+                row.pop()
+            if row:
+                rows[line], width = row, max(width, len(row))  # it does not store empty cells
+                check_size(source, len(rows), width)
+                yield layout.Record(line, [*map(cell_text, row), *[""] * (width - len(row))])
+
+    table = layout.build_table(source, records(), form)
+    assert table.lines is not None
+    width = len(table.names)
+    cells = [(rows[line] + [None] * width)[:width] for line in table.lines]
+    return replace(table, frame=pd.DataFrame(cells, None, range(width), object).infer_objects())
 
 
 def read_json(source: str, text: str) -> Table:

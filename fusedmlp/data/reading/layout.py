@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fusedmlp.data.cells import MISSING
-from fusedmlp.data.table import Table, check_size, name_key
+from fusedmlp.data.table import Form, Table, check_size, name_key
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
 
@@ -50,13 +50,13 @@ def numeric_places(records: Sequence[Record]) -> set[int]:
 
 
 def build_table(
-    source: str, records: Iterable[Record], wanted: Sequence[str], separator: str | None = None
+    source: str, records: Iterable[Record], form: Form, separator: str | None = None
 ) -> Table:
     """Every cell stays text, so that a column can be judged on all its rows."""
     records = iter(records)
     sample = list(itertools.islice(records, SAMPLE_RECORDS))
     check_size(source, 1, usual_width(sample) if sample else 1)
-    header, body = _header(sample, wanted) if sample else (None, [])
+    header, body = _header(sample, form) if sample else (None, [])
     if not body:
         raise InputError(f"{source} has no rows of data")
     names, notes = _names(header, body), []
@@ -125,7 +125,7 @@ def _lines(lines: Sequence[int]) -> str:
     return f"line {lines[0]}" + f" and {plural(len(lines) - 1, 'more line')}" * (len(lines) > 1)
 
 
-def _header(records: list[Record], wanted: Sequence[str]) -> tuple[Record | None, list[Record]]:
+def _header(records: list[Record], form: Form) -> tuple[Record | None, list[Record]]:
     """The row of names, if there is one, and the rows below it."""
     later = records[len(records) // 2 :][:20]
     filled = min(max(record.filled for record in later), usual_width(later))
@@ -133,11 +133,12 @@ def _header(records: list[Record], wanted: Sequence[str]) -> tuple[Record | None
     full = [place for place, one in enumerate(records) if one.filled >= max(2, filled - 1)] or [0]
     numeric, first = numeric_places(records), records[full[0]]
     leading = list(itertools.takewhile(lambda p: _holds_names(records[p], numeric), full[:20]))
-    keys = set(map(name_key, wanted))
+    keys = set(map(name_key, form.wanted))
     named = [place for place in leading if keys & set(map(name_key, records[place].cells))]
     # Years or wavelengths as names: only the user's naming one tells them from data.
     by_number = {str(place + 1) for place in range(len(first.cells) + len(keys) - 1)}
-    called = (keys & set(map(name_key, first.cells))) - by_number
+    shown = keys & set(map(name_key, first.cells))
+    called = shown - by_number or (form.named and shown == keys)
     if not leading and not called and (numeric or keys & by_number):
         start = next(p for p in range(full[0] + 1) if p == full[0] or _is_gappy(records[p]))
         return None, records[start:]

@@ -1,7 +1,7 @@
 """Data frames, arrays and records in memory, each turned into a Table."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,8 @@ import pandas as pd
 from fusedmlp.data.table import Table, check_size, listing
 from fusedmlp.errors import InputError
 
+_LONGEST_PREFIX = 500
+
 
 def from_frame(frame: pd.DataFrame, source: str) -> Table:
     check_size(source, *frame.shape)
@@ -18,9 +20,9 @@ def from_frame(frame: pd.DataFrame, source: str) -> Table:
     indexes = [name for name in frame.index.names if name is not None]
     notes = (f"Left out the index {listing(indexes)}.",) if indexes else ()
     named = not frame.columns.identical(pd.RangeIndex(len(names)))
-    frame = frame.copy(deep=False)
+    index, frame = frame.index, frame.copy(deep=False)
     frame.index, frame.columns = pd.RangeIndex(len(frame)), pd.RangeIndex(len(names))
-    return Table(source, names, frame, named=named, notes=notes)
+    return Table(source, names, frame, named=named, notes=notes, index=index)
 
 
 def from_records(records: Any, source: str) -> Table:
@@ -28,14 +30,44 @@ def from_records(records: Any, source: str) -> Table:
     if isinstance(records, Mapping):
         if not all(map(pd.api.types.is_list_like, records.values())):
             return from_records([records], source)
+        # Columns that are keyed, as pandas writes them, have a row for each key of any.
+        keys = {key for one in records.values() if isinstance(one, Mapping) for key in one}
+        check_size(source, len(keys), len(records))
         try:
-            return from_frame(pd.DataFrame(dict(records)), source)
+            return from_frame(pd.DataFrame({k: _column(v) for k, v in records.items()}), source)
+        except InputError:
+            raise
         except (ValueError, TypeError) as error:
             raise InputError(f"the columns of {source} do not make a table: {error}") from None
     if not are_records(records):
         raise InputError(f'{source} is not a list of records, such as [{{"a": 1, "y": 2}}, ...]')
-    check_size(source, len(records), len({name for record in records for name in record}))
-    return from_frame(pd.json_normalize([dict(record) for record in records]), source)
+    rows, names = [], {}
+    for record in records:
+        nested_last = sorted(record.items(), key=lambda item: isinstance(item[1], dict))
+        rows.append(row := dict(_flat(nested_last, source)))
+        names |= dict.fromkeys(row)
+        check_size(source, len(records), len(names))
+    columns = {name: _column([row.get(name) for row in rows]) for name in names}
+    return from_frame(pd.DataFrame(columns, range(len(rows))), source)
+
+
+def _flat(items: Iterable[tuple[Any, Any]], source: str) -> Iterator[tuple[Any, Any]]:
+    for name, cell in items:
+        if not isinstance(cell, dict):
+            yield name, cell
+        elif len(str(name)) > _LONGEST_PREFIX:  # each name below would repeat it
+            raise InputError(f"{source} has a nested name past {_LONGEST_PREFIX} characters")
+        else:
+            yield from _flat(((f"{name}.{key}", one) for key, one in cell.items()), source)
+
+
+def _column(cells: Any) -> Any:
+    """Left to itself, pandas would round long whole numbers to floats for the sake of a None."""
+    if isinstance(cells, dict):
+        return pd.Series(cells, dtype=object).infer_objects()
+    if isinstance(cells, list):
+        return pd.Series(cells, dtype=object).infer_objects().array
+    return cells
 
 
 def are_records(rows: Any) -> bool:

@@ -20,12 +20,10 @@ import pyarrow
 
 from fusedmlp.data.reading import formats, objects
 from fusedmlp.data.reading.delimited import read_delimited
-from fusedmlp.data.table import Form, Table, listing
+from fusedmlp.data.table import MAX_TEXT_BYTES, Form, Table, check_bytes, listing
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
-from fusedmlp.wording import byte_size
 
-MAX_TEXT_BYTES = 2 * 10**9
 # A small file may unpack to 100 MB, and a large one to 200 times its size.
 _ALWAYS_UNPACKED, _MOST_COMPRESSION = 10**8, 200
 _FORMATS = "CSV, JSON records, .xlsx, Parquet, or .npz with the arrays x and y"
@@ -85,7 +83,7 @@ def _read_file(name: str | os.PathLike[str], form: Form) -> Table:
                 if re.match(start, magic):
                     kind = "compressed"
                     return _read_text(source, unpack(file), most, form)
-            _check_bytes(source, size, MAX_TEXT_BYTES)
+            check_bytes(source, size)
             return _read_text(source, file, size, form)
     except InputError:
         raise
@@ -103,23 +101,17 @@ def _read_archive(source: str, file: IO[bytes], most: int, form: Form) -> Table:
         ]
         if all(name.endswith(".npy") for name in names):
             return formats.read_npz(source, archive)
-        _check_bytes(source, sum(archive.getinfo(name).file_size for name in names), most)
+        check_bytes(source, sum(archive.getinfo(name).file_size for name in names), most)
         if "xl/workbook.xml" in names:
-            return formats.read_workbook(source, file, form.wanted)
+            return formats.read_workbook(source, file, form)
         if len(names) > 1:
             raise InputError(f"{source} holds {listing(names)}; unpack it and give one file")
         return _read_text(source, archive.open(names[0]), most, form)
 
 
-def _check_bytes(source: str, size: int, most: int) -> None:
-    if size > most:
-        remedy = "use a sample, or Parquet" if most == MAX_TEXT_BYTES else "unpack it first"
-        raise InputError(f"{source} holds more than {byte_size(most)} of text; {remedy}")
-
-
 def _read_text(source: str, file: IO[bytes], most: int, form: Form) -> Table:
     content = file.read(most + 1)
-    _check_bytes(source, len(content), most)
+    check_bytes(source, len(content), most)
     encoding = form.encoding or _encoding(content)
     with_mark = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     text = io.TextIOWrapper(io.BytesIO(content), with_mark)
@@ -130,7 +122,7 @@ def _read_text(source: str, file: IO[bytes], most: int, form: Form) -> Table:
         if named or re.match(r'\s*(\[\s*[][{]|\{\s*["}])', start):
             table = formats.read_json(source, text.read())
         else:
-            table = read_delimited(source, text, form.wanted)
+            table = read_delimited(source, text, form)
     except UnicodeError:
         name = encoding.replace("_", "-").upper()
         raise InputError(
