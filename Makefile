@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
-ANY_VERSION := bench cli data latency selection shapes shrinking test_packaging.py
+ANY_VERSION := bench cli data deployment latency selection shapes shrinking test_packaging.py
 
 .PHONY: run test test-all lint bench gpu-report
 

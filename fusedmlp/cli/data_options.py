@@ -40,6 +40,7 @@ def _columns(text: str, default: str | bool = True) -> Any:
 
 _TARGET = "The column to predict. Repeat it, or use commas, for several."
 _DROP = "Leave out rows with a gap, an infinity or text in place of a number."
+_AS_NUMBERS = "Make each column one input as it stands: no dates, categories or gaps."
 _GROUP = "Keep rows with the same value on one side of the split."
 _TIME = "Train on the earliest rows, test on the latest."
 # One for each field of `TableOptions`.
@@ -47,6 +48,7 @@ TABLE: Shared = {
     "target": (_columns(_TARGET, "y, target, label or class"), None),
     "ignore": (_columns("Columns to leave out."), None),
     "categories": (_columns("Columns of codes, to be taken as categories."), None),
+    "as_numbers": (Annotated[bool, flag("Data", "--as-numbers", _AS_NUMBERS)], False),
     "task": (text_option("Data", "NAME", "regression or classification.", "from the target"), None),
     "drop_bad_rows": (Annotated[bool, flag("Data", "--drop-bad-rows", _DROP)], False),
     "test": (text_option("Data", "FILE", "Test on these rows, not on a share of the data."), None),

@@ -11,7 +11,7 @@ from fusedmlp.cli import run_options as run
 from fusedmlp.reports.console import JsonFlag, warn
 
 
-@run.with_options({}, {**options.TABLE, **run.RUN}, without=("categories",))
+@run.with_options({}, {**options.TABLE, **run.RUN}, without=("categories", "as_numbers"))
 def shrink(
     model: Annotated[
         Path,

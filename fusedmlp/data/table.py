@@ -19,6 +19,10 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 _LISTED = 100
 
 
+class NoSuchColumn(InputError):
+    """An option names a column that the table lacks."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Form:
     """What the user has said about a file. The `wanted` names help to find its header."""
@@ -114,7 +118,7 @@ class Table:
                 f"{flag} {name!r} matches columns {places} of {self.source}; rename one"
             )
         close = difflib.get_close_matches(name, self.names, n=1)
-        raise InputError(
+        raise NoSuchColumn(
             f"{flag} {name!r} is not a column of {self.source}"
             + (f" (did you mean {close[0]!r}?)" if close else "")
             + f"; its columns are {listing(self.names, _LISTED)}"

@@ -29,6 +29,7 @@ def select(
     target: Names = None,
     ignore: Names = None,
     categories: Names = None,
+    as_numbers: bool = False,
     task: str | None = None,
     drop_bad_rows: bool = False,
     test: Any = None,

@@ -1,6 +1,7 @@
 """The model and the data of `shrink`. Each says how the other is to be read."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,9 @@ from torch import nn
 
 from fusedmlp.data.dataset import Dataset
 from fusedmlp.data.loading import load_data
-from fusedmlp.data.table import listing
+from fusedmlp.data.table import NoSuchColumn, listing
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
-from fusedmlp.deployment.folder import MODEL_FILE, REPORT_FILE, RESULT_FILES
+from fusedmlp.deployment.folder import MODEL_FILE, RESULT_FILES, holds_result
 from fusedmlp.deployment.model import ScaledModel
 from fusedmlp.deployment.saved import Saved, activations_of, load
 from fusedmlp.deployment.scaling import Scaling, fold
@@ -66,8 +67,7 @@ def open_model(
 
 def _result_folder(path: Path) -> Path | None:
     folder = path.parent if path.name == MODEL_FILE else path
-    report = folder / REPORT_FILE
-    return folder if report.is_file() and b'"fusedmlp-select"' in report.read_bytes() else None
+    return folder if holds_result(folder) else None
 
 
 def _from_result(saved: Saved, source: str) -> Original:
@@ -93,17 +93,14 @@ def _encoded(data: Any, saved: Saved, original: Original, options: dict[str, Any
     options = {**options, "encoder": saved.encoder, "unlabelled": True}
     options["task"] = "classification" if original.classes else "regression"
     if options["target"] is None:
-        try:
+        with suppress(NoSuchColumn):
             labelled: dict[str, Any] = {**options, "target": original.target_names}
             return load_data(data, **labelled)
-        except InputError as error:
-            if "is not a column" not in str(error):
-                raise
     return load_data(data, **options)
 
 
 def _numbers(data: Any, shape: Shape, options: dict[str, Any]) -> Dataset:
-    dataset = load_data(data, **options, as_numbers=True, unlabelled=True)
+    dataset = load_data(data, **(options | {"as_numbers": True}), unlabelled=True)
     if dataset.inputs != (inputs := shape.sizes[0]):
         remedy = "; name the labels with --target, and other columns with --ignore"
         raise InputError(
