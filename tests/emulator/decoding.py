@@ -23,6 +23,7 @@ from tests.emulator.isa import (
 from tests.emulator.parsing import Entry, Statement, parse
 
 _TYPES = {each.name.lower(): each for each in Type}
+_USUAL_TYPES = tuple(name for name in _TYPES if name != "f32x2")
 _SPECIALS = {"%" + each.name.lower().replace("_", "."): each for each in Special}
 _SPECIALS["_"] = Special.SINK
 _COMPARISONS = {name: Mode[name.upper()] for name in "eq ne lt le gt ge num".split()}
@@ -132,7 +133,7 @@ class _Decoder:
         for word in words:
             self._need(word)
 
-    def _type(self, field: str = "type", only: Sequence[str] = tuple(_TYPES)) -> Type:
+    def _type(self, field: str = "type", only: Sequence[str] = _USUAL_TYPES) -> Type:
         self.fields[field] = found = _TYPES[self._need(*only)]
         return found
 
@@ -169,9 +170,16 @@ class _Decoder:
     def _arithmetic(self) -> None:
         if self._name not in _INTEGER and self._name not in _FLOAT:
             raise ValueError("unknown instruction")
-        if (kind := self._type()) >= Type.F16:
+        basic = self._name in ("add", "sub", "mul", "fma")
+        kind = self._type(only=tuple(_TYPES) if basic else _USUAL_TYPES)
+        sources = (_FLOAT if kind >= Type.F16 else _INTEGER)[self._name]
+        if kind == Type.F32 and self._name in ("min", "max") and len(self._given) == 4:
+            sources = 3
+        if kind == Type.F32 and basic and self._name != "mul" and {"f16", "bf16"} & {*self._left}:
+            self._type("source", only=("f16", "bf16"))
+        if kind >= Type.F16:
             self._flags(*_FLOAT_FLAGS)
-            directed = self._name in ("add", "sub", "mul", "fma") and kind != Type.F64
+            directed = basic and kind != Type.F64
             rounding = self._take("rn", *("rz", "rm", "rp") * directed) or "rn"
             self.fields["rounding"] = Rounding[rounding.upper()]
         elif self._name in ("mul", "mad"):
@@ -179,7 +187,7 @@ class _Decoder:
         elif self._name == "shf":
             self.fields["mode"] = Mode.LEFT if self._need("l", "r") == "l" else Mode.RIGHT
             self.fields["flags"] |= Flag.CLAMP * (self._need("wrap", "clamp") == "clamp")
-        self._simple(Op[self._name.upper()], (_FLOAT if kind >= Type.F16 else _INTEGER)[self._name])
+        self._simple(Op[self._name.upper()], sources)
 
     def _on_mov(self) -> None:
         self._type()

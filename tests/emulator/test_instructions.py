@@ -160,6 +160,40 @@ def test_fp32_arithmetic_rounds_as_told():
         assert run(f"add.{rounding}.f32 d, a, b", one, tiny, result=a.dtype).tolist() == expected
 
 
+@pytest.mark.parametrize("rounding", ["rn", "rz", "rn.ftz"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "fma"])
+def test_each_half_of_an_fp32_pair_is_computed_alone(name, rounding):
+    a, b = (torch.cat([each, torch.randn(500)]) for each in every_pair(torch.float32))
+    c, count = 2.0**-130 * torch.randn_like(a), 2 + (name == "fma")
+    pairs = "mov.b64 p, {a, b}; mov.b64 q, {b, c}; mov.b64 r, {c, a}; "
+    text = f"{{ .reg .b64 p, q, r; {pairs}{name}.{rounding}.f32x2 p, {','.join('pqr'[:count])}; "
+    for target, sources in (("{d, _}", "abc"), ("{_, d}", "bca")):
+        alone = run(f"{name}.{rounding}.f32 d, {','.join(sources[:count])}", a, b, c)
+        assert_same(run(f"{text} mov.b64 {target}, p; }}", a, b, c), alone)
+
+
+@halves
+def test_mixed_precision_widens_every_source_but_the_last(name, dtype):
+    a, b = (torch.cat([each, torch.randn(500).to(dtype)]) for each in every_pair(dtype))
+    c = torch.randn(len(a))
+    start = "{ .reg .b16 p, q; mov.b32 {p, q}, a; "
+    for text, exact in (
+        (f"add.f32.{name} d, p, b", a.float() + c),
+        (f"sub.rn.f32.{name} d, p, b", a.float() - c),
+        (f"fma.rn.f32.{name} d, p, q, b", (a.double() * b.double() + c).float()),
+    ):
+        got = run(f"{start}{text}; }}", torch.stack([a, b], 1).flatten(), c, result=c.dtype)
+        assert_same(got, exact)
+
+
+def test_extremes_of_three():
+    a, b, c = torch.cartesian_prod(*[torch.tensor(SPECIAL)] * 3).unbind(1)
+    functions = {"max": torch.fmax, "min": torch.fmin}
+    for text, pick in (functions | {"max.NaN": torch.maximum, "min.NaN": torch.minimum}).items():
+        got = run(f"{text}.f32 d, a, b, c", a, b, c, result=a.dtype)
+        torch.testing.assert_close(got, pick(pick(a, b), c), rtol=0, atol=0, equal_nan=True)
+
+
 def test_conversion_to_tf32_rounds_ties_away():
     x = torch.tensor([1 + 2.0**-11, -1 - 2.0**-11, 1 + 2.0**-12, math.inf, math.nan])
     expected = torch.tensor([1 + 2.0**-10, -1 - 2.0**-10, 1, math.inf, math.nan])
@@ -254,6 +288,10 @@ def test_ftz_flushes_sources_and_results():
         "set.lt.and.u32.f32 d, a, b, c",
         "add.f32 d, a, 1",
         "ld.local.b32 d, [at]",
+        "max.f32x2 at, at, at",
+        "max.f16x2 d, a, b, c",
+        "max.abs.f32 d, a, b, c",
+        "mul.f32.f16 d, a, b",
     ],
 )
 def test_what_is_not_understood_is_refused_even_if_never_reached(text):

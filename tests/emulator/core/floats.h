@@ -56,15 +56,20 @@ inline double extreme(const Instruction& in, double a, double b) {
 // Most float instructions are of these few kinds, for which the host's own fp32 is the GPU's.
 inline bool plain_arithmetic(Machine& m) {
   const Instruction& in = *m.in;
-  if (in.type != Type::F32 || in.flags || in.rounding != Rounding::RN || in.operands < 3)
+  if (element_of(in.type) != Type::F32 || in.source || in.flags || in.rounding != Rounding::RN ||
+      in.operands < 3)
     return false;
   u64 *d = m.reg(0), *p = m.reg(1), *q = m.reg(2), *r = m.reg(in.operands - 1);
   auto each = [&](auto f) {
     auto value = [](u64 bits) { return std::bit_cast<float>(u32(bits)); };
-    m.lanes([&](int l) {
-      const float x = f(value(p[l]), value(q[l]), value(r[l]));
-      d[l] = x == x ? std::bit_cast<u32>(x) : 0x7fffffff;
-    });
+    auto one = [&](int l, int shift) -> u64 {
+      const float x = f(value(p[l] >> shift), value(q[l] >> shift), value(r[l] >> shift));
+      return x == x ? std::bit_cast<u32>(x) : 0x7fffffff;
+    };
+    if (is_pair(in.type))
+      m.lanes([&](int l) { d[l] = one(l, 32) << 32 | one(l, 0); });
+    else
+      m.lanes([&](int l) { d[l] = one(l, 0); });
     return true;
   };
   switch (in.op) {
@@ -81,13 +86,16 @@ inline void float_arithmetic(Machine& m) {
   const Instruction& in = *m.in;
   auto source = [&](int i) { return m.reg(std::min<int>(i, in.operands - 1)); };
   u64 *d = m.reg(0), *p = source(1), *q = source(2), *r = source(3);
-  const int type = element_of(in.type), halves = 1 + is_pair(in.type);
+  const int type = element_of(in.type), halves = 1 + is_pair(in.type), bits = bits_of(type);
+  // In mixed precision, each source but the last is narrower than the result.
+  const int first = in.source ? in.source : type, second = in.operands > 3 ? first : type;
   auto each = [&](auto f) {
     m.lanes([&](int l) {
       u64 result = 0;
       for (int h = 0; h < halves; h++) {
-        auto value = [&](u64* from) { return float_operand(in, type, from[l] >> 16 * h); };
-        result |= float_result(m, type, f(value(p), value(q), value(r))) << 16 * h;
+        auto value = [&](u64* from, int as) { return float_operand(in, as, from[l] >> bits * h); };
+        const double x = f(value(p, first), value(q, second), value(r, type));
+        result |= float_result(m, type, x) << bits * h;
       }
       d[l] = result;
     });
@@ -103,8 +111,8 @@ inline void float_arithmetic(Machine& m) {
     EACH(DIV, a / b);
     EACH(ABS, std::fabs(a));
     EACH(NEG, -a);
-    EACH(MIN, extreme(in, a, b));
-    EACH(MAX, extreme(in, a, b));
+    EACH(MIN, extreme(in, extreme(in, a, b), c));  // with two sources, c is b
+    EACH(MAX, extreme(in, extreme(in, a, b), c));
     EACH(COPYSIGN, std::copysign(b, a));
     EACH(RCP, 1 / a);
     EACH(SQRT, std::sqrt(a));
