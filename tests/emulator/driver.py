@@ -1,6 +1,7 @@
 """A Triton driver whose GPU is the emulator. Everything before the launch is Triton's own."""
 
 import contextlib
+import functools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,13 +14,13 @@ from triton.runtime import driver
 
 from tests.emulator import executor
 from tests.emulator.allocations import LiveTensors
-from tests.emulator.decoding import Code, decode
+from tests.emulator.decoding import decode
 from tests.emulator.errors import Unsupported
 from tests.emulator.targets import TARGETS, Options
 
 _FLOATS = {"fp32": "<f", "f32": "<f", "fp64": "<d", "fp16": "<e"}
 _sources: dict[bytes, str] = {}  # PTX by machine code
-_decoded: dict[str, Code] = {}
+_decoded = functools.lru_cache(32)(decode)  # more would slow every search for tensors
 
 
 class Gpu:
@@ -70,12 +71,10 @@ class _Launcher:
         pointers = [bits for bits, (kind, _) in zip(values, typed, strict=True) if kind[0] == "*"]
         spans = gpu.tensors.reachable(values, pointers)
         ptx = gpu.rewrite(ptx) if gpu.rewrite else ptx
-        if ptx not in _decoded:
-            _decoded[ptx] = decode(ptx)
         values += [0, 0]  # Triton's two scratch buffers
         gpu.records.append(
             executor.launch(
-                _decoded[ptx], (x, y, z), values, spans, self._shared, gpu.target, gpu.options
+                _decoded(ptx), (x, y, z), values, spans, self._shared, gpu.target, gpu.options
             )
         )
 

@@ -17,8 +17,7 @@ Op = IntEnum(
 # Integers come first.
 Type = IntEnum(
     "Type",
-    "PRED B8 B16 B32 B64 U8 U16 U32 U64 S8 S16 S32 S64 "
-    "F16 BF16 TF32 F32 F64 F16X2 BF16X2 F32X2",
+    "PRED B8 B16 B32 B64 U8 U16 U32 U64 S8 S16 S32 S64 F16 BF16 TF32 F32 F64 F16X2 BF16X2 F32X2",
 )
 Space = IntEnum("Space", "PARAM GLOBAL SHARED")
 Rounding = IntEnum("Rounding", "RN RZ RM RP RNA")

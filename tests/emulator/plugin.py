@@ -4,6 +4,8 @@ A kernel is interpreted or compiled for the life of a process, and a new process
 imports. So each pytest process has one such companion, started at first need.
 """
 
+import gc
+import importlib
 import inspect
 import multiprocessing
 import os
@@ -68,6 +70,8 @@ def _prepare():
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the emulator takes CPU tensors
     torch.set_num_threads(1)
+    importlib.import_module("tests.emulator.project")
+    gc.freeze()  # or every search for tensors would pass over all that is imported
 
 
 def _call(work):

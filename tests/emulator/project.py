@@ -118,7 +118,7 @@ def random_case(device: Device, seed: int) -> Case:
     after = [draw.choice(names)] * len(hidden) + [draw.choice(["identity"] * 40 + names)]
     biases = draw.choice([[True], [True], [False], [True, False]])
     layers = [
-        Layer(*pair, bias=draw.choice(biases), activation=ACTIVATIONS[name])
+        Layer(*pair, bias=draw.choice(biases), steps=(ACTIVATIONS[name],) * (name != "identity"))
         for pair, name in zip(itertools.pairwise([inputs, *hidden, outputs]), after, strict=True)
     ]
     chain, asked = Chain(tuple(layers)), draw.choice([[True], [True], [True, False], [False]])

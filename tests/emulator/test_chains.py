@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from collections import Counter
 from functools import partial
 from unittest import mock
 
@@ -15,11 +16,11 @@ from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.planning.tilings import candidates
 from fusedmlp.kernels.program import Program
 from fusedmlp.trust.samples import random_sample
-from tests.emulator import project
+from tests.emulator import coverage, project
 from tests.emulator.__main__ import main
 
 pytestmark = pytest.mark.emulated
-SHARES = 12  # so that pytest's workers can divide the cases
+SHARES = 8  # so that pytest's workers can divide the cases
 
 
 def assert_pass(cases, device, gpu):
@@ -29,14 +30,23 @@ def assert_pass(cases, device, gpu):
     assert len(gpu.records) >= len(cases) > 0
 
 
-@pytest.mark.parametrize(("architecture", "seed"), [(90, 0), (90, 8), (89, 1)])
+@pytest.mark.parametrize(("architecture", "seed"), [(90, 0), (90, 8), (89, 1), (120, 1)])
 def test_chosen_chain(architecture, seed):
     with project.emulated(architecture) as (device, gpu):
         assert_pass([project.random_case(device, seed)], device, gpu)
 
 
+def test_a_loop_waits_for_its_products():
+    """Without `settled`, this chain refills a tile that a wgmma is still reading."""
+    with project.emulated(90) as (device, gpu):
+        assert_pass(project.cases_of(device, (32, 256, 4))[:1], device, gpu)
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("architecture", "seeds"), [(90, range(10, 14)), (89, range(14, 18))])
+@pytest.mark.parametrize(
+    ("architecture", "seeds"),
+    [(90, range(10, 14)), (89, range(14, 17)), (86, [17]), (120, range(18, 21))],
+)
 def test_random_chains(architecture, seeds):
     with project.emulated(architecture) as (device, gpu):
         assert_pass([project.random_case(device, seed) for seed in seeds], device, gpu)
@@ -44,9 +54,22 @@ def test_random_chains(architecture, seeds):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("share", range(SHARES))
-def test_every_case_of_the_check(share):
+@pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.newest_only)])
+def test_every_case_of_the_check(part, share):
     with project.emulated(90) as (device, gpu):
-        assert_pass(project.cases(device)[share::SHARES], device, gpu)
+        covering, rest = coverage.divided(project.cases(device), device)
+        assert_pass((rest if part == "rest" else covering)[share::SHARES], device, gpu)
+
+
+def test_the_covering_cases_reach_all_that_the_check_does():
+    def reached(cases):
+        return set().union(*(coverage.reached_by(case, device) for case in cases))
+
+    with project.emulated(90) as (device, _):
+        cases = project.cases(device)
+    covering, rest = coverage.divided(cases, device)
+    assert Counter(covering + rest) == Counter(cases)
+    assert reached(covering) == reached(cases) and len(rest) > len(cases) / 3
 
 
 def test_a_fault_in_the_machine_code_fails_the_case():

@@ -42,6 +42,7 @@ def eager_accuracy(seed, training, test, autocast):
         pytest.param(90, False, marks=slow),
         pytest.param(89, True, marks=slow),
         pytest.param(89, False, marks=slow),
+        pytest.param(120, False, marks=slow),
     ],
 )
 @pytest.mark.newest_only

@@ -155,7 +155,9 @@ def test_functions(name: str) -> None:
     torch.testing.assert_close(y, getattr(torch, name)(x), rtol=2e-6, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("architecture", "smallest_kept"), [(80, 2**-24), (90, 2**-25)])
+@pytest.mark.parametrize(
+    ("architecture", "smallest_kept"), [(80, 2**-24), (90, 2**-25), (120, 2**-25)]
+)
 def test_tensor_cores_drop_small_terms_and_truncate(
     architecture: int, smallest_kept: float
 ) -> None:
