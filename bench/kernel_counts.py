@@ -118,7 +118,7 @@ def resident_warps(
     architecture: int, warps: int, registers: int, shared_bytes: int, tensor_memory: int = 0
 ) -> int:
     """How many warps of a kernel one multiprocessor holds at a time, by CUDA's occupancy rules."""
-    most_warps = 64 if architecture in (80, 90, 100) else 48
+    most_warps = 64 if architecture in (80, 90, 100, 103) else 48
     most_programs = {86: 16, 89: 24, 120: 24}.get(architecture, 32)
     # Each of four schedulers has 512 registers for each lane, and gives them out in eights.
     by_registers = 4 * (512 // (-(-registers // 8) * 8))

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 
 # Shared memory that one program may use, by architecture.
-SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -21,6 +21,11 @@ class Device:
     # timing the host.
     kind: Literal["gpu", "interpreter", "absent"]
     index: int = -1
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Triton keeps accumulators there, for tiles of 64 rows or more."""
+        return 100 <= self.architecture < 120
 
     @property
     def tensors(self) -> torch.device:

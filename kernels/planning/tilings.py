@@ -104,7 +104,7 @@ def _resident(call: Call, device: Device) -> list[Tiling]:
         max(sizes) > 64
         or not (_plain(call) and 1 < len(layers) <= most)
         or weights + tiles > device.shared_memory
-        or device.architecture == 100  # its tensor memory has no room for unrolled layers
+        or device.has_tensor_memory  # which has no room for unrolled layers
     ):
         return []
     # 16 warps have no registers to spare for casts, masks or saving.
@@ -121,13 +121,15 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
         return _widest_half_forward(call, device)
 
     # With mma.sync an activation stays in registers only if two layers share an iteration.
-    unroll = 1 if device.architecture in (90, 100) else 2
+    unroll = 1 if hopper or device.has_tensor_memory else 2
     layers = (
         2
         if call.chain.skips
         else max(unroll, call.segment_layers * (call.training and width <= 64))
     )
-    layer_bytes = width * width * max(1, layers)
+    loops = forward_plan(call, Configuration(Tiling(64, 128, 4, unroll=unroll))).loops
+    layers = max(layers, *(len(loop.body) for loop in loops))
+    layer_bytes = width * width * layers
 
     def fitted(tiling: Tiling) -> Tiling:
         """With as many of its stages as shared memory holds."""
@@ -137,6 +139,8 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
         buffers = room // (layer_bytes * element) if 2 * ends <= room else 0
         two_stages = 2 if unroll == 1 else 1  # mma.sync reads into registers, and frees its buffer
         stages = tiling.stages if buffers >= 3 else 2 if buffers >= two_stages else 1
+        if device.has_tensor_memory and width > 64 and layers > 1:
+            stages = 1  # a pipeline would give each layer accumulators of its own
         return replace(tiling, unroll=unroll, stages=stages)
 
     if width > 64:
@@ -156,7 +160,7 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
 
 
 def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
-    if device.architecture == 100:
+    if device.has_tensor_memory:
         return [], [Tiling(64, 128, 4, 1)]  # 128 rows would not fit in its tensor memory
     # A whole layer's weights, loaded ahead, would not fit in shared memory.
     staged = Tiling(64, 128, 8, 3, 32, weights="packed", staged=True)
@@ -173,7 +177,7 @@ def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list
 
 def _half_backward(call: Call, device: Device) -> list[Tiling]:
     # For sm_100, Triton 3.6 fails to compile a segment of two layers that loads ahead.
-    narrow_stages = 1 if device.architecture == 100 else 2
+    narrow_stages = 1 if device.has_tensor_memory else 2
     stages = narrow_stages if device.shared_memory > 2**17 else 1
     if call.streamed:
         return [Tiling(64, 64, 4 if _width(call) <= 64 else 8, stages, programs=2)]
@@ -182,10 +186,15 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers. With mma.sync
     # the weights are in registers too.
-    if device.architecture not in (90, 100):
+    if device.architecture != 90 and not device.has_tensor_memory:
         return [Tiling(32, 64, 4, narrow_stages, programs=2)]
     small, large = Tiling(64, 64, 4, narrow_stages, programs=2), Tiling(128, 64, 8, stages)
     return [large, small] if call.segment_layers == 2 and _plain(call) and _cheap(call) else [large]
+
+
+def _overflows_tensor_memory(call: Call, device: Device) -> bool:
+    """In fp32, whole rows of it do. Tiles of 32 rows keep their accumulators in registers."""
+    return device.has_tensor_memory and _width(call) > 128
 
 
 def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
@@ -195,6 +204,8 @@ def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
     if width > 64:
         few = Tiling(64, 128, 8, 2, 32, staged=True)
         rows = 128 if _plain(call) and (hopper or width <= 128) else 64
+        if _overflows_tensor_memory(call, device):
+            few, rows = replace(few, rows=32), 32
         stages = 3 if device.shared_memory > 2**17 or width <= 128 else 2
         block_k = 64 if call.tf32 else 32  # the same bytes
         return [Tiling(rows, 128, 8, stages, block_k, weights="packed", staged=True)], [few]
@@ -206,10 +217,12 @@ def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
 
 def _fp32_backward(call: Call, device: Device) -> Tiling:
     hopper = device.architecture == 90
-    stages = 2 if device.shared_memory > 2**17 and device.architecture != 100 else 1
+    stages = 2 if device.shared_memory > 2**17 and not device.has_tensor_memory else 1
     if call.streamed:
         return Tiling(64, 32, 4, 1, programs=2)
     if hopper and max(call.chain.sizes) <= 64:
         return Tiling(64, 64, 4, stages, programs=2)
+    if _overflows_tensor_memory(call, device) and not _plain(call):
+        return Tiling(32, 64, 8, stages, 32)
     side = 128 if hopper and _plain(call) else 64
     return Tiling(side, side, 8, stages, 32)

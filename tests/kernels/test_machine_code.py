@@ -10,32 +10,37 @@ from bench.machine_code import Case
 from fusedmlp.execution.activations import MODULES
 from fusedmlp.kernels.chain import Activation, Chain, uniform_call
 from fusedmlp.kernels.planning import buffers, devices
-from fusedmlp.kernels.planning.tilings import candidates, last_resort
-from fusedmlp.kernels.precompile import compilers
+from fusedmlp.kernels.planning.tilings import Configuration, Tiling, candidates, last_resort
+from fusedmlp.kernels.precompile import compilers, first_fault
+from fusedmlp.trust import qualification
+from tests.kernels.blocks import residual_call
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
-exhaustive = pytest.mark.exhaustive
+exhaustive, newest_only = pytest.mark.exhaustive, pytest.mark.newest_only
 
 
 @pytest.fixture(scope="module")
-def build():
-    """For each configuration, the code of its kernels that multiply. None may have a fault."""
+def pool():
     with compilers() as pool:
+        yield pool
 
-        def build(call, architecture, configurations=None):
-            configurations = configurations or offered(call, architecture)[:1]
-            builds = [
-                pool.submit(machine_code_of, call, each, architecture) for each in configurations
-            ]
-            for configuration, each in zip(configurations, builds, strict=True):
-                assert not any(code.fault for code in each.result()), configuration
-            return [
-                [c for c in each.result() if c.tensor_core_instructions or c.loop_instructions]
-                for each in builds
-            ]
 
-        yield build
+@pytest.fixture
+def build(pool):
+    """For each configuration, the code of its kernels that multiply. None may have a fault."""
+
+    def build(call, architecture, configurations=None):
+        configurations = configurations or offered(call, architecture)[:1]
+        builds = [pool.submit(machine_code_of, call, each, architecture) for each in configurations]
+        for configuration, each in zip(configurations, builds, strict=True):
+            assert not any(code.fault for code in each.result()), configuration
+        return [
+            [c for c in each.result() if c.tensor_core_instructions or c.loop_instructions]
+            for each in builds
+        ]
+
+    return build
 
 
 def equal(width, *rest, **options):
@@ -77,7 +82,7 @@ def test_backward_has_a_barrier_before_each_segment_that_reads_another(build):
 
 @exhaustive
 @pytest.mark.parametrize("width", [32, 128])
-@pytest.mark.newest_only
+@newest_only
 def test_half_training_spills_nothing_on_sm_90(width, build):
     call = equal(width, mode="training")
     for codes in build(call, 90, offered(call, 90)):
@@ -116,15 +121,45 @@ def test_fp32_forward_has_tensor_cores_and_spills_little(architecture, width, bu
     ],
     ids=str,
 )
-@pytest.mark.newest_only
+@newest_only
 def test_other_chains_fit(architecture, case, build):
     (codes,) = build(case.call(), architecture)
     assert codes and all(code.tensor_core_instructions for code in codes)
     assert all(bool(code.tensor_memory) == (architecture == 100) for code in codes)
 
 
+def test_sm_103_is_offered_what_sm_100_is():
+    older, newer = (replace(devices.absent(each), kind="gpu") for each in (100, 103))
+    assert newer.shared_memory == older.shared_memory
+    assert qualification.cases(newer) == qualification.cases(older)
+
+
 @exhaustive
-@pytest.mark.newest_only
+@pytest.mark.parametrize(
+    ("architecture", "call"),
+    [
+        (100, residual_call("pre-norm", 128, 3, torch.bfloat16)),
+        (103, residual_call("resnet", 256, 3, torch.float16, training=False)),
+        (103, uniform_call((20, *[128, 96, 128, 112] * 2, 20), torch.float16)),
+        (103, Case("63-256x8-4", "float32").call()),
+        pytest.param(100, residual_call("one layer", 256, 3, torch.float32), marks=newest_only),
+        pytest.param(103, residual_call("one layer", 128, 3, torch.float32), marks=newest_only),
+    ],
+)
+def test_the_fullest_first_choices_fit_tensor_memory(architecture, call, pool):
+    first = offered(call, architecture)[0]
+    assert pool.submit(first_fault, call, first, devices.absent(architecture)).result() is None
+
+
+@exhaustive
+def test_too_much_tensor_memory_is_a_fault(pool):
+    call = uniform_call((16, *[256] * 4, 4), torch.float16)
+    tall = Configuration(Tiling(128, 128, 8, 1))
+    assert "does not fit" in pool.submit(first_fault, call, tall, devices.absent(103)).result()
+
+
+@exhaustive
+@newest_only
 def test_96_does_not_pay_for_128(build):
     (((narrow,),), ((wide,),)) = (build(equal(width), 80) for width in (96, 128))
     assert narrow.tensor_core_instructions < 0.6 * wide.tensor_core_instructions
@@ -132,7 +167,7 @@ def test_96_does_not_pay_for_128(build):
 
 @exhaustive
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.newest_only
+@newest_only
 def test_the_last_resort_has_no_wgmma(dtype, build):
     call = equal(64, dtype, mode="training")
     (codes,) = build(call, 90, [last_resort(call)])
@@ -140,7 +175,7 @@ def test_the_last_resort_has_no_wgmma(dtype, build):
 
 
 @exhaustive
-@pytest.mark.newest_only
+@newest_only
 def test_every_activation_compiles_and_keeps_nan(build):
     """The compiler turns some selections into a maximum, which `build` would object to.
 
@@ -149,7 +184,7 @@ def test_every_activation_compiles_and_keeps_nan(build):
     names = [*MODULES, "gelu_tanh"]
     call = uniform_call((16,) * (len(names) + 1), torch.bfloat16, training=True)
     layers = [
-        replace(layer, activation=Activation(name, 0.5, 20.0))
+        replace(layer, steps=(Activation(name, 0.5, 20.0),))
         for layer, name in zip(call.chain.layers, names, strict=True)
     ]
     (codes,) = build(replace(call, chain=Chain(tuple(layers))), 90)
