@@ -15,6 +15,11 @@ _BUFFER = re.compile(
     r"(^|\.)(running_(mean|var)|inv_freq|(cos|sin)_cached|freqs_(cis|cos|sin)|weight_u|_[uv]"
     r"|(\w+_)?mask|tril|masked_bias)$"
 )
+# What FLOP counters (thop, torchstat) and weight averaging leave in a model. It never reads them.
+BOOKKEEPING = re.compile(
+    r"(^|\.)(total_(ops|params)|n_averaged|num_batches_tracked|(input|output)_shape"
+    r"|parameter_quantity|inference_memory|MAdd|Flops|Memory|duration)$"
+)
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _MASK = re.compile(r"mask|causal", re.IGNORECASE)
 _EMBEDDING = re.compile(r"(emb[^.]*|(^|\.)(wte|wpe|shared))(\.\d+)*$", re.IGNORECASE)
@@ -55,7 +60,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[Checkpoint, list[Entr
 def _is_buffer(entry: Entry, names: set[str]) -> bool:
     if entry.leaf == "weight_v":  # weight_norm's parameter, but spectral_norm's buffer
         return entry.name.removesuffix("v") + "u" in names
-    if _is_square(entry) and _is_named_as_a_mask(entry):
+    if BOOKKEEPING.search(entry.name) or (_is_square(entry) and _is_named_as_a_mask(entry)):
         return True
     learnable = (entry.floating or is_one_byte(entry)) and not entry.loose
     return bool(_BUFFER.search(entry.name)) or not (learnable or entry.is_weight)

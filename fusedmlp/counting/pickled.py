@@ -3,13 +3,16 @@
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fusedmlp.counting.compat import refused_globals
 from fusedmlp.counting.layers import Entry, layer_name
 from fusedmlp.counting.modules import entry_of
 from fusedmlp.counting.quantised import check_name
@@ -20,7 +23,9 @@ _NOT_MODEL = re.compile(
     r"optim|^opt(_|$)|_opt$|sched|scaler|rng|callback|_extra_state", re.IGNORECASE
 )
 _DEEPEST = 8
-_MOST_CLASSES = 100  # each costs one more attempt to load
+_MOST_CLASSES = 100
+_POLICY = "policy.pth"  # the networks in the zip file of stable-baselines3
+_MOST_UNPACKED = 2**31
 _REMEDY = "save model.state_dict() instead"
 
 
@@ -52,32 +57,60 @@ class _SkippedList(_Skipped):
 
 def read_pickled(file: Path, *, zipped: bool) -> tuple[list[Entry], str | None]:
     """The tensors, and the key that held them in a training checkpoint."""
-    content = _load(file, zipped)
+    try:
+        content, member = _load(file, zipped)
+    except InputError:
+        raise
+    except pickle.UnpicklingError:
+        raise InputError(
+            "it is damaged, or its pickle_protocol is not torch.save's default"
+        ) from None
+    except Exception:  # a damaged file raises whatever the unpickler trips on
+        raise InputError("it is damaged, or was not written by torch.save") from None
     if isinstance(content, _Skipped):
         raise _unsafe(content.name)
     if not isinstance(content, Mapping):
         raise InputError(f"it holds a {type(content).__name__}; {_REMEDY}")
     section = next((key for key in _MODEL_KEYS if any(_entries(content.get(key)))), None)
-    return list(_entries(content[section] if section else content)), section
+    return list(_entries(content[section] if section else content)), member or section
 
 
-def _load(file: Path, zipped: bool) -> Any:
-    stand_ins: dict[str, type] = {}
-    while True:
-        try:
-            with (
-                warnings.catch_warnings(action="ignore"),
-                torch.serialization.safe_globals([(c, name) for name, c in stand_ins.items()]),
-            ):
-                return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
-        except Exception as error:  # a damaged file raises whatever the unpickler trips on
-            refused = re.search(r"GLOBAL (\S+)", str(error))
-            if not (isinstance(error, pickle.UnpicklingError) and refused):
-                raise _failure(error, list(stand_ins)) from None
-            name = refused[1] if "." in refused[1] else f"builtins.{refused[1]}"
-            if name in stand_ins or len(stand_ins) == _MOST_CLASSES:
-                raise _unsafe(name) from None
-            stand_ins[name] = type("Skipped", (_stand_in_base(name),), {"name": name})
+def _load(file: Path, zipped: bool) -> tuple[Any, str | None]:
+    """The content, and the member that held it if the file is an archive of other files."""
+    if not zipped:
+        with file.open("rb") as stream:  # three pickles of headers, then the content
+            refused = [refused_globals(stream) for _ in range(4)][-1]
+        return _weights_only(file, refused, mmap=False), None
+    with zipfile.ZipFile(file) as archive:
+        names = {Path(name).name: name for name in archive.namelist()}
+        if _POLICY in names:
+            if archive.getinfo(names[_POLICY]).file_size > _MOST_UNPACKED:
+                raise InputError(f"its {_POLICY} is too large to read in place; unpack it first")
+            policy = archive.read(names[_POLICY])
+            refused = set(torch.serialization.get_unsafe_globals_in_checkpoint(BytesIO(policy)))
+            return _weights_only(BytesIO(policy), refused, mmap=False), _POLICY
+    if "data.pkl" not in names:
+        raise InputError("it is a zip archive that torch.save did not write; give a file from it")
+    if "constants.pkl" in names:
+        raise InputError(f"it is a TorchScript program, which is not safe to load; {_REMEDY}")
+    refused = set(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+    return _weights_only(file, refused, mmap=True), None
+
+
+def _weights_only(source: Path | BytesIO, refused: set[str], *, mmap: bool) -> Any:
+    if len(refused) > _MOST_CLASSES:
+        raise _unsafe(min(refused))
+    stand_ins = [(type("Skipped", (_stand_in_base(n),), {"name": n}), n) for n in refused]
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals([*stand_ins]),
+        ):
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception:
+        if refused:
+            raise _unsafe(" or ".join(sorted(refused)[:3])) from None
+        raise
 
 
 def _stand_in_base(name: str) -> type[_Skipped]:
@@ -88,16 +121,6 @@ def _stand_in_base(name: str) -> type[_Skipped]:
 
 def _unsafe(name: str) -> InputError:
     return InputError(f"it holds a pickled {name}, which is not safe to load; {_REMEDY}")
-
-
-def _failure(error: Exception, skipped: list[str]) -> InputError:
-    if "TorchScript" in str(error):
-        return InputError(f"it is a TorchScript program, which is not safe to load; {_REMEDY}")
-    if "Unsupported operand" in str(error):
-        return InputError("it is damaged, or its pickle_protocol is not torch.save's default")
-    if skipped:
-        return _unsafe(skipped[-1])
-    return InputError("it is damaged, or was not written by torch.save")
 
 
 def _entries(content: Any, prefix: str = "", levels: int = _DEEPEST) -> Iterator[Entry]:

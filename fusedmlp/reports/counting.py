@@ -12,6 +12,7 @@ from typing import Any
 
 from fusedmlp.reports.console import visible
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.shapes.tally import percent
 
 _BAR_CELLS = 20
 _EIGHTHS = ("", *"▏▎▍▌▋▊▉")
@@ -39,6 +40,15 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for line in lines:
         print("  ".join(map(format, line, formats)).rstrip())
     print()
+
+
+def show_shares(headers: Sequence[str], rows: Sequence[tuple[Sequence[str], int]]) -> None:
+    """A table in which each row's cells are followed by its parameters and their share."""
+    total = sum(n for _, n in rows)
+    show_table(
+        [*headers, ">parameters", ">share", ""],
+        [[*cells, f"{n:,}", percent(n, total), bar(n, total)] for cells, n in rows],
+    )
 
 
 def bar(part: int, whole: int) -> str:

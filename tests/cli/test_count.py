@@ -47,6 +47,18 @@ def test_deep_shapes_fit_a_screen(cli):
     assert len(out.splitlines()) < 30
 
 
+def test_identical_layers_share_a_row_so_that_a_language_model_hides_nothing(cli, tmp_path):
+    blocks = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 8) for _ in range(30))
+    head = nn.Sequential(*(one for _ in range(5) for one in (nn.Linear(4, 4), nn.ReLU())))
+    torch.save(nn.ModuleDict({"h": blocks, "head": head}).state_dict(), file := tmp_path / "lm.pt")
+    out = cli("count", file).out
+    rows = {line.split()[0]: " ".join(line.split()[1:-2]) for line in out.splitlines() if line}
+    assert rows["h.0-29.linear1"] == "dense 8 × 4, 30 times 1,200"
+    assert rows["h.0-29.norm1-2"] == "other 4, 60 times 480"
+    assert rows["head.0,2..8"] == "dense 4 × 4, 5 times 100"
+    assert "more" not in out
+
+
 def test_a_narrow_terminal_keeps_every_digit(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "20")
     assert "1,049,600" in cli("count", "40-1024-1024-250").out

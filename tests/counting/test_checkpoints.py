@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,34 @@ def test_files_that_torch_cannot_load_safely_say_why(file):
         count_checkpoint(file)
     with pytest.raises(InputError, match="rename it"):
         count_checkpoint(file.rename(file.with_suffix(".safetensors")))
+
+
+def test_a_zip_of_stable_baselines3_counts_its_policy_and_no_other_zip_is_called_damaged(file):
+    torch.save(mlp(3, 4, 2).state_dict(), inner := file.with_name("inner"))
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(inner, "policy.optimizer.pth")
+    with pytest.raises(InputError, match="give a file from it"):
+        count_checkpoint(file)
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(inner, "policy.pth")
+    checkpoint = count_checkpoint(file)
+    assert (checkpoint.section, checkpoint.count.parameters) == ("policy.pth", 26)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_is_refused_by_name(file):
+    torch.jit.save(torch.jit.script(mlp(3, 4)), file)
+    with pytest.raises(InputError, match="TorchScript"):
+        count_checkpoint(file)
+
+
+def test_what_flop_counters_and_averaging_leave_is_no_parameter(file):
+    model = mlp(3, 4, 2)
+    for module in model.modules():
+        module.register_buffer("total_ops", torch.zeros(1, dtype=torch.float64))
+        module.register_buffer("total_params", torch.zeros(1, dtype=torch.float64))
+    torch.save(torch.optim.swa_utils.AveragedModel(model).state_dict(), file)
+    assert count_checkpoint(file).count.parameters == 26
 
 
 def test_a_folder_of_shards(tmp_path):
