@@ -3,27 +3,45 @@
 import dataclasses
 import os
 import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fusedmlp.errors import InputError
 from fusedmlp.reports import transformer_text as report
-from fusedmlp.reports import transformer_times as times
-from fusedmlp.reports.console import JsonFlag
+from fusedmlp.reports.console import JsonFlag, print_json
+from fusedmlp.shapes import transformer as shapes
 from fusedmlp.shapes.config import read_config
 from fusedmlp.shapes.parsing import parse_count, parse_counts
 from fusedmlp.shapes.published import Published, published_model
-from fusedmlp.shapes.transformer import DEFAULT_LAYERS, Transformer, equal_size_transformers
+from fusedmlp.shapes.transformer import Transformer
 
 _EXAMPLE = "--layers 12 --width 768 --vocab 50257 --positions 1024"
 _BUDGET_EXAMPLE = "--params 800k --vocab 8192 --positions 128"
-_MEASURED_VOCABULARY = 8192  # the times are also given for the layers alone, so any will do
+_A_BUDGET = f"a budget, as in {_BUDGET_EXAMPLE}"
+_VOCABULARY = 8192  # of shapes that are timed or trained, where none is given
+_MEASURED_CONTEXT, _TRAINED_CONTEXT = 128, 32
+_SIZES = (
+    "layers",
+    "width",
+    "vocabulary",
+    "positions",
+    "heads",
+    "kv_heads",
+    "head_width",
+    "mlp_width",
+)
 _REQUIRED = {"layers": "--layers", "width": "--width", "vocabulary": "--vocab"}
 
 
-def _number(text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar="N", help=text)
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+_number = partial(_option, "N")
 
 
 def transformer(
@@ -39,7 +57,8 @@ def transformer(
     layers: Annotated[str | None, _number("Layers, L.")] = None,
     width: Annotated[str | None, _number("Model width, d.")] = None,
     vocabulary: Annotated[
-        str | None, _number("Tokens; 8,192 with --params and --measure.", "--vocab", "--vocabulary")
+        str | None,
+        _number("Tokens; 8,192 if --params is timed or trained.", "--vocab", "--vocabulary"),
     ] = None,
     positions: Annotated[str | None, _number("Learned positions; 0 or absent if rotary.")] = None,
     heads: Annotated[str | None, _number("Attention heads.")] = None,
@@ -56,98 +75,124 @@ def transformer(
     ] = None,
     family: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help="Sets biases, norms, gating and tying: gpt2 (default), bert or llama.",
-        ),
+        _option("NAME", "Sets biases, norms, gating and tying: gpt2 (default), bert, llama."),
     ] = None,
     params: Annotated[
-        str | None,
-        typer.Option(metavar="BUDGET", help="List shapes with this many non-embedding parameters."),
+        str | None, _option("BUDGET", "List shapes with this many non-embedding parameters.")
     ] = None,
-    depths: Annotated[
-        str | None, typer.Option(metavar="LIST", help="With --params: depths (1,2,4 up to 128).")
-    ] = None,
+    depths: Annotated[str | None, _option("LIST", "With --params: depths (1,2,4 to 128).")] = None,
     multiple: Annotated[str | None, _number("With --params: the width multiple (32).")] = None,
     measure: Annotated[
         bool, typer.Option("--measure", help="Time a token on this machine, with random weights.")
     ] = False,
-    context: Annotated[str | None, _number("With --measure: tokens in a sequence (128).")] = None,
+    train: Annotated[
+        Path | None, _option("FILE", "Train each shape on this text, and give its held-out loss.")
+    ] = None,
+    steps: Annotated[str | None, _number("With --train: steps for each shape (600).")] = None,
+    out: Annotated[
+        Path | None, _option("FOLDER", "With --train: for the record and the plot (results).")
+    ] = None,
+    context: Annotated[
+        str | None, _number("Tokens in a sequence: 128 with --measure, 32 with --train.")
+    ] = None,
     dtype: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="With --measure: float32, float16 or bfloat16."),
+        str | None, _option("NAME", "With --measure: float32, float16 or bfloat16.")
     ] = None,
     device: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With --measure: cpu, cuda or cuda:N.")
+        str | None, _option("NAME", "With --measure or --train: cpu, cuda or cuda:N.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Count a transformer exactly, and show what 12·L·d² leaves out."""
-    fields = _counts(
-        layers=layers,
-        width=width,
-        vocabulary=vocabulary,
-        positions=positions,
-        heads=heads,
-        kv_heads=kv_heads,
-        head_width=head_width,
-        mlp_width=mlp_width,
-    )
-    fields |= {name: flag for name, flag in [("gated", gated), ("tied", tied)] if flag is not None}
-    if model and family:
-        raise InputError("a model has its own family; give a model or --family, not both")
-    if not measure and (context, dtype, device) != (None, None, None):
-        raise InputError("--context, --dtype and --device go with --measure")
+    """Count a transformer exactly, and time or train shapes of equal size."""
+    typed = {name: value for name, value in locals().items() if value is not None}
+    fields = {name: _size(name, typed[name]) for name in _SIZES if name in typed}
+    fields |= {name: typed[name] for name in ("gated", "tied") if name in typed}
+    runs = measure or train is not None
+    for options, needed, cause in (
+        (("context", "device"), runs, "--context and --device go with --measure or --train"),
+        (("dtype",), measure, "--dtype goes with --measure; --train runs in float32"),
+        (("steps", "out"), train, "--steps and --out go with --train"),
+        (("depths", "multiple"), params, f"--depths and --multiple go with {_A_BUDGET}"),
+        (("family",), not model, "a model has its own family; give a model or --family, not both"),
+    ):
+        if not needed and not typed.keys().isdisjoint(options):
+            raise InputError(cause)
     source = _source(" ".join(model)) if model else None
+    if runs and not (source or fields or family or params):
+        raise InputError(f"{'--measure' if measure else '--train'} needs a model or {_A_BUDGET}")
+    if train and not source:
+        fields.setdefault("positions", _context(context, _TRAINED_CONTEXT, 0))
+
+    models: Sequence[Transformer] = []
+    step = parse_count(multiple or "32", "width multiple")
     if params is not None:
         budget = parse_count(params, "non-embedding budget")
-        if measure and source is None:
-            fields.setdefault("vocabulary", _MEASURED_VOCABULARY)
-        models = equal_size_transformers(
-            budget,
-            _design(source, family, fields),
-            DEFAULT_LAYERS if depths is None else parse_counts(depths, "depths"),
-            multiple=parse_count(multiple or "32", "width multiple"),
-        )
-        asked = parse_counts(depths, "depths") if depths else []
-        measured = times.measure(models, context, dtype, device) if measure else None
-        return report.equal_sizes(budget, models, asked, measured, as_json)
-    if depths is not None or multiple is not None:
-        raise InputError(f"--depths and --multiple go with a budget, as in {_BUDGET_EXAMPLE}")
-    if source and fields:
-        changed = dataclasses.replace(_by_formula(source), **fields)
-        source = Published(f"{source.name}, changed", changed, source.exact)
-    elif fields or family:
-        source = Published("this model", _build(family, fields, _EXAMPLE))
-    if source is None and measure:
-        raise InputError(f"--measure needs a model or a budget, as in {_BUDGET_EXAMPLE}")
-    if source is None:
-        return report.published(as_json)
-    measured = times.measure([_by_formula(source)], context, dtype, device) if measure else None
-    report.one_model(source, measured, as_json)
+        if runs and source is None:
+            fields.setdefault("vocabulary", _VOCABULARY)
+        asked = [] if depths is None else parse_counts(depths, "depths")
+        like, listed = _design(source, family, fields), asked or shapes.DEFAULT_LAYERS
+        models = shapes.equal_size_transformers(budget, like, listed, multiple=step)
+        document = report.equal_sizes_record(budget, models, asked)
+        print_counts: Callable[[], None] = partial(report.print_equal_sizes, models, document)
+    else:
+        if source and fields:
+            changed = dataclasses.replace(_by_formula(source), **fields)
+            source = Published(f"{source.name}, changed", changed, source.exact)
+        elif fields or family:
+            source = Published("this model", _build(family, fields, _EXAMPLE))
+        models = [_by_formula(source)] if source and runs else []
+        document = report.published_record(source)
+        print_counts = partial(report.print_model, source) if source else report.print_published
+    if runs and models[0].pooler:
+        raise InputError("only models that generate tokens are timed or trained, and BERT does not")
+
+    def show() -> None:
+        if as_json:
+            return print_json(document)
+        print_counts()
+        if measure:
+            report.print_times(models, document["measured"])
+        if train:
+            from fusedmlp.reports.transformer_losses import print_losses  # loads matplotlib
+
+            print_losses(document)
+
+    if measure:
+        tokens = _context(context, _MEASURED_CONTEXT, models[0].positions)
+        from fusedmlp.latency.transformers import time_transformers  # loads torch
+
+        document["measured"] = time_transformers(models, tokens, dtype or "float32", device)
+    if train is None:
+        return show()
+    families = models, shapes.equal_total_transformers(models, step) if params else []
+    count = 600 if steps is None else parse_count(steps, "number of steps")
+    tokens = _context(context, _TRAINED_CONTEXT, models[0].positions)
+    from fusedmlp.cli.transformer_training import train_and_save
+
+    train_and_save(document, families, train, count, tokens, device, out or Path("results"), show)
+
+
+def _context(typed: str | None, usual: int, positions: int) -> int:
+    tokens = min(usual, positions or usual) if typed is None else parse_count(typed, "context")
+    if 0 < positions < tokens:
+        raise InputError(f"--context {tokens:,} is past the model's {positions:,} positions")
+    return tokens
 
 
 def _by_formula(source: Published) -> Transformer:
     if not isinstance(source.model, Transformer):
         raise InputError(
             f"{source.name} is a {source.model.architecture}, which options cannot change or "
-            "time; count an edited config.json, or describe a model with --family"
+            "run; count an edited config.json, or describe a model with --family"
         )
     return source.model
 
 
-def _counts(**typed: str | None) -> dict[str, Any]:
-    rotary = typed["positions"] in ("0", "rotary")
-    return {
-        name: 0 if name == "positions" and rotary else parse_count(text, _title(name))
-        for name, text in typed.items()
-        if text is not None
-    }
-
-
-def _title(field: str) -> str:
+def _size(field: str, text: str) -> int:
+    if field == "positions" and text in ("0", "rotary"):
+        return 0
     name = field.replace("_", " ").replace("kv", "key-value").replace("mlp", "MLP")
-    return f"number of {name}" if name.endswith("s") else name
+    return parse_count(text, f"number of {name}" if name.endswith("s") else name)
 
 
 def _source(text: str) -> Published:

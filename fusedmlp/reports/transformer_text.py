@@ -4,23 +4,24 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from fusedmlp.reports import transformer_times as times
-from fusedmlp.reports.console import print_json
-from fusedmlp.reports.counting import aspect, bar, say, show_table
+from fusedmlp.latency.records import Environment
+from fusedmlp.reports.counting import aspect, say, show_shares, show_table
 from fusedmlp.shapes.built import BuiltTransformer
 from fusedmlp.shapes.published import PUBLISHED, Published
 from fusedmlp.shapes.tally import percent
 from fusedmlp.shapes.transformer import Transformer
-from fusedmlp.wording import plural
+from fusedmlp.wording import duration, plural
 
 # Past this ratio of totals, a comparison of "equal size" models is not one of equal size.
 _WIDE_SPREAD = 1.25
+_COUNTS = (
+    *("parameters", "rule_of_thumb", "attention", "mlp", "embedding", "other"),
+    *("aspect_ratio", "active_parameters", "flop_per_token"),
+)
 _FLOP_MEANS = "forward, without the attention to other tokens"
 
 
-def one_model(entry: Published, measured: times.Measurement | None, as_json: bool) -> None:
-    if as_json:
-        return print_json(_entry_record(entry) | _published_records() | _measured(measured))
+def print_model(entry: Published) -> None:
     model, total = entry.model, entry.model.parameters
     say(f"{entry.name}: {plural(model.layers, 'layer')} of width {model.width}", _design(model), "")
     if isinstance(model, Transformer):
@@ -33,10 +34,7 @@ def one_model(entry: Published, measured: times.Measurement | None, as_json: boo
         "embeddings": model.embedding,
         rest: model.other,
     }
-    show_table(
-        ["part", ">parameters", ">share", ""],
-        [[name, f"{n:,}", percent(n, total), bar(n, total)] for name, n in parts.items()],
-    )
+    show_shares(["part"], [([name], n) for name, n in parts.items()])
     say(
         f"Exact count: {total:,}" if entry.exact else f"Count: {_total(entry)}, from its paper",
         *_per_token(model),
@@ -46,8 +44,6 @@ def one_model(entry: Published, measured: times.Measurement | None, as_json: boo
         "",
     )
     _show_beside_published(entry)
-    if measured:
-        times.show(measured)
 
 
 def _per_token(model: Transformer | BuiltTransformer) -> list[str]:
@@ -61,27 +57,13 @@ def _per_token(model: Transformer | BuiltTransformer) -> list[str]:
     return lines
 
 
-def published(as_json: bool) -> None:
-    if as_json:
-        return print_json(_published_records())
+def print_published() -> None:
     _show_beside_published(None)
     say("Give a model's name, a config.json, or --layers, --width and --vocab to count one.")
 
 
-def equal_sizes(
-    budget: int,
-    models: Sequence[Transformer],
-    asked: Sequence[int],
-    measured: times.Measurement | None,
-    as_json: bool,
-) -> None:
-    totals = [model.parameters for model in models]
-    spread = max(totals) / min(totals)
-    narrow = sorted(set(asked) - {model.layers for model in models})
-    if as_json:
-        facts = {"spread": spread, "totals_differ": spread > _WIDE_SPREAD, "too_narrow": narrow}
-        shapes = [_record(model) for model in models]
-        return print_json({"budget": budget, "shapes": shapes, **facts, **_measured(measured)})
+def print_equal_sizes(models: Sequence[Transformer], document: dict[str, Any]) -> None:
+    budget, totals = document["budget"], [model.parameters for model in models]
     say(f"Shapes nearest to {budget:,} non-embedding parameters", _design(models[0]), "")
     standard = all(model.matrices == model.rule_of_thumb for model in models)
     show_table(
@@ -110,17 +92,41 @@ def equal_sizes(
         ],
     )
     say(f"The exact total adds biases and norms. For d/L, {_published_range()}.")
-    say(f"FLOP are {_FLOP_MEANS}." + ("" if measured else " --measure times each shape."))
-    if narrow:
+    hint = "" if "measured" in document else " --measure times each shape."
+    say(f"FLOP are {_FLOP_MEANS}.{hint}")
+    if narrow := document["too_narrow"]:
         depths = ", ".join(map(str, narrow))
         say(f"Left out as too narrow: depth {depths}. A smaller --multiple allows narrower shapes.")
-    if spread > _WIDE_SPREAD:
+    if document["totals_differ"]:
         say(
-            f"Warning: the totals differ by {spread:.1f}×, from {min(totals):,} to "
+            f"Warning: the totals differ by {document['spread']:.1f}×, from {min(totals):,} to "
             f"{max(totals):,}. These models are not of equal size once embeddings count."
         )
-    if measured:
-        times.show(measured)
+
+
+def print_times(models: Sequence[Transformer], record: dict[str, Any]) -> None:
+    context, times = plural(record["context"], "token"), record["times"]
+    hardware = Environment(**record["environment"]).describe_hardware()
+    say("", f"Time per token in {record['dtype']} on {hardware}", "")
+    columns = ("next_token_layers_us", "next_token_us", "sequence_us")
+    show_table(
+        ["L × d", ">next token, layers only", ">next token", ">in a sequence"],
+        [
+            [f"{t['layers']} × {t['width']}", *(duration(t[name]) for name in columns)]
+            for t in times
+        ],
+    )
+    say(
+        f"Next token: one call for the last of {context}, with the others cached. "
+        f"In a sequence: one call for all {context}."
+    )
+    if len(times) > 1:
+        ratio = times[-1]["next_token_layers_us"] / times[0]["next_token_layers_us"]
+        first, *_, last = models
+        say(
+            f"For the next token, {plural(last.layers, 'layer')} take {ratio:.1f}× the time of "
+            f"{first.layers}, for {last.matrices / first.matrices:.1f}× the FLOP."
+        )
 
 
 def _design(model: Transformer | BuiltTransformer) -> str:
@@ -183,30 +189,29 @@ def _published_range() -> str:
     return f"the published models lie between {aspect(min(ratios))} and {aspect(max(ratios))}"
 
 
-def _published_records() -> dict[str, Any]:
-    return {"published": [_entry_record(entry) for entry in PUBLISHED]}
+def published_record(subject: Published | None = None) -> dict[str, Any]:
+    """The published models, after the fields of the one that is set beside them."""
+
+    def record(entry: Published) -> dict[str, Any]:
+        return {"name": entry.name, "exact": entry.exact, **model_record(entry.model)}
+
+    return (record(subject) if subject else {}) | {"published": list(map(record, PUBLISHED))}
 
 
-def _entry_record(entry: Published) -> dict[str, Any]:
-    return {"name": entry.name, "exact": entry.exact, **_record(entry.model)}
-
-
-def _measured(measured: times.Measurement | None) -> dict[str, Any]:
-    return {"measured": measured.record} if measured else {}
-
-
-def _record(model: Transformer | BuiltTransformer) -> dict[str, Any]:
-    record = {
-        "parameters": model.parameters,
-        "rule_of_thumb": model.rule_of_thumb,
-        "attention": model.attention,
-        "mlp": model.mlp,
-        "embedding": model.embedding,
-        "other": model.other,
-        "embedding_share": model.embedding / model.parameters,
-        "aspect_ratio": model.aspect_ratio,
-        "active_parameters": model.active_parameters,
-        "flop_per_token": model.flop_per_token,
-        **dataclasses.asdict(model),
+def equal_sizes_record(
+    budget: int, models: Sequence[Transformer], asked: Sequence[int]
+) -> dict[str, Any]:
+    spread = max(model.parameters for model in models) / min(model.parameters for model in models)
+    return {
+        "budget": budget,
+        "shapes": list(map(model_record, models)),
+        "spread": spread,
+        "totals_differ": spread > _WIDE_SPREAD,
+        "too_narrow": sorted(set(asked) - {model.layers for model in models}),
     }
+
+
+def model_record(model: Transformer | BuiltTransformer) -> dict[str, Any]:
+    record = {name: getattr(model, name) for name in _COUNTS} | dataclasses.asdict(model)
+    record["embedding_share"] = model.embedding / model.parameters
     return record | {"mlp_width": model.hidden_units} if isinstance(model, Transformer) else record

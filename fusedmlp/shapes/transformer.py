@@ -3,12 +3,13 @@
 import bisect
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from fusedmlp.errors import InputError
-from fusedmlp.shapes.shape import MAX_DEPTH, whole_number
+from fusedmlp.shapes.family import checked_depths
+from fusedmlp.shapes.shape import whole_number
 
 DEFAULT_LAYERS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -155,11 +156,9 @@ def equal_size_transformers(
     them far from the budget.
     """
     budget = whole_number(budget, "the non-embedding budget")
-    depths = sorted({whole_number(depth, "a depth", most=MAX_DEPTH) for depth in depths})
-    if not depths:
-        raise InputError("no depth was given; give at least one, such as 1, 2, 4")
+    depths = checked_depths(depths)
     step = math.lcm(whole_number(multiple, "the width multiple"), _group_size(like))
-    nearest = [_nearest(like, depth, budget, step) for depth in depths]
+    nearest = [_nearest(like, depth, budget, step, "matrices") for depth in depths]
     if models := tuple(model for model in nearest if model.width >= 2 * step):
         return models
     raise InputError(
@@ -168,12 +167,25 @@ def equal_size_transformers(
     )
 
 
-def _nearest(like: Transformer, layers: int, budget: int, step: int) -> Transformer:
+def equal_total_transformers(models: Sequence[Transformer], multiple: int) -> list[Transformer]:
+    """The same depths, each with a total nearest to that of the middle one of `models`."""
+    like = models[len(models) // 2]
+    step = math.lcm(multiple, _group_size(like))
+    nearest = [_nearest(like, one.layers, like.parameters, step, "parameters") for one in models]
+    return [
+        old if old.width == new.width else new for old, new in zip(models, nearest, strict=True)
+    ]
+
+
+def _nearest(like: Transformer, layers: int, budget: int, step: int, count: str) -> Transformer:
+    def over(width: int) -> int:
+        return getattr(_reshaped(like, layers, width), count) - budget
+
     # The query and output matrices alone hold 2·d², which bounds the width.
     widths = range(step, math.isqrt(budget) + step + 1, step)
-    over = bisect.bisect(widths, budget, key=lambda width: _reshaped(like, layers, width).matrices)
-    around = [_reshaped(like, layers, width) for width in widths[max(over - 1, 0) : over + 1]]
-    return min(around, key=lambda model: abs(model.matrices - budget))
+    first = bisect.bisect(widths, 0, key=over)
+    around = widths[max(first - 1, 0) : first + 1]
+    return _reshaped(like, layers, min(around, key=lambda width: abs(over(width))))
 
 
 def _group_size(model: Transformer) -> int:
