@@ -79,12 +79,11 @@ def converted(tiles: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def activated(tiles: tl.tuple, site: Site, BOUNDARY: tl.constexpr, META: tl.constexpr) -> tl.tuple:
+    NAME: tl.constexpr = BOUNDARY.activation
     result: tl.tuple = ()
     for i in tl.static_range(len(tiles)):
-        pre = (
-            preactivate(tiles[i], BOUNDARY.activation, tl.float32) if BOUNDARY.in_fp32 else tiles[i]
-        )
-        result += (activate(pre, BOUNDARY.activation, site.constants, META),)
+        pre = preactivate(tiles[i], NAME, tl.float32) if BOUNDARY.in_fp32 else tiles[i]
+        result += (activate(pre, NAME, site.constants, META),)
     return result
 
 
