@@ -1,4 +1,4 @@
-"""Triton's private names, and the two of PyTorch's that a launch needs.
+"""Triton's private names, and those of PyTorch's that launching and timing need.
 
 tests/kernels/test_compat.py runs them on the oldest and newest versions that are supported.
 Triton is imported inside the functions, since macOS and Windows have none.
@@ -22,6 +22,7 @@ _triton_lock = threading.Lock()
 # Builds without CUDA lack these two, and never call them.
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
+spin: Callable[[int], None] = torch.cuda._sleep  # keeps the stream busy for so many clock cycles
 
 
 def interpreting() -> bool:
@@ -74,7 +75,9 @@ def aligned_pointer(dtype: torch.dtype) -> object:
 
 def hash_source(kernel: Any) -> str:
     """Triton does this once, at first need, and keeps a wrong hash if it is interrupted."""
-    return str(kernel.cache_key)
+    from triton.runtime.cache import triton_key
+
+    return str(triton_key() + kernel.cache_key)
 
 
 def cache_folder(key: str) -> Any:
@@ -103,6 +106,15 @@ def use_writable_cache() -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
         triton.knobs.cache.dir = _private_folder().name
+
+
+def pin_tools() -> None:
+    """Inductor would switch the process to its own cache and ptxas, where none are named."""
+    import triton
+
+    use_writable_cache()
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
+    os.environ.setdefault("TRITON_PTXAS_PATH", triton.knobs.nvidia.ptxas.path)
 
 
 @functools.cache

@@ -6,8 +6,9 @@ does. Here the signature is stated once, so the compile tests also build exactly
 
 import contextlib
 import ctypes
+import hashlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +23,10 @@ from fusedmlp.kernels.planning.devices import Device
 # large for 32 bits and odd, so Triton assumes nothing about it.
 INTEGER = 2**40 + 1
 _COMPILER_BYTES = 2**30  # a generous estimate, for a thread with its ptxas
+
+
+# Gives the block within which something is done to a launch.
+Guard = Callable[["Launch"], contextlib.AbstractContextManager[object]]
 
 
 class Work(NamedTuple):
@@ -41,6 +46,15 @@ class Launch:
     stages: int
     work: Work | None = None
 
+    @property
+    def name(self) -> str:
+        return str(self.kernel.__name__).replace("_", " ")
+
+    @property
+    def recipe(self) -> str:
+        """All that the compiler is given, apart from the source. It is the same in any process."""
+        return repr((self.name, self.signature, self.constants, self.warps, self.stages))
+
     def compile(self) -> Any:
         arguments = _map(lambda dtype, _: compat.aligned_pointer(dtype), *[self.signature] * 2)
         options = {"num_warps": self.warps, "num_stages": self.stages}
@@ -50,9 +64,11 @@ class Launch:
         """Raises whatever keeps it from compiling or from fitting on the current device."""
         self._handles: tuple[object, ...] = ()
         self._run: Callable[..., None]
+        self.digest = ""  # of the machine code
         if device.kind == "gpu":
             self._compiled = self.compile()  # held, since it unloads its code when collected
             self._run, self._handles = compat.load(self._compiled)
+            self.digest = hashlib.sha256(self._compiled.asm["cubin"]).hexdigest()
         elif device.kind == "interpreter":
             self._run = self._interpret
         else:
@@ -60,6 +76,20 @@ class Launch:
 
     def __call__(self, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
         self._run(x, y, z, stream, *self._handles, *arguments, *self.constants)
+
+    @contextlib.contextmanager
+    def guarded(self, guard: Guard) -> Iterator[None]:
+        """Meanwhile, each call runs within the guard. Ordinary calls pay nothing for this."""
+
+        def run_guarded(*arguments: Any) -> None:
+            with guard(self):
+                run(*arguments)
+
+        run, self._run = self._run, run_guarded
+        try:
+            yield
+        finally:
+            self._run = run
 
     def _interpret(self, x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
         tensors = _map(_tensor_at, self.signature, arguments)
@@ -69,12 +99,12 @@ class Launch:
             )
 
 
-def compile_together(launches: Sequence[Launch], device: Device) -> None:
+def compile_together(launches: Sequence[Launch], device: Device, guard: Guard) -> None:
     """Most of compiling runs outside Python, so threads shorten it. `load` raises any errors."""
     places = threading.Semaphore(resources.workers(_COMPILER_BYTES))
 
     def attempt(launch: Launch) -> None:
-        with places, contextlib.suppress(Exception), torch.cuda.device(device.index):
+        with places, guard(launch), contextlib.suppress(Exception), torch.cuda.device(device.index):
             launch.compile()
 
     for launch in launches:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.launch import compile_together
+from fusedmlp.kernels.launch import Guard, compile_together
 from fusedmlp.kernels.ops import streamed
 from fusedmlp.kernels.ops.address_table import TableWriter
 from fusedmlp.kernels.ops.backward import Backward
@@ -112,14 +112,15 @@ class Program:
         twin.call, twin._bindings = call, {}
         return twin
 
-    def load(self) -> None:
+    def load(self, guard: Guard = contextlib.nullcontext) -> None:
         """Compile and load every launch, so that none can fail in backward or in a capture."""
         with self._on_device():
             if self.device.kind == "gpu":
                 compat.use_writable_cache()
-                compile_together(self.launches, self.device)
+                compile_together(self.launches, self.device, guard)
             for launch in self.launches:
-                launch.load(self.device)
+                with guard(launch):
+                    launch.load(self.device)
 
     def infer(self, x: Tensor, addresses: tuple[int, ...]) -> Tensor | None:
         """The shortest way to a launch, for parameters that are known to be contiguous.
@@ -131,7 +132,7 @@ class Program:
             stream = compat.current_stream(index)
             if compat.current_device() != index:
                 return None
-            if stream and self._write_table and torch.cuda.is_current_stream_capturing():
+            if stream and torch.cuda.is_current_stream_capturing():
                 return None
         binding = self._bindings.get((stream, addresses))
         x_address = x.data_ptr()

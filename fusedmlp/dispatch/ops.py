@@ -19,22 +19,22 @@ from fusedmlp.errors import Refusal
 from fusedmlp.execution import autograd
 from fusedmlp.kernels.planning.buffers import training_layout
 from fusedmlp.kernels.planning.devices import INTERPRETER
-from fusedmlp.trust.programs import Policy, row_class
+from fusedmlp.trust.programs import Policy, Programs, row_class
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
 
 _MOST_REMEMBERED = 1024
 
-remembered: dict[tuple[Any, ...], "Program"] = {}
+remembered: dict[tuple[Any, ...], tuple[Programs, "Program"]] = {}
 
 
 def _program(description: str, x: Tensor) -> "Program":
     rows, state, tf32 = x.numel() // x.shape[-1], settings.now, compat.uses_tf32()
     deterministic = torch.are_deterministic_algorithms_enabled()
     key = description, x.device, row_class(rows), state, tf32, deterministic
-    if program := remembered.get(key):
-        return program
+    if (known := remembered.get(key)) and not known[0].capturing():
+        return known[1]
 
     # The graph is committed to the kernels, whatever the backend has become or a race finds.
     call = decode(description)
@@ -52,7 +52,7 @@ def _program(description: str, x: Tensor) -> "Program":
     if lasting:
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()
-        remembered[key] = found
+        remembered[key] = programs, found
     return found
 
 

@@ -1,5 +1,6 @@
 """A plan: the pieces of a chain, each with the program that runs it or the reason for none."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,8 @@ class Step:
     lasting: bool  # whether the same call will get the same answer
     after: Activation  # an output activation that the program leaves to PyTorch
     orders: Orders | None = None  # with a program for training
+    # After a race, which has another winner for graphs. Outside a capture it gives None.
+    if_captured: Callable[[], "Step | None"] | None = None
 
     def as_it_stands(self) -> "Step":
         """With what its backward passes have shown so far."""
@@ -53,8 +56,6 @@ def programs_for(place: torch.device, state: State) -> Programs | Refusal:
     if state.name == "torch":
         return Refusal("the backend is 'torch'")
     if place.type == "cuda":
-        if torch.version.hip:
-            return Refusal("the kernels are for NVIDIA GPUs")
         programs = programs_on(devices.gpu(place.index))
     elif place.type == "cpu" and state.cpu:
         programs = programs_on(state.cpu)
@@ -71,18 +72,28 @@ def make_plan(chain: Chain, facts: planning.CallFacts, rows: int) -> list[Step]:
     programs = programs_for(facts.x.device, state)
     if isinstance(programs, Refusal):
         return all_torch(chain, programs)
-    plan, lasting = [], not programs.capturing()
-    for piece in cutting.cut(call, autocast=bool(facts.autocast), for_speed=state.name == "auto"):
-        part = piece.call
-        found = part if isinstance(part, Refusal) else programs.get(part, rows, state.policy)
-        layers = _layers(chain, piece.start, piece.stop)
-        if isinstance(found, Refusal):
-            plan.append(Step(*layers, None, found.reason, lasting and found.lasting, IDENTITY))
-        else:
-            orders = _orders(found.call, programs, rows, state) if found.call.training else None
-            reason = programs.standing(found, rows)
-            plan.append(Step(*layers, found, reason, lasting, piece.after, orders))
-    return plan
+    pieces = cutting.cut(call, autocast=bool(facts.autocast), for_speed=state.name == "auto")
+    return [_step(chain, piece, programs, rows, state) for piece in pieces]
+
+
+def _step(chain: Chain, piece: cutting.Piece, programs: Programs, rows: int, state: State) -> Step:
+    part, lasting = piece.call, not programs.capturing()
+    layers, orders = _layers(chain, piece.start, piece.stop), None
+    if isinstance(part, Refusal):
+        return Step(*layers, None, part.reason, lasting and part.lasting, IDENTITY)
+
+    def if_captured() -> Step | None:
+        if not programs.capturing() or (orders and orders.given_up):
+            return None
+        return _step(chain, piece, programs, rows, state)
+
+    found = programs.get(part, rows, state.policy)
+    again = if_captured if lasting and programs.races(state.policy) else None
+    if isinstance(found, Refusal):
+        return Step(*layers, None, found.reason, lasting and found.lasting, IDENTITY, None, again)
+    orders = _orders(found.call, programs, rows, state) if found.call.training else None
+    reason = programs.standing(found, rows)
+    return Step(*layers, found, reason, lasting, piece.after, orders, again)
 
 
 def _orders(call: Call, programs: Programs, rows: int, state: State) -> Orders:

@@ -154,6 +154,8 @@ class Site:
 
 def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     for step in plan:
+        if step.if_captured:
+            step = step.if_captured() or step
         if step.orders and (recorders or step.orders.given_up):
             step = step.as_it_stands()
         own, program = parameters[step.slots], step.program

@@ -3,6 +3,8 @@
 import importlib
 import subprocess
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,10 +15,11 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.shapes.shape import Shape
-from fusedmlp.trust import isolation, verdicts
+from fusedmlp.trust import bans, isolation, verdicts
 from fusedmlp.trust.checking import check
 
 if TYPE_CHECKING:
+    from fusedmlp.kernels.launch import Launch
     from fusedmlp.kernels.program import Program
 
 _PASSED = "passed"
@@ -28,6 +31,8 @@ class NoCompiler(Exception):
 
 def obstacle(device: Device) -> Refusal | None:
     """What keeps every kernel off a device, as far as can be told without compiling."""
+    if device.kind == "gpu" and torch.version.hip:
+        return Refusal(f"the kernels are for NVIDIA GPUs, and {device.name} runs on ROCm")
     if device.architecture < 80:
         return Refusal(
             f"the kernels need sm_80 or newer, and {device.name} is sm_{device.architecture}"
@@ -59,64 +64,80 @@ def admit(call: Call, configuration: Configuration, device: Device) -> "Program 
 
     Raises OutOfMemoryError if there is no room for the check, which says nothing of the kernel.
     """
-    question = _question(call, configuration)
-    verdict = verdicts.recall(device, question)
+    running: list[Launch] = []  # the kernel that the device has been given and has not finished
+    programs: list[Program] = []
 
-    def load_and_check() -> tuple["Program", str]:
+    @contextmanager
+    def alone(launch: "Launch") -> Iterator[None]:
+        isolation.wait_for(device)
+        running.append(launch)
+        with watch.noting("checked", launch):
+            yield
+            isolation.wait_for(device)
+        running.clear()
+
+    def load_and_check() -> str:
         from fusedmlp.kernels.derivative_program import program_of
 
-        program = program_of(call, configuration, device)
-        program.load()
-        if verdict == _PASSED or device.kind == "absent" or not (mismatch := check(program)):
-            return program, _PASSED
-        return program, mismatch.message
+        programs.append(program := program_of(call, configuration, device))
+        if reason := bans.reason_against(program.launches, device):
+            return reason
+        program.load(lambda launch: watch.noting("compiled", *suspects([launch])))
+        if device.kind == "absent":
+            return _PASSED
+        question = "check", call.generic, configuration, [x.digest for x in program.launches]
+        if not (verdict := verdicts.recall(device, question)):
+            with ExitStack() as stack:
+                for launch in program.launches:
+                    stack.enter_context(launch.guarded(alone))
+                verdict = mismatch.message if (mismatch := check(program)) else _PASSED
+            verdicts.remember(device, question, verdict)
+        return verdict
 
-    if verdict in (None, _PASSED):
-        isolation.wait_for(device)  # a fault of the caller's own work must not be held against us
-        try:
-            program, found = isolation.isolated(device, load_and_check)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            cause = isolation.cause_of(error)
-            if isolation.is_lost(device):
-                raise banned(call, configuration, device, error) from error
-            if "C compiler" in str(error) or isinstance(error, subprocess.CalledProcessError):
-                need = f"Triton needs a C compiler and Python's headers ({cause})"
-                raise NoCompiler(need) from error
-            found = f"it did not compile or run ({cause})"  # not remembered: that may pass
-        else:
-            if found != verdict:
-                verdicts.remember(device, question, found)
-            if found == _PASSED:
-                return program
-        verdict = found
+    isolation.wait_for(device)  # a fault of the caller's own work must not be held against us
+    try:
+        with bans.Watch(device) as watch:
+            verdict = isolation.isolated(device, load_and_check)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = isolation.cause_of(error)
+        if programs and isolation.is_lost(device):
+            raise banned(programs[0], error, running) from error
+        if "C compiler" in str(error) or isinstance(error, subprocess.CalledProcessError):
+            raise NoCompiler(f"Triton needs a C compiler and Python's headers ({cause})") from error
+        verdict = f"it did not compile or run ({cause})"  # not remembered: that may pass
+    if verdict == _PASSED:
+        return programs[0]
     warnings.warn(
         f"fusedmlp dropped {_named(call, configuration, device)}: {verdict}", stacklevel=2
     )
-    return Refusal(str(verdict))
+    return Refusal(verdict)
+
+
+def suspects(launches: Sequence["Launch"]) -> list["Launch"]:
+    """Without the kernel that only stores addresses, which the last resort needs too."""
+    return [launch for launch in launches if launch.constants]
 
 
 def banned(
-    call: Call, configuration: Configuration, device: Device, error: BaseException
+    program: "Program", error: BaseException, culprits: Sequence["Launch"] = ()
 ) -> RuntimeError:
-    """Remember a configuration that has cost this process its GPU, and return what to raise."""
-    verdict = f"it caused a CUDA fault ({isolation.cause_of(error)})"
-    if verdicts.remember(device, _question(call, configuration), verdict):
-        remedy = "Start the program again: that configuration is remembered and will not be used."
+    """Ban what has cost this process its GPU, and return what to raise."""
+    verdict = f"caused a CUDA fault ({isolation.cause_of(error)})"
+    reason = verdict if culprits else f"was one of the kernels that {verdict}"
+    if bans.ban(culprits or suspects(program.launches), program.device, reason):
+        remedy = "Start the program again: that is remembered, and it will do without the kernel."
     else:
         remedy = (
             "That could not be remembered. Set FUSEDMLP_CACHE_DIR to a folder that can be "
             "written, or FUSEDMLP_BACKEND=torch, and start the program again."
         )
+    named = _named(program.call, program.configuration, program.device)
     return RuntimeError(
-        f"fusedmlp tried {_named(call, configuration, device)} on generated data, and {verdict}. "
+        f"fusedmlp tried {named} on generated data, and it {verdict}. "
         f"CUDA cannot recover from that within a process. {remedy}"
     )
-
-
-def _question(call: Call, configuration: Configuration) -> object:
-    return "check", call.generic, configuration
 
 
 def _named(call: Call, configuration: Configuration, device: Device) -> str:

@@ -40,6 +40,17 @@ def wait_for(device: Device) -> None:
         torch.cuda.current_stream(device.index).synchronize()
 
 
+def start_cublas(device: Device) -> None:
+    """A thread's first product creates a handle for cuBLAS, which a capture cannot do.
+
+    This thread gets one. So does a thread that then ends, and leaves its own for autograd's.
+    """
+    if device.index >= 0:
+        with torch.cuda.device(device.index):
+            torch.cuda.current_blas_handle()
+        isolated(device, torch.cuda.current_blas_handle)
+
+
 def is_lost(device: Device) -> bool:
     """After a fault such as an illegal address, every CUDA call in the process fails for good."""
     try:

@@ -1,7 +1,8 @@
 """Which program may run a call on a device.
 
 The configurations on offer are put in order, and the first that is admitted runs. A race only
-changes the order. During a CUDA graph capture, only what is loaded already is admitted.
+changes the order. During a CUDA graph capture, only what is loaded already is admitted,
+and the order is by device time.
 """
 
 import bisect
@@ -9,17 +10,21 @@ import math
 import threading
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from fusedmlp.errors import Refusal
+from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning import higher_order_tilings
 from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.higher_order_buffers import HIGHEST_ORDER
 from fusedmlp.kernels.planning.tilings import Configuration, candidates, last_resort
-from fusedmlp.trust import admission, isolation, race, verdicts
+from fusedmlp.trust import admission, bans, isolation, race, verdicts
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -30,11 +35,27 @@ ROW_BOUNDS = (0, 1024, 16384, 131072, 2**63)
 _TORCH = "torch"  # as a winner; the others are the reprs of configurations
 
 _lock = threading.RLock()  # one kernel is compiled and checked at a time
+_as_if_capturing: set[int] = set()  # threads
 
 
 class Policy(NamedTuple):
     racing: bool = False  # whether a race may decide, which PyTorch can win
     pinned: Configuration | None = None
+
+
+class Winners(NamedTuple):
+    usual: str
+    replayed: str  # in a CUDA graph
+
+
+@contextmanager
+def as_in_a_capture() -> Iterator[None]:
+    """This thread's calls take the path that they would take in a CUDA graph capture."""
+    _as_if_capturing.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _as_if_capturing.discard(threading.get_ident())
 
 
 def row_class(rows: int) -> int:
@@ -64,7 +85,7 @@ class Programs:
         self.device = device
         self.obstacle: Refusal | None = None  # what keeps every kernel off the device
         self.tried: dict[tuple[Call, Configuration], Program | Refusal] = {}
-        self._winners: dict[tuple[Call, int], str] = {}
+        self._winners: dict[tuple[Call, int], Winners] = {}
         if obstacle := admission.obstacle(device):
             self._give_up(obstacle)
 
@@ -77,8 +98,8 @@ class Programs:
         order = [policy.pinned] if policy.pinned else offered(call, self.device, rows)
         capturing, winner = self.capturing(), None
         try:
-            if self._races(policy):
-                winner = self._known(call, rows) if capturing else self._winner(call, rows, order)
+            if self.races(policy):
+                winner = self._replayed(call, rows) if capturing else self._usual(call, rows, order)
             if winner == _TORCH:
                 return Refusal("PyTorch won the race")
             order.sort(key=lambda each: repr(each) != winner)
@@ -93,13 +114,20 @@ class Programs:
         """Why a program that `get` gave may run, for people."""
         if self.device.kind == "absent":
             return f"is the first choice for {self.device.name} [{program.configuration}]"
-        won = self._known(program.call, rows) == repr(program.configuration)
-        return f"{'won the race' if won else 'passed its check'} [{program.configuration}]"
+        known = self._known(program.call, rows)
+        if not known or repr(program.configuration) not in known:
+            return f"passed its check [{program.configuration}]"
+        in_graphs = ", but PyTorch is faster in a CUDA graph" if known.replayed == _TORCH else ""
+        return f"won the race [{program.configuration}]{in_graphs}"
 
     def capturing(self) -> bool:
-        if self.device.kind != "gpu":
+        index = self.device.index
+        if _as_if_capturing and threading.get_ident() in _as_if_capturing:
+            return True
+        # The default stream cannot be captured.
+        if self.device.kind != "gpu" or (index >= 0 and not compat.current_stream(index)):
             return False
-        with torch.cuda.device(self.device.index):
+        with torch.cuda.device(index):
             return torch.cuda.is_current_stream_capturing()
 
     def _first(self, call: Call, order: list[Configuration]) -> "Program | Refusal":
@@ -130,7 +158,7 @@ class Programs:
         self.obstacle = obstacle
         warnings.warn(f"fusedmlp takes PyTorch's path: {obstacle}", stacklevel=2)
 
-    def _races(self, policy: Policy) -> bool:
+    def races(self, policy: Policy) -> bool:
         return (
             policy.racing
             and not policy.pinned
@@ -139,28 +167,48 @@ class Programs:
             and race.budget_seconds() > 0
         )
 
-    def _known(self, call: Call, rows: int) -> str | None:
+    def _known(self, call: Call, rows: int) -> Winners | None:
         return self._winners.get((call.generic, row_class(rows)))
 
-    def _winner(self, call: Call, rows: int, order: list[Configuration]) -> str | None:
-        if winner := self._known(call, rows):
-            return winner
-        key = call.generic, row_class(rows)
-        winner = verdicts.recall(self.device, ("race", *key))
-        stands = winner == _TORCH or any(
-            repr(each) == winner and not isinstance(self._admitted(call, each), Refusal)
-            for each in order
-        )
-        if not stands:
-            winner, fair = self._race(call, rows, order)
-            if winner and fair:
-                verdicts.remember(self.device, ("race", *key), winner)
-        if winner:
-            self._winners[key] = winner
-        return winner
+    def _replayed(self, call: Call, rows: int) -> str | None:
+        """Where derivatives were taken, their race decides, since it timed the whole step."""
+        if not (own := self._known(call, rows)):
+            return None
+        for order in range(HIGHEST_ORDER, call.order, -1):
+            if higher := self._known(replace(call, order=order), rows):
+                return _TORCH if higher.replayed == _TORCH else own.usual
+        return own.replayed
 
-    def _race(self, call: Call, rows: int, order: list[Configuration]) -> tuple[str | None, bool]:
-        """The winner, and whether all had the memory to take part."""
+    def _usual(self, call: Call, rows: int, order: list[Configuration]) -> str | None:
+        """Also loads the winner for graphs, which a capture could not."""
+        if winners := self._known(call, rows):
+            return winners.usual
+
+        def stands(winner: str) -> bool:
+            return winner == _TORCH or any(
+                repr(each) == winner and not isinstance(self._admitted(call, each), Refusal)
+                for each in order
+            )
+
+        key = call.generic, row_class(rows)
+        recalled = (verdicts.recall(self.device, ("race", *key)) or "").splitlines()
+        if len(recalled) == len(Winners._fields) and all(map(stands, recalled)):
+            winners = Winners(*recalled)
+        else:
+            winners, fair = self._race(call, rows, order)
+            if not winners:
+                return None
+            if fair:
+                verdicts.remember(self.device, ("race", *key), "\n".join(winners))
+        if winners.replayed == _TORCH != winners.usual:
+            isolation.start_cublas(self.device)
+        self._winners[key] = winners
+        return winners.usual
+
+    def _race(
+        self, call: Call, rows: int, order: list[Configuration]
+    ) -> tuple[Winners | None, bool]:
+        """The winners, and whether all had the memory to take part."""
         deadline = time.monotonic() + race.budget_seconds()
         racing = contenders(call, self.device, rows)  # the last resort need not be one
         entrants: list[Program] = []
@@ -175,22 +223,44 @@ class Programs:
         if not entrants or any(isinstance(each, Refusal) and not each.lasting for each in below):
             return None, False
         if len(lower) < len(below):
-            return _TORCH, True
+            return Winners(_TORCH, _TORCH), True
         isolation.wait_for(self.device)
         try:
-            seconds = isolation.isolated(
-                self.device, lambda: race.latencies(rows, entrants, *lower)
-            )
+            with bans.Watch(self.device) as watch:
+                times = isolation.isolated(
+                    self.device,
+                    lambda: race.times(
+                        rows,
+                        entrants,
+                        *lower,
+                        guard=lambda each: watch.noting(
+                            "timed", *admission.suspects(each.launches)
+                        ),
+                    ),
+                )
         except RuntimeError as error:
             if not isolation.is_lost(self.device):  # the entrants are sound, so the call can go on
                 warnings.warn(f"fusedmlp could not time its kernels: {error}", stacklevel=2)
                 return None, False
             if isinstance(error, race.EntrantFailed):
-                raise admission.banned(call, error.configuration, self.device, error) from error
+                raise admission.banned(error.program, error) from error
             raise
-        names = [*(repr(entrant.configuration) for entrant in entrants), _TORCH]
-        index = race.winner(seconds)
-        return None if index is None else names[index], max(seconds) < math.inf
+        configurations = [entrant.configuration for entrant in entrants]
+        return _winners(call, configurations, times), max(times.latencies) < math.inf
+
+
+def _winners(call: Call, entrants: list[Configuration], times: race.Times) -> Winners | None:
+    if (usual := race.winner(times.latencies)) is None:
+        return None
+    names, split = [*map(repr, entrants), _TORCH], [*(x.split_fp32 for x in entrants), False]
+    # A capture can rely only on what ordinary calls have shown: that split products suit the
+    # user's data, and which derivatives are taken.
+    if names[usual] == _TORCH and call.input_gradient:
+        return Winners(_TORCH, _TORCH)
+    allowed = [
+        math.inf if split[at] > split[usual] else us for at, us in enumerate(times.on_device)
+    ]
+    return Winners(names[usual], names[race.winner(allowed) or 0])
 
 
 by_device: dict[Device, Programs] = {}

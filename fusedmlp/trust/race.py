@@ -2,9 +2,11 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from time import perf_counter
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +15,9 @@ from fusedmlp.errors import InputError
 from fusedmlp.execution.derivatives import differentiable
 from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.planning.tilings import Configuration
+from fusedmlp.kernels import compat
 from fusedmlp.timing import time_calls
+from fusedmlp.trust import isolation
 from fusedmlp.trust.samples import random_sample
 
 if TYPE_CHECKING:
@@ -24,12 +27,22 @@ DEFAULT_SECONDS = 20.0
 _MOST_ROWS = 2**18  # enough to fill any GPU
 _SECONDS_EACH = 0.025
 _MARGIN = 1.05  # a smaller lead may be noise, and a winner is kept for good
+_QUEUED_SAMPLES = 5
+_LONGEST_LAUNCHING_SECONDS = 0.05  # a full queue makes the host wait for the spin itself
+_CYCLES_PER_MICROSECOND = 3000  # more than any GPU's clock
+
+
+class Times(NamedTuple):
+    """Microseconds, for each program and last for PyTorch. Infinite where memory ran out."""
+
+    latencies: list[float]  # until a call's result is ready
+    on_device: list[float]  # without the host's share, as in a CUDA graph
 
 
 class EntrantFailed(RuntimeError):
-    def __init__(self, configuration: Configuration, error: RuntimeError) -> None:
+    def __init__(self, program: "Program", error: RuntimeError) -> None:
         super().__init__(str(error))
-        self.configuration = configuration
+        self.program = program
 
 
 def budget_seconds() -> float:
@@ -50,10 +63,14 @@ def winner(times: Sequence[float]) -> int | None:
     return next(index for index, own in enumerate(times) if own <= _MARGIN * best)
 
 
-def latencies(rows: int, programs: Sequence["Program"], *lower: "Program") -> list[float]:
-    """Microseconds until a call's result is ready, for each program and last for PyTorch.
+def times(
+    rows: int,
+    programs: Sequence["Program"],
+    *lower: "Program",
+    guard: Callable[["Program"], AbstractContextManager[object]] = nullcontext,
+) -> Times:
+    """Each program's first call runs within `guard`, since no check has had this many rows.
 
-    Calls made back to back would show only the host's time wherever a kernel takes less.
     For a call with derivatives, the time is that of a whole training step with a loss on them, and
     `lower` holds the programs of the orders below. Call it through `isolated`.
     """
@@ -93,14 +110,40 @@ def latencies(rows: int, programs: Sequence["Program"], *lower: "Program") -> li
             too_large.add(program)
 
     entrants = [*programs, None]
+    steps = [partial(step, each) for each in entrants]
     try:
-        timings = time_calls([partial(step, each) for each in entrants], place, _SECONDS_EACH)
+        for program in programs:
+            with guard(program):
+                step(program)
+                isolation.wait_for(program.device)
+        latencies = [each.median_us for each in time_calls(steps, place, _SECONDS_EACH)]
+        on_device = list(map(_queued, steps)) if place.type == "cuda" else latencies
     except RuntimeError as error:
         if started[0] is None:
             raise
         # Each entrant's work is waited for before the next one's starts.
-        raise EntrantFailed(started[0].configuration, error) from error
-    return [
-        math.inf if entrant in too_large else timing.median_us
-        for entrant, timing in zip(entrants, timings, strict=True)
-    ]
+        raise EntrantFailed(started[0], error) from error
+
+    def of_finishers(found: list[float]) -> list[float]:
+        return [math.inf if x in too_large else us for x, us in zip(entrants, found, strict=True)]
+
+    return Times(of_finishers(latencies), of_finishers(on_device))
+
+
+def _queued(step: Callable[[], None]) -> float:
+    """The device's microseconds for a step whose launches all wait behind a kernel that spins.
+
+    A real capture could break the work of the program's other threads.
+    """
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    found, launching = [], 0.0
+    for _ in range(_QUEUED_SAMPLES + 1):  # the first shows how long the host takes
+        compat.spin(int(2e6 * launching * _CYCLES_PER_MICROSECOND))
+        began = perf_counter()
+        start.record()
+        step()
+        end.record()
+        launching = min(perf_counter() - began, _LONGEST_LAUNCHING_SECONDS)
+        end.synchronize()
+        found.append(1e3 * start.elapsed_time(end))
+    return min(found)  # a spin that ended too soon only adds time

@@ -1,6 +1,6 @@
 """Results of checks and races, kept on disk by GPU, versions and kernel source.
 
-Each is one small file that is replaced atomically, so processes need no lock. It is only a
+Each is one small file that is replaced atomically, so readers need no lock. It is only a
 cache: a file that is missing, damaged or cannot be written means that the work is done again.
 """
 
@@ -8,9 +8,12 @@ import hashlib
 import importlib
 import json
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import filelock
 import torch
 
 import fusedmlp
@@ -18,6 +21,7 @@ from fusedmlp.files import write_atomically
 from fusedmlp.kernels.planning.devices import Device
 
 FORMAT_VERSION = 1
+_UNWRITABLE = (OSError, RuntimeError)  # the second: there is no home folder, or no locking
 
 
 def folder() -> Path:
@@ -43,24 +47,23 @@ def _software() -> str:
     return f"{fusedmlp.__version__} {source} torch {torch.__version__} triton {triton}"
 
 
-def _key(device: Device, question: object) -> str:
-    assembler = os.environ.get("TRITON_PTXAS_PATH")
-    facts = (_software(), assembler, device.name, device.architecture, device.multiprocessors)
-    return hashlib.sha256(repr((*facts, question)).encode()).hexdigest()
+def path_of(device: Device, question: object) -> Path:
+    facts = (_software(), device.name, device.architecture, device.multiprocessors)
+    return folder() / f"{hashlib.sha256(repr((*facts, question)).encode()).hexdigest()}.json"
 
 
-def _record(device: Device, key: str, answer: str) -> dict[str, object]:
-    seal = hashlib.sha256(f"{key} {answer!r}".encode()).hexdigest()
+def _record(device: Device, path: Path, answer: str) -> dict[str, object]:
+    seal = hashlib.sha256(f"{path.stem} {answer!r}".encode()).hexdigest()
     return {"format_version": FORMAT_VERSION, "gpu": device.name, "answer": answer, "seal": seal}
 
 
 def recall(device: Device, question: object) -> str | None:
     if device.kind != "gpu":
         return None
-    key = _key(device, question)
     try:
-        record = json.loads((folder() / f"{key}.json").read_bytes())
-        return str(record["answer"]) if record == _record(device, key, record["answer"]) else None
+        path = path_of(device, question)
+        record = json.loads(path.read_bytes())
+        return str(record["answer"]) if record == _record(device, path, record["answer"]) else None
     except (OSError, RuntimeError, ValueError, KeyError, TypeError):
         return None
 
@@ -69,12 +72,28 @@ def remember(device: Device, question: object, answer: str) -> bool:
     """Whether the answer could be kept."""
     if device.kind != "gpu":
         return False
-    key = _key(device, question)
     try:
         folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(
-            folder() / f"{key}.json", json.dumps(_record(device, key, answer)).encode()
-        )
-    except (OSError, RuntimeError):  # RuntimeError: there is no home folder
+        path = path_of(device, question)
+        write_atomically(path, json.dumps(_record(device, path, answer)).encode())
+    except _UNWRITABLE:
         return False
     return True
+
+
+def forget(device: Device, question: object) -> None:
+    with suppress(*_UNWRITABLE):
+        path_of(device, question).unlink()
+
+
+@contextmanager
+def locked(device: Device, question: object, seconds: float) -> Iterator[bool]:
+    """Whether this process got the question to itself within that time."""
+    with ExitStack() as stack:
+        held = False
+        if device.kind == "gpu":
+            with suppress(*_UNWRITABLE):  # a timeout is an OSError
+                folder().mkdir(parents=True, exist_ok=True)
+                path = path_of(device, question).with_suffix(".lock")
+                held = bool(stack.enter_context(filelock.FileLock(path, seconds)))
+        yield held

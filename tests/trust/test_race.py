@@ -11,18 +11,27 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import fusedmlp
 from fusedmlp import timing
+from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.errors import InputError, Refusal
+from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Activation, uniform_call
 from fusedmlp.kernels.planning import devices
-from fusedmlp.trust import admission, isolation, programs, race, verdicts
+from fusedmlp.trust import admission, bans, isolation, programs, race, verdicts
 from fusedmlp.trust.checking import Mismatch
 from fusedmlp.trust.isolation import isolated
 from fusedmlp.trust.programs import Policy, Programs, offered, programs_on
 from tests.support import ROOT, SMALL, kernel_device
 
 Program = pytest.importorskip("fusedmlp.kernels.program").Program
-GPU = replace(devices.absent(90), name="made up", kind="gpu")
+
+
+class MadeUp(devices.Device):
+    tensors = torch.device("cpu")
+
+
+GPU = MadeUp(**vars(replace(devices.absent(90), name="made up", kind="gpu")))
 CALL = uniform_call((32, 64, 64, 4), torch.float16)
 ROWS = 2**20
 FIRST, SECOND, THIRD, LAST = offered(CALL, GPU, ROWS)
@@ -34,21 +43,31 @@ def gpu(monkeypatch, untrusted):
     gpu = SimpleNamespace(
         times={FIRST: 3, SECOND: 1, THIRD: 2, LAST: 9, "torch": 5},
         wrong=set(), checked=[], races=[], capturing=False, clock=0,
+        on_device=None, ptxas="one", compiling=lambda launch: None, running=lambda launch: None,
     )  # fmt: skip
 
     def check(program):
         gpu.checked.append(program.configuration)
         gpu.clock += 8
+        for launch in program.launches:
+            launch(1, 1, 1, 0)
         return Mismatch("made-up fault") if program.configuration in gpu.wrong else None
 
-    def latencies(rows, entrants):
+    def times(rows, entrants, *lower, guard):
         gpu.races.append([each.configuration for each in entrants])
-        return [gpu.times.get(each, 4) for each in [*gpu.races[-1], "torch"]]
+        tables, names = (gpu.times, gpu.on_device or gpu.times), [*gpu.races[-1], "torch"]
+        return race.Times(*([table.get(each, 4) for each in names] for table in tables))
 
-    monkeypatch.setattr(Program, "load", lambda self: None)
+    def compiled(launch):
+        gpu.compiling(launch)
+        return SimpleNamespace(launch=launch, asm={"cubin": (gpu.ptxas + launch.recipe).encode()})
+
+    monkeypatch.setattr("fusedmlp.kernels.launch.Launch.compile", compiled)
+    monkeypatch.setattr(compat, "hash_source", lambda kernel: "")
+    monkeypatch.setattr(compat, "load", lambda x: (lambda *_: gpu.running(x.launch), ()))
     monkeypatch.setattr(admission, "check", check)
     monkeypatch.setattr(Programs, "capturing", lambda self: gpu.capturing)
-    monkeypatch.setattr(race, "latencies", latencies)
+    monkeypatch.setattr(race, "times", times)
     monkeypatch.setattr(admission, "obstacle", lambda device: None)
     monkeypatch.setattr(programs, "time", SimpleNamespace(monotonic=lambda: gpu.clock))
     return gpu
@@ -139,12 +158,12 @@ def faulty(gpu, monkeypatch):
 
 @pytest.mark.parametrize("where", ["check", "race"])
 def test_a_cuda_fault_is_remembered_for_the_next_start(where, gpu, faulty, monkeypatch):
-    def latencies(rows, entrants):
+    def times(rows, entrants, guard):
         faulty.lost = True
-        raise race.EntrantFailed(SECOND, RuntimeError(FAULT))
+        raise race.EntrantFailed(entrants[1], RuntimeError(FAULT))
 
     with monkeypatch.context() as patch:
-        patch.setattr(race, "latencies", latencies)
+        patch.setattr(race, "times", times)
         if where == "check":
             patch.setattr(
                 admission, "check", lambda each: each.configuration == SECOND and faulty.strike()
@@ -204,7 +223,7 @@ def test_the_last_resort_races_when_it_is_all_that_is_left(gpu):
 
 def test_a_remembered_winner_still_needs_its_own_verdict(gpu):
     chosen()
-    verdicts.remember(GPU, ("check", CALL, SECOND), "made-up fault")
+    bans.ban(Program(CALL, SECOND, GPU).launches[:1], GPU, "made-up fault")
     restart()
     with pytest.warns(UserWarning, match="made-up fault"):
         assert chosen() == THIRD
@@ -243,6 +262,65 @@ def test_no_race_under_capture(gpu):
     assert (chosen(), chosen(5000), len(gpu.races)) == (SECOND, FIRST, 1)
 
 
+@pytest.mark.parametrize(
+    ("usual", "replayed"), [(SECOND, THIRD), (SECOND, "torch"), ("torch", THIRD)]
+)
+def test_a_capture_takes_the_winner_by_device_time(usual, replayed, gpu, monkeypatch):
+    started = []
+    monkeypatch.setattr(isolation, "start_cublas", started.append)
+    gpu.times[usual], gpu.on_device = 0.5, {replayed: 0.1}
+    for _ in range(2):  # the second start has no race to load the winner
+        restart()
+        gpu.capturing = False
+        assert chosen() == usual
+        gpu.capturing = True
+        assert chosen() == replayed
+    assert len(gpu.races) == 1 and started == [GPU] * 2 * (replayed == "torch")
+
+
+def test_a_capture_brings_in_no_split_products_that_ordinary_calls_do_not_use(gpu):
+    call = uniform_call(CALL.chain.sizes, torch.float32)
+    split, *_, plain = offered(call, GPU, ROWS)
+    gpu.times, gpu.on_device = {plain: 1}, {split: 1, plain: 2}
+    assert split.split_fp32 and chosen(call=call) == plain
+    gpu.capturing = True
+    assert chosen(call=call) == plain
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_in_a_capture_the_race_of_the_derivatives_decides_for_the_whole_step(fused, gpu):
+    call = uniform_call((2, 20, 20, 1), torch.half, activation=Activation("tanh"), training=True)
+    gpu.times, gpu.on_device = {}, {"torch": 1 if fused else 9}
+    usual = chosen(call=call)
+    gpu.on_device = {"torch": 9 if fused else 1}
+    chosen(call=replace(call, order=1))
+    gpu.capturing = True
+    assert usual != "torch" and chosen(call=call) == (usual if fused else "torch")
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("in_graphs", [False, True])
+def test_a_model_that_is_warm_changes_its_path_for_a_capture(in_graphs, training, gpu, monkeypatch):
+    launched, x = [], torch.ones(4, 32, dtype=torch.half)
+    model = fusedmlp.FusedMLP(CALL.chain.sizes, dtype=torch.half)
+    gpu.times, gpu.on_device = ({"torch": us} for us in ((1, 9) if in_graphs else (9, 1)))
+    # On a stream other than the default one, as every capture is.
+    monkeypatch.setattr(compat, "current_stream", lambda index: 7)
+    monkeypatch.setattr(compat, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: gpu.capturing)
+    monkeypatch.setattr(torch.cuda, "device", lambda index: contextlib.nullcontext())
+    for name in ("wait_for", "start_cublas"):
+        monkeypatch.setattr(isolation, name, lambda device: None)
+    with standing_in(replace(GPU, index=0)), torch.set_grad_enabled(training):
+        model(x), model(x)
+        gpu.running = launched.append
+        for gpu.capturing in (False, True, False):
+            launched.clear()
+            model(x)
+            assert bool(launched) == (gpu.capturing == in_graphs)
+        assert ("PyTorch is faster in a CUDA graph" in str(fusedmlp.explain(model, x))) != in_graphs
+
+
 def test_a_race_in_which_all_ran_out_of_memory_is_not_remembered(gpu):
     times, gpu.times = gpu.times, dict.fromkeys(gpu.times, math.inf)
     assert chosen() == FIRST
@@ -264,7 +342,7 @@ def test_a_race_in_which_all_ran_out_of_memory_is_not_remembered(gpu):
 )
 def test_a_damaged_cache_is_rebuilt(damage, gpu):
     chosen()
-    for path in verdicts.folder().iterdir():
+    for path in verdicts.folder().glob("*.json"):
         path.write_bytes(damage(path.read_bytes()))
     for _ in range(2):
         restart()
@@ -282,7 +360,7 @@ def test_a_cache_that_cannot_be_written(gpu, monkeypatch, tmp_path):
 def test_two_processes_at_once(untrusted):
     script = """if True:
         import dataclasses, sys
-        from fusedmlp.kernels import devices
+        from fusedmlp.kernels.planning import devices
         from fusedmlp.trust import verdicts
         gpu = dataclasses.replace(devices.absent(90), name="made up", kind="gpu")
         verdicts.recall(gpu, "question")
@@ -311,7 +389,7 @@ def test_the_real_timer_runs_every_entrant(training, monkeypatch):
     program = programs_on(device).get(call, 1, Policy())
     ran, run = [], race.Reference.like_kernels
     monkeypatch.setattr(race.Reference, "like_kernels", lambda *given: ran.append(1) or run(*given))
-    times = isolated(device, lambda: race.latencies(SMALL[0], [program]))
+    times = isolated(device, lambda: race.times(SMALL[0], [program])).on_device
     assert len(times) == 2 and all(0 < each < math.inf for each in times) and ran
 
 
@@ -351,13 +429,37 @@ def machine(monkeypatch):
 
 
 def test_kernels_that_are_quicker_than_the_host_are_told_apart(machine):
-    times = race.latencies(1, [Queued(machine, each) for each in (15, 5, 10)])
+    times = race.times(1, [Queued(machine, each) for each in (15, 5, 10)]).latencies
     assert times == pytest.approx([35, 25, 30, 70]) and race.winner(times) == 1
 
 
+def test_device_time_leaves_out_a_host_that_is_slower_than_the_kernels(machine, monkeypatch):
+    class Event:
+        def __init__(self, enable_timing):
+            self.at = None
+
+        def record(self):
+            self.at = machine.idle = max(machine.idle, machine.now)
+
+        def synchronize(self):
+            machine.now = max(machine.now, self.at)
+
+        def elapsed_time(self, end):
+            return 1e3 * (end.at - self.at)
+
+    def spin(cycles):
+        machine.idle = max(machine.idle, machine.now) + cycles / 2.9e9
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(compat, "spin", spin)
+    monkeypatch.setattr(race, "perf_counter", lambda: machine.now)
+    nine_launches = lambda: [Queued(machine, 2).infer(0, 0) for _ in range(9)]  # noqa: E731
+    assert race._queued(nine_launches) == pytest.approx(18)
+
+
 def test_an_entrant_that_runs_out_of_memory_loses_and_one_that_fails_is_named(machine):
-    times = race.latencies(1, [Queued(machine, 1, torch.OutOfMemoryError()), Queued(machine, 5)])
-    assert times == pytest.approx([math.inf, 25, 70])
+    times = race.times(1, [Queued(machine, 1, torch.OutOfMemoryError()), Queued(machine, 5)])
+    assert times.latencies == pytest.approx([math.inf, 25, 70]) and times.on_device[0] == math.inf
     with pytest.raises(race.EntrantFailed) as failure:
-        race.latencies(1, [Queued(machine, 5), Queued(machine, 7, RuntimeError(FAULT))])
-    assert failure.value.configuration == 7
+        race.times(1, [Queued(machine, 5), Queued(machine, 7, RuntimeError(FAULT))])
+    assert failure.value.program.configuration == 7
