@@ -61,6 +61,9 @@ def value_and_slope(
         gate = tl.where(z > 0, 1.0 - 2.0 * share, e * ((e + 2.0) * share))
         slope = tl.where(z > 40, 0.0, 4.0 * (e * share) * ((e + 1.0) * share))
         return z * gate, gate + z * slope
+    elif NAME == "celu":
+        t = z * (1.0 / a)
+        return tl.where(z <= 0, a * expm1(t, DTYPE), z), tl.where(z <= 0, exp(t, DTYPE), 1.0)
     else:
         tl.static_assert(NAME == "sine")
         sine, cosine = sine_and_cosine((z * a).to(pre.dtype))  # rounded as PyTorch rounds it

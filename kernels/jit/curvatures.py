@@ -61,6 +61,9 @@ def second_and_third(
         second, third = tl.where(z * a >= b, 0.0, a * s1), tl.where(z * a >= b, 0.0, a * a * s2)
     elif NAME == "sine":
         second, third = -a * a * value, -a * a * slope
+    elif NAME == "celu":
+        second = tl.where(z < 0, slope * (1.0 / a), 0.0)
+        third = second * (1.0 / a)
     else:
         g1, g2, g3 = gate_derivatives(z, NAME)
         second, third = 2.0 * g1 + z * g2, 3.0 * g2 + z * g3

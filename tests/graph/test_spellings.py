@@ -66,6 +66,8 @@ ACTIVATIONS = [
     (lambda z: -torch.tanh(2 * gain * z), Activation("tanh")),
     (lambda z: F.dropout(z.relu(), 0.5, training=False), Activation("relu")),
     (lambda z: F.dropout(z, 0.0).float().contiguous().view(4, -1).relu(), Activation("relu")),
+    (nn.CELU(0.1), Activation("celu", 0.1)),
+    (torch.celu_, Activation("celu", 1)),
     (nn.Identity(), Activation()),
 ]
 

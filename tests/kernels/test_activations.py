@@ -29,6 +29,7 @@ ACTIVATIONS = [
     Activation("mish"),
     Activation("sine", 1.0),
     Activation("sine", 30.0),
+    Activation("celu", 0.1),
 ]
 HALVES = [torch.float16, torch.bfloat16]
 SPECIAL = [math.nan, math.inf, -math.inf, 3e38, -3e38, 1e19, -1e19, 0.0]
@@ -80,7 +81,7 @@ def assert_close_slopes(slope, expected, z, activation, error):
     usual = (z.abs() < 1e19) & expected.isfinite()
     scale = activation.a if activation.name == "sine" else 1
     assert (slope - expected)[usual].abs().max() <= error * scale
-    assert slope[z.isnan()].isnan().all() or activation.name in ("leaky_relu", "elu")
+    assert slope[z.isnan()].isnan().all() or activation.name in ("leaky_relu", "elu", "celu")
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
