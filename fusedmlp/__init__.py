@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fusedmlp.dispatch.backend import backend
     from fusedmlp.explanation import explain
     from fusedmlp.graph.compiling import compile
-    from fusedmlp.kernels.activations import Sine
+    from fusedmlp.kernels.activations import Exp, Sine
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
     from fusedmlp.nn.module import FusedMLP
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Exp",
     "FusedMLP",
     "Shape",
     "Sine",
@@ -38,6 +39,7 @@ __all__ = [
 
 # Names load on first use, so that `import fusedmlp` and the counting commands skip torch.
 _HOMES = {
+    "Exp": "kernels.activations",
     "FusedMLP": "nn.module",
     "Shape": "shapes.shape",
     "Sine": "kernels.activations",

@@ -102,7 +102,13 @@ IDENTITY, RELU, SKIP, ADD = Activation(), Activation("relu"), Skip(), Add()
 
 
 def may_follow(steps: tuple[Step, ...], step: Step) -> bool:
-    """Whether a layer that has `steps` can take one more. It has one of each kind at most."""
+    """Whether a layer that has `steps` can take one more. It has one of each kind at most.
+
+    An activation that overflows stands alone. Autocast would hand its result to another step in
+    fp32, where the kernels keep sums and saved values in half precision.
+    """
+    if steps and any(isinstance(x, Activation) and x.definition.overflows for x in (*steps, step)):
+        return False
     return all(each.kind != step.kind for each in steps)
 
 

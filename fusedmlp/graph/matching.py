@@ -14,6 +14,7 @@ from torch import fx, nn
 from fusedmlp.graph import nodes, spellings
 from fusedmlp.graph.layers import Reading, extended
 from fusedmlp.graph.nodes import operation, tensor, value
+from fusedmlp.kernels.activations import ACTIVATIONS
 
 # How weights are made. None of these writes, or draws random numbers.
 _MAY_RUN_EARLY = {"t", "T", "mT", "transpose", "permute", "unsqueeze", "view", "to", "item"}
@@ -150,6 +151,8 @@ class _Matcher:
             return None
         if not last.can_fold or (last.skip and not last.is_narrow):
             return None
+        if last.pending and ACTIVATIONS[last.activation.name].overflows:
+            return None  # the factor may be what brings the value back into range
         product = self._products[readers[0]]
         return Reading((readers[0],), product, product.bias, last.pending, skip=last.skip)
 

@@ -12,6 +12,7 @@ from fusedmlp.kernels.jit.elementary import (
     expm1,
     log1p,
     normal_cdf,
+    precise_exp,
     reciprocal,
     sigmoid_and_slope,
     tanh,
@@ -64,6 +65,9 @@ def value_and_slope(
     elif NAME == "celu":
         t = z * (1.0 / a)
         return tl.where(z <= 0, a * expm1(t, DTYPE), z), tl.where(z <= 0, exp(t, DTYPE), 1.0)
+    elif NAME == "exp":
+        value = precise_exp(z) if DTYPE.is_fp32() else exp(z, DTYPE)
+        return value, value
     else:
         tl.static_assert(NAME == "sine")
         sine, cosine = sine_and_cosine((z * a).to(pre.dtype))  # rounded as PyTorch rounds it

@@ -64,6 +64,8 @@ def second_and_third(
     elif NAME == "celu":
         second = tl.where(z < 0, slope * (1.0 / a), 0.0)
         third = second * (1.0 / a)
+    elif NAME == "exp":
+        second, third = value, value
     else:
         g1, g2, g3 = gate_derivatives(z, NAME)
         second, third = 2.0 * g1 + z * g2, 3.0 * g2 + z * g3

@@ -49,6 +49,18 @@ def exp(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def precise_exp(t: tl.tensor) -> tl.tensor:
+    """tl.exp rounds t·log2(e), which costs up to |t| units in the last place."""
+    t = tl.clamp(t, -120.0, 100.0, tl.PropagateNan.ALL)
+    # t = n·ln(4) + rest. Adding 1.5·2^23 rounds n, and leaves it in the low bits.
+    shifted = t * (0.5 * LOG2_E) + 12582912.0
+    n = shifted - 12582912.0
+    rest = t - n * 1.38629150390625 - n * 2.8572136406188346e-06  # the first product is exact
+    power = ((shifted.to(tl.int32, bitcast=True) + 127) << 23).to(tl.float32, bitcast=True)
+    return tl.exp2(rest * LOG2_E) * power * power
+
+
+@triton.jit
 def expm1(t: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """exp(t) − 1 for t ≤ 0. Near zero the subtraction cancels, so a series takes over."""
     far = tl.exp2(t * LOG2_E) - 1.0

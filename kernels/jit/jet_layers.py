@@ -15,13 +15,14 @@ from fusedmlp.kernels.jit.jets import (
     hand_on,
     load_streams,
     multiply_streams,
+    overflows,
     rounded,
     store_streams,
     take_over,
     zero_streams,
 )
 from fusedmlp.kernels.jit.matmul import dot, sum_over_rows
-from fusedmlp.kernels.jit.memory import load_weight, start_from_bias
+from fusedmlp.kernels.jit.memory import load_weight, masked, start_from_bias
 
 
 class Memory(NamedTuple):
@@ -31,6 +32,7 @@ class Memory(NamedTuple):
     scratch_ptr: tl.tensor
     partial_ptr: tl.tensor
     learning: tl.tensor  # whether this launch computes the parameters' gradients
+    mask: tl.tensor  # of the rows that exist
 
 
 @triton.jit
@@ -99,6 +101,8 @@ def layer_up(
             chunk = take_over(source_ptr, k, h, LINEAR.inputs, META)
             acc = multiply_streams(chunk, w, acc, META, RUN.start == 0)
         z = rounded(acc, n, LINEAR.outputs, META)
+        if overflows(NAME):  # Inf in a row past the end would put NaN in the sums
+            z = (masked(z[0], memory.mask),) + z[1:]
         store_streams(saved_at(memory, it, AFTER, COLUMN), n, z, META)
         result = rounded(activate_streams(z, NAME, constants, META), 0, 0, META)
         hand_on(target_ptr, n, result, LINEAR.outputs, META)

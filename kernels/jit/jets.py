@@ -20,6 +20,11 @@ def is_curved(name: str) -> bool:
     return ACTIVATIONS[name].curved
 
 
+@triton.constexpr_function
+def overflows(name: str) -> bool:
+    return ACTIVATIONS[name].overflows
+
+
 @triton.jit
 def zero_streams(
     COUNT: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr, META: tl.constexpr

@@ -143,14 +143,15 @@ def derivative_kernel(
     program = tl.program_id(0)
     scratch_ptr += program.to(tl.int64) * (SWEEP.scratch_columns * STREAMS * META.block_m)
     partial_ptr += program.to(tl.int64) * SWEEP.gradient_stride
-    memory = Memory(entries, scratch_ptr, partial_ptr, learning != 0)
-    if memory.learning:
+    learns = learning != 0
+    if learns:
         for first in range(0, SWEEP.gradient_size, 1024):
             offsets = first + tl.arange(0, 1024)
             tl.store(partial_ptr + offsets, 0.0, mask=offsets < SWEEP.gradient_size)
 
     for tile in tl.range(program, tile_count(total, META), tl.num_programs(0), disable_licm=True):
         rows = row_tile(tile, total, META)
+        memory = Memory(entries, scratch_ptr, partial_ptr, learns, rows.mask)
         streams = enter(inputs, rows, memory, SWEEP, META)
         for r in tl.static_range(len(SWEEP.runs)):
             streams = run_up(streams, memory, r, SWEEP, META)

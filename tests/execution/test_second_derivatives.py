@@ -132,6 +132,7 @@ ACTIVATIONS = [
     lambda: nn.GELU("tanh"),
     nn.Mish,
     lambda: fusedmlp.Sine(1.5),
+    fusedmlp.Exp,
     lambda: nn.CELU(0.7),
 ]
 
@@ -150,7 +151,7 @@ def test_three_derivatives_of_every_activation(activation, pulls):
             found += grad(given, x, create_graph=order < 2)
         return [each.float() for each in found]
 
-    x = z[:, None].to(DEVICE)
+    x = z[model[1](z).isfinite(), None].to(DEVICE)  # exp(100) is not
     got, exact = derivatives(fused_copy(model), x), derivatives(model.double(), x.double())
     exact[3] = exact[3].nan_to_num()  # autograd's own overflows in the tails of GELU's tanh form
     torch.testing.assert_close(got, exact, rtol=2e-6, atol=2e-6)

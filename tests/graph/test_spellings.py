@@ -68,6 +68,8 @@ ACTIVATIONS = [
     (lambda z: F.dropout(z, 0.0).float().contiguous().view(4, -1).relu(), Activation("relu")),
     (nn.CELU(0.1), Activation("celu", 0.1)),
     (torch.celu_, Activation("celu", 1)),
+    (fusedmlp.Exp(), Activation("exp")),
+    (lambda z: (-0.5 * z).exp_(), Activation("exp")),
     (nn.Identity(), Activation()),
 ]
 

@@ -29,6 +29,7 @@ ACTIVATIONS = [
     Activation("mish"),
     Activation("sine", 1.0),
     Activation("sine", 30.0),
+    Activation("exp"),
     Activation("celu", 0.1),
 ]
 HALVES = [torch.float16, torch.bfloat16]
@@ -78,6 +79,8 @@ def assert_same_specials(value, expected):
 
 def assert_close_slopes(slope, expected, z, activation, error):
     """Past 1e19 the square of z overflows in PyTorch's own formulas."""
+    if activation.name == "exp":  # which is as precise, relative to its size
+        slope, expected = slope / expected.clamp(min=1), expected.float() / expected.clamp(min=1)
     usual = (z.abs() < 1e19) & expected.isfinite()
     scale = activation.a if activation.name == "sine" else 1
     assert (slope - expected)[usual].abs().max() <= error * scale

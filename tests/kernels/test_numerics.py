@@ -120,6 +120,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda: nn.GELU("tanh"),
     "mish": nn.Mish,
     "sine": lambda: fusedmlp.Sine(0.5),
+    "exp": fusedmlp.Exp,
     "celu": lambda: nn.CELU(0.7),
 }
 
@@ -128,6 +129,9 @@ ACTIVATIONS = {
 def test_activation_hidden_and_output(name, strict):
     model, x = network((5, 17, 20, 3), ACTIVATIONS[name], ACTIVATIONS[name]), randn(40, 5)
     dy = randn(40, 3)
+    if name == "exp":  # or exp(exp(z)) magnifies any rounding a thousandfold
+        x /= 4
+        model[2].weight.detach().div_(4)
     assert_same(results(fused_copy(model), x, dy), results(model, x, dy))
     assert strict == ["forward", "output_gradient", "backward"]
 
