@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from fusedmlp.dispatch.backend import backend
     from fusedmlp.explanation import explain
     from fusedmlp.graph.compiling import compile
-    from fusedmlp.kernels.activations import Exp, Sine
+    from fusedmlp.kernels.activations import Exp, Sine, Squareplus
     from fusedmlp.nn.freezing import freeze
     from fusedmlp.nn.fusing import fuse, unfuse
     from fusedmlp.nn.module import FusedMLP
@@ -24,6 +24,7 @@ __all__ = [
     "FusedMLP",
     "Shape",
     "Sine",
+    "Squareplus",
     "backend",
     "compile",
     "count",
@@ -43,6 +44,7 @@ _HOMES = {
     "FusedMLP": "nn.module",
     "Shape": "shapes.shape",
     "Sine": "kernels.activations",
+    "Squareplus": "kernels.activations",
     "backend": "dispatch.backend",
     "compile": "graph.compiling",
     "count": "counting.modules",

@@ -53,6 +53,9 @@ class Nonlinearity:
         return Activation(self.name, *map(constant, self.constants))
 
 
+Formula = tuple[Nonlinearity, list[fx.Node]]  # with the nodes that it stands for
+
+
 @dataclass(frozen=True)
 class Normalisation:
     norm: Norm
@@ -159,10 +162,13 @@ def activation(node: fx.Node) -> Nonlinearity | None:
     return Nonlinearity(name, constants) if all(map(is_constant, constants)) else None
 
 
-def gated_activation(
-    z: fx.Node, readers: Sequence[fx.Node]
-) -> tuple[Nonlinearity, list[fx.Node]] | None:
-    """`z * sigmoid(z)` or `z * tanh(softplus(z))`, and its nodes."""
+def gated_activation(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
+    """An activation that is written out in several nodes."""
+    return _gated(z, readers) or _squareplus(z, readers)
+
+
+def _gated(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
+    """`z * sigmoid(z)` or `z * tanh(softplus(z))`."""
     if len(readers) != 2:
         return None
     gate, last = sorted(readers)
@@ -179,6 +185,43 @@ def gated_activation(
     if gates == [Activation("softplus", 1.0, 20.0), Activation("tanh")]:
         return Nonlinearity("mish"), [*path, last]
     return None
+
+
+def _squareplus(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
+    """`(z + sqrt(z * z + b)) / 2`, perhaps in fp32 and converted back."""
+    path, x = list[fx.Node](), z
+    if len(readers) == 1 and operation(readers[0]) == "float":
+        x = readers[0]
+        path, readers = [x], list(x.users)
+    if len(readers) != 2:
+        return None
+    path.append(min(readers))
+    length = 5 if x is z else 7
+    while len(path) < length and len(path[-1].users) == 1:
+        path += path[-1].users
+    if len(path) < length or any(operation(each).endswith("_") for each in path):
+        return None
+    square, shifted, root, total, halved, *back = path if x is z else path[1:]
+    b = added(shifted, square)
+    written = (
+        _power(square, x) == 2
+        and is_constant(b)
+        and _power(root, shifted) == 0.5
+        and added(total, root) is x
+        and factor(halved, total) in (Factor(0.5), Factor(2.0, divides=True))
+        and all(operation(each) == "to" and each.args == (halved, value(z).dtype) for each in back)
+    )
+    return (Nonlinearity("squareplus", (b,)), path) if written else None
+
+
+def _power(node: fx.Node, z: fx.Node) -> float | None:
+    """To which the node raises `z`."""
+    if node.kwargs or node.args[:1] != (z,):
+        return None
+    name, rest = operation(node), node.args[1:]
+    if name == "pow" and len(rest) == 1 and isinstance(rest[0], (int, float)):
+        return rest[0]
+    return 2 if (name, rest) == ("mul", (z,)) else {"square": 2, "sqrt": 0.5}.get(name)
 
 
 def normalisation(node: fx.Node, z: fx.Node, of: Product) -> Normalisation | None:

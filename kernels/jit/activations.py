@@ -68,6 +68,13 @@ def value_and_slope(
     elif NAME == "exp":
         value = precise_exp(z) if DTYPE.is_fp32() else exp(z, DTYPE)
         return value, value
+    elif NAME == "squareplus":
+        # It is ReLU and a bump, and in that form nothing cancels.
+        half = 0.5 * tl.abs(z)
+        root = tl.where(half > 1e18, half, 0.5 * tl.sqrt(z * z + a))  # also halved
+        bump = 0.25 * a * reciprocal(half + root)
+        slope = 0.5 * bump * reciprocal(root)
+        return (0.5 * z + half) + bump, tl.where(z < 0, slope, 1.0 - slope)
     else:
         tl.static_assert(NAME == "sine")
         sine, cosine = sine_and_cosine((z * a).to(pre.dtype))  # rounded as PyTorch rounds it

@@ -66,6 +66,10 @@ def second_and_third(
         third = second * (1.0 / a)
     elif NAME == "exp":
         second, third = value, value
+    elif NAME == "squareplus":
+        inverse = tl.rsqrt(z * z + a)
+        second = 0.5 * a * inverse * inverse * inverse
+        third = -3.0 * (z * inverse) * inverse * second
     else:
         g1, g2, g3 = gate_derivatives(z, NAME)
         second, third = 2.0 * g1 + z * g2, 3.0 * g2 + z * g3

@@ -132,6 +132,7 @@ ACTIVATIONS = [
     lambda: nn.GELU("tanh"),
     nn.Mish,
     lambda: fusedmlp.Sine(1.5),
+    fusedmlp.Squareplus,
     fusedmlp.Exp,
     lambda: nn.CELU(0.7),
 ]

@@ -70,6 +70,8 @@ ACTIVATIONS = [
     (torch.celu_, Activation("celu", 1)),
     (fusedmlp.Exp(), Activation("exp")),
     (lambda z: (-0.5 * z).exp_(), Activation("exp")),
+    (fusedmlp.Squareplus(), Activation("squareplus", 0.04)),
+    (lambda z: 0.5 * ((4 + z**2) ** 0.5 + z), Activation("squareplus", 4)),
     (nn.Identity(), Activation()),
 ]
 
@@ -80,6 +82,27 @@ def test_products(chains):
 
     assert_as_eager(every_one)
     assert chains == ["5-16-3"] * len(PRODUCTS)
+
+
+def test_squareplus_in_half_precision(chains):
+    model = nn.Sequential(nn.Linear(5, 8), fusedmlp.Squareplus(), nn.Linear(8, 3)).to(DEVICE).half()
+    x = torch.randn(4, 5, device=DEVICE).half() * 1000  # its squares overflow
+    with torch.no_grad():
+        got = fusedmlp.compile(lambda x: model[2](model[1](model[0](x))))(x)
+        torch.testing.assert_close(got, model(x), rtol=0, atol=1)
+    assert chains == ["5-8-3"]
+
+
+def test_what_only_resembles_squareplus(chains):
+    forms = [
+        lambda z: (z + torch.sqrt(z * z + 4)) / 3,
+        lambda z: (z - torch.sqrt(z * z + 4)) / 2,
+        lambda z: (z + torch.sqrt(z**4 + 4)) / 2,
+        lambda z: (z + torch.rsqrt(z * z + 4)) / 2,
+        lambda z: (z + torch.sqrt(z * z + gain)) / 2,
+    ]
+    assert_as_eager(lambda x: [c(form(a(x))) for form in forms])
+    assert chains == ["5-16", "16-3"] * len(forms)
 
 
 def test_activations(chains):

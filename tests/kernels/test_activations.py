@@ -29,6 +29,7 @@ ACTIVATIONS = [
     Activation("mish"),
     Activation("sine", 1.0),
     Activation("sine", 30.0),
+    Activation("squareplus", 0.04),
     Activation("exp"),
     Activation("celu", 0.1),
 ]
@@ -58,6 +59,9 @@ def exact(activation, z):
         y = x * torch.special.erfc(-x / 2**0.5) / 2
     elif activation.name == "gelu_tanh":
         y = x * torch.sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3))
+    elif activation.name == "squareplus":
+        size = torch.where(x < 0, -x, x)
+        y = (x + size) / 2 + activation.a / 2 / (size + (x * x + activation.a).sqrt())
     elif activation.name == "sine":
         angle = (activation.a * z).double()  # as PyTorch rounds it
         return angle.sin(), activation.a * angle.cos()

@@ -120,6 +120,7 @@ ACTIVATIONS = {
     "gelu_tanh": lambda: nn.GELU("tanh"),
     "mish": nn.Mish,
     "sine": lambda: fusedmlp.Sine(0.5),
+    "squareplus": fusedmlp.Squareplus,
     "exp": fusedmlp.Exp,
     "celu": lambda: nn.CELU(0.7),
 }
