@@ -144,10 +144,6 @@ class Layer:
         return any(step.in_fp32 for step in self.steps)
 
     @property
-    def plain(self) -> bool:
-        return not self.heavy
-
-    @property
     def heavy(self) -> bool:
         return any(step.heavy for step in self.steps)
 

@@ -298,7 +298,7 @@ class Backward(BackwardLauncher):
 
 def _tiled(segment: Segment, tiling: Tiling, arguments: Arguments) -> Segment:
     # Backward, a product sums over the outputs. A norm needs whole rows.
-    block_k = WIDEST_HIDDEN if segment.on_chip or not segment.head.plain else tiling.columns
+    block_k = WIDEST_HIDDEN if segment.on_chip or segment.head.whole_rows else tiling.columns
     block_n = WIDEST_HIDDEN if segment.on_chip else min(tiling.block_k, 64)
     linears = (arguments.linear(each.chunked(block_k, block_n)) for each in segment.linears)
     return replace(segment, linears=tuple(linears))

@@ -93,10 +93,6 @@ class Boundary:
     dshift: int = ABSENT
 
     @property
-    def plain(self) -> bool:
-        return not self.heavy
-
-    @property
     def block(self) -> int:
         return self.tiles[0].size
 

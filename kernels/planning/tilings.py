@@ -77,11 +77,11 @@ def _width(call: Call) -> int:
     sizes = call.chain.sizes
     if call.streamed:
         return padded(max(sizes[0], sizes[2]))
-    return padded(max(sizes[1 : -1 if call.chain.layers[-1].plain else None], default=64))
+    return padded(max(sizes[1 : None if call.chain.layers[-1].whole_rows else -1], default=64))
 
 
 def _plain(call: Call) -> bool:
-    return all(layer.plain for layer in call.chain.layers)
+    return not any(layer.heavy for layer in call.chain.layers)
 
 
 def _cheap(call: Call) -> bool:

@@ -28,8 +28,7 @@ from tests.kernels.blocks import BLOCKS, residual_call
 
 __all__ = ["ACTIVATIONS", "cases", "cases_of", "describe", "emulated", "random_case", "run_case"]
 
-ACTIVATIONS = {name: activations.describe(make()) for name, make in activations.MODULES.items()}
-ACTIVATIONS |= {"gelu_tanh": Activation("gelu_tanh"), "identity": IDENTITY}
+ACTIVATIONS = activations.DEFAULTS | {"gelu_tanh": Activation("gelu_tanh"), "identity": IDENTITY}
 
 
 class Emulated(Device):
@@ -150,7 +149,7 @@ def describe(outcome: Outcome) -> str:
     call = outcome.case.call
     layers = call.chain.layers
     words = [str(Shape(call.chain.sizes)), layers[0].activation.name]
-    words += ["blocks"] * (not all(layer.plain for layer in layers))
+    words += ["blocks"] * any(layer.heavy for layer in layers)
     words += ["no bias"] * (not any(layer.bias for layer in layers))
     words += ["tf32" if call.tf32 else str(call.dtype).removeprefix("torch.")]
     words += ["autocast"] * (call.parameter_dtype != call.dtype)
