@@ -32,7 +32,7 @@ def test_each_shape_learns_the_text_and_is_compared_both_ways(train):
     outcome = train(f"{SMALL} --steps 50 --json")
     document = json.loads(outcome.out)
     assert document["trained"]["frequency_loss"] == pytest.approx(math.log(16), abs=0.02)
-    assert (document["trained"]["head_width"], document["trained"]["complete"]) == (4, True)
+    assert (document["trained"]["head_width"], document["trained"]["complete"]) == (8, True)
     assert [(s["layers"], s["width"]) for s in document["shapes"]] == [(1, 16), (4, 8)]
     assert [(s["layers"], s["width"]) for s in document["equal_total"]] == [(1, 16), (4, 8)]
     for shape in document["shapes"] + document["equal_total"]:
