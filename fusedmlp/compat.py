@@ -167,6 +167,41 @@ def is_plain(tensor: Any) -> bool:
     )
 
 
+_OPERATORS = {
+    name for name, each in vars(_C.TensorBase).items() if name[:2] == "__" and callable(each)
+}
+_OPERATORS |= {"__rsub__", "__rtruediv__", "__pow__", "__rpow__", "__neg__", "__rmatmul__"}
+_OPERATORS -= {"__new__", "__getitem__"}
+
+
+@functools.lru_cache(maxsize=64)
+def only_labels(kind: Any) -> bool:
+    """A subclass of Tensor whose operations are PyTorch's own, apart from the class they return."""
+    if not issubclass(kind, Tensor):
+        return False
+    own = {name for each in kind.__mro__[: kind.__mro__.index(Tensor)] for name in vars(each)}
+    if kind.__torch_function__ is _C._disabled_torch_function_impl:
+        own.discard("__torch_function__")
+    return own.isdisjoint({"__torch_function__", "__torch_dispatch__", *_OPERATORS})
+
+
+def under_labels(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For such a subclass. The result has the class that PyTorch's operations would give it."""
+    y = run(x.as_subclass(Tensor))
+    keeps_class = type(x).__torch_function__ is not _C._disabled_torch_function_impl
+    return y.as_subclass(type(x)) if keeps_class and _C._is_torch_function_enabled() else y
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    """Whether a hook waits for the gradient of this leaf, or of one that it was computed from."""
+    if tensor.grad_fn is None:
+        return bool(tensor._backward_hooks)
+    nodes: list[Any] = [tensor.grad_fn]
+    for node in nodes:
+        nodes += [each for each, _ in node.next_functions if each and each not in nodes]
+    return any(node.variable._backward_hooks for node in nodes if hasattr(node, "variable"))
+
+
 def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:
     """A fast check that later tensors are like these, and are used in the same state.
 

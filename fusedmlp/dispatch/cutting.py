@@ -1,10 +1,21 @@
 """Which layers of a call go to one kernel, and which stay with PyTorch."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from fusedmlp.errors import Refusal
-from fusedmlp.kernels.chain import IDENTITY, WIDEST_END, WIDEST_HIDDEN, Activation, Call, Chain
+from fusedmlp.kernels.chain import (
+    IDENTITY,
+    WIDEST_END,
+    WIDEST_HIDDEN,
+    Activation,
+    Call,
+    Chain,
+    Layer,
+)
 
 # In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
 _MOST_UNROLLED = 12
@@ -49,6 +60,17 @@ def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
         pieces.append(_kernel_piece(call, start, stop, autocast))
         done = stop
     return pieces + [Piece(done, count, refusal)] * (done < count)
+
+
+def fused_layers(
+    layers: Sequence[Layer], sizes: Sequence[tuple[int, int]], dtype: torch.dtype
+) -> list[int]:
+    """The indices of those that a GPU's kernels take, given each one's inputs and outputs."""
+    sized = (replace(each, inputs=a, outputs=b) for each, (a, b) in zip(layers, sizes, strict=True))
+    chain = Chain(tuple(sized))
+    call = Call(chain, dtype, dtype, dtype, False, False, (False,) * len(chain.parameters))
+    pieces = cut(call, autocast=False, for_speed=True)
+    return [i for p in pieces if not isinstance(p.call, Refusal) for i in range(p.start, p.stop)]
 
 
 def _ends(chain: Chain, least: int, most: int) -> list[int]:

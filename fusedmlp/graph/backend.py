@@ -10,6 +10,7 @@ from fusedmlp.dispatch.reports import recorders
 from fusedmlp.dispatch.site import Site
 from fusedmlp.dispatch.tracing import emit_chain
 from fusedmlp.graph import compat, survey
+from fusedmlp.graph.nodes import value
 from fusedmlp.graph.rewriting import Runner, restore_checkpoints, rewrite
 from fusedmlp.kernels.chain import Chain
 
@@ -21,10 +22,9 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     The graph then runs as ordinary PyTorch calls, without AOTAutograd, which would forbid a second
     backward pass. Each chain is dispatched when it is called, as a Sequential's is.
     """
-    compat.leave_custom_functions_to_eager(module)
-    compat.leave_inexact_numpy_to_eager(module)
+    compat.leave_to_eager(module)
     compat.notice_later_hooks()
-    rewrite(module, _through_dispatch)
+    rewrite(module, inputs, _through_dispatch)
     restore_checkpoints(module)
     forward = compat.forward_of(module)
 
@@ -37,17 +37,40 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     return run
 
 
+@finds_chains
+def fuse_plain_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For `compile`. Dynamo keeps graphs by backend, and torch.compile's need not be plain."""
+    return fuse_graph(module, inputs)
+
+
 def with_inductor() -> compat.Backend:
     """A backend that plans each chain while Inductor traces it. Each one has its own graphs."""
 
     @finds_chains
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compat.leave_inexact_numpy_to_eager(module)
+        if not _results_learn_alike(module.graph):
+            return fuse_graph(module, inputs)
+        compat.leave_to_eager(module)
         compat.notice_later_hooks()
-        rewrite(module, _as_operators, settle=True)
+        rewrite(module, inputs, _as_operators, settle=True)
         return compat.inductor(module, inputs)
 
     return backend
+
+
+def _results_learn_alike(graph: fx.Graph) -> bool:
+    """Whether all results with a gradient come from the same inputs with one.
+
+    Inductor's graph is one step for autograd. It hands zeros to the parameters of a result that no
+    loss reads, and momentum or weight decay would then move them.
+    """
+    sources: dict[fx.Node, frozenset[fx.Node]] = {}
+    for node in graph.nodes:
+        learns = getattr(value(node), "requires_grad", isinstance(value(node), tuple | list))
+        own = [node] if node.op == "placeholder" else []
+        found = frozenset(own).union(*(sources[each] for each in node.all_input_nodes))
+        sources[node] = found if learns else frozenset()
+    return len({sources[each] for each in graph.output_node().all_input_nodes} - {frozenset()}) < 2
 
 
 def _through_dispatch(chain: Chain) -> Runner:

@@ -4,14 +4,10 @@ tests/graph/ runs them on the oldest and newest versions that are supported. Dyn
 inside the functions, since that takes a second.
 """
 
-import collections
 import contextlib
 import importlib
-import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -19,21 +15,18 @@ import torch
 from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from fusedmlp.compat import backend_of
+from fusedmlp.compat import backend_of, only_labels
 
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _C: Any = torch._C
 BOUND_NAMESPACES = (_C._nn, _C._linalg, _C._special)
-# Dynamo allows 8 for all instances of a class together. Row counts, grad mode, autocast and
-# `training` each double what one model needs.
-MOST_VARIANTS = 64
 
 
 def is_ordinary(value: Any) -> bool:
-    """A dense tensor, real or traced, that is no subclass and not inside torch.func."""
+    """A dense tensor, real or traced, with PyTorch's own operations, outside torch.func."""
     return (
-        type(value) in (FakeTensor, Tensor, nn.Parameter)
+        (type(value) is FakeTensor or only_labels(type(value)))
         and value.layout is torch.strided
         and not value.is_nested
         and _C._has_storage(value)
@@ -69,30 +62,26 @@ def checkpoint_options(body: fx.GraphModule) -> dict[str, Any]:
     return {"context_fn": context} if context else {}
 
 
-def leave_custom_functions_to_eager(module: fx.GraphModule) -> None:
-    """Dynamo records an autograd.Function's backward without gradients, so a second derivative
-    through it is silently wrong. The frames that this one calls are still compiled."""
-    from torch._dynamo.exc import SkipFrame
+def leave_to_eager(module: fx.GraphModule) -> None:
+    """What `compile` never traces, and `torch.compile` does with wrong results.
 
-    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    for node in (node for graph in graphs for node in graph.nodes):
-        if getattr(node.target, "__name__", "") == "autograd_function_apply":
-            raise SkipFrame("fusedmlp runs a custom autograd.Function in eager")
-
-
-def leave_inexact_numpy_to_eager(module: fx.GraphModule) -> None:
-    """Dynamo's NumPy gives `np.arange(n) / n` in float32, where NumPy has float64."""
+    It records an autograd.Function's backward without gradients, so a second derivative through it
+    is wrong, and its NumPy gives `np.arange(n) / n` in float32. The frames that this one calls are
+    still compiled.
+    """
     from torch._dynamo.exc import SkipFrame
 
     def dtype(node: fx.Node) -> Any:
         return getattr(node.meta.get("example_value"), "dtype", None)
 
-    for node in module.graph.nodes:
-        given = [each for each in map(dtype, node.all_input_nodes) if each]
-        from_integers = not any(each.is_floating_point for each in given)
-        divides = numpy_operation(node) in ("truediv", "divide", "true_divide")
-        if divides and from_integers and dtype(node) is torch.float32:
-            raise SkipFrame("fusedmlp leaves a division of integer arrays to NumPy")
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if getattr(node.target, "__name__", "") == "autograd_function_apply":
+            raise SkipFrame("fusedmlp runs a custom autograd.Function in eager")
+        if numpy_operation(node) in ("truediv", "divide", "true_divide"):
+            given = filter(None, map(dtype, node.all_input_nodes))
+            if dtype(node) is torch.float32 and not any(each.is_floating_point for each in given):
+                raise SkipFrame("fusedmlp leaves a division of integer arrays to NumPy")
 
 
 def notice_later_hooks() -> None:
@@ -127,84 +116,6 @@ def inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any
 
 def load_dynamo() -> None:
     importlib.import_module("torch._dynamo")
-
-
-def traced(function: Callable[..., Any], backend: Backend) -> Callable[..., Any]:
-    """As torch.compile, with Dynamo set up so that the function behaves as it does in eager."""
-    context: Any = torch._dynamo.optimize(backend)
-    if hasattr(context, "callback"):  # it has none if Dynamo is switched off
-        context.callback = _careful(context.callback)
-    return context(function)
-
-
-def _careful(convert: Any) -> Any:
-    """Dynamo calls this only for a frame that it has no graph for, so it costs a call nothing."""
-    from torch._dynamo.exc import TorchRuntimeError
-    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-
-    variants = collections.Counter[CodeType]()
-    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-
-    def convert_carefully(frame: Any, *arguments: Any) -> Any:
-        # Dynamo would swap an optimizer's step for another, and on a GPU change its settings.
-        if frame.f_globals.get("__name__", "").startswith("torch.optim."):
-            return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
-        variants[frame.f_code] += 1
-        if variants[frame.f_code] <= MOST_VARIANTS:
-            # A call that fails runs in eager, which raises the error that the user knows.
-            with _like_eager(frame.f_code), contextlib.suppress(TorchRuntimeError):
-                return convert(frame, *arguments)
-        elif variants[frame.f_code] == MOST_VARIANTS + 1:
-            warnings.warn(
-                f"fusedmlp.compile has traced {frame.f_code.co_name} {MOST_VARIANTS} times, and "
-                "runs further variants unfused. TORCH_LOGS=recompiles shows what keeps changing.",
-                stacklevel=2,
-            )
-        return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
-
-    convert_carefully._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
-    return convert_carefully
-
-
-@contextlib.contextmanager
-def _like_eager(code: CodeType) -> Iterator[None]:
-    """Dynamo's settings while it traces one frame."""
-    from torch._dynamo import config, trace_rules
-    from torch._dynamo.convert_frame import compile_lock
-    from torch._dynamo.variables.misc import AutogradFunctionVariable
-
-    with (
-        compile_lock,  # first, or two threads could undo each other's patches out of order
-        config.patch(
-            recompile_limit=2**30,
-            accumulated_recompile_limit=2**30,
-            allow_rnn=True,  # or a recurrent policy's whole forward is left to eager
-            allow_unspec_int_on_nn_module=True,  # or a step counter makes each call a variant
-            use_numpy_random_stream=True,  # or NumPy's numbers come from PyTorch's generator
-            record_runtime_overhead=False,  # marks for the profiler, at 3 µs a call
-        ),
-        mock.patch.object(trace_rules, "check", partial(_skips, code, trace_rules.check)),
-        mock.patch.object(AutogradFunctionVariable, "call_apply", _break_the_graph),
-        mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
-    ):
-        yield
-
-
-def _skips(first: CodeType, usual: Any, code: Any, *arguments: Any, **options: Any) -> bool:
-    """Dynamo would not start at a Sequential, such as one under DDP or after a graph break."""
-    starts_at_sequential = code is first is nn.Sequential.forward.__code__
-    return not starts_at_sequential and usual(code, *arguments, **options)
-
-
-def _break_the_graph(*_: Any, **__: Any) -> None:
-    from torch._dynamo.exc import unimplemented
-
-    unimplemented(
-        gb_type="custom autograd.Function",
-        context="",
-        explanation="fusedmlp runs it in eager, where its second derivatives are right.",
-        hints=[],
-    )
 
 
 @contextlib.contextmanager

@@ -36,6 +36,9 @@ def run_heads(
     if not learns or compat.observer():
         y = chain_with([torch.cat(list(parts)) for parts in by_role])
         return _copies(y, sizes)
+    if any(compat.has_hooks(each) for parts in by_role for each in parts):
+        # A hook would be called with None for a head that no loss reads.
+        return [chain_with(list(own)) for own in zip(*by_role, strict=True)]
     read = _Read()
     y = chain_with([_Stack.apply(read, sizes, *parts) for parts in by_role])
     return _Split.apply(read, sizes, y)

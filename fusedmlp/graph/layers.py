@@ -72,7 +72,8 @@ class Reading:
         constants = [each for each in self.pending if isinstance(each.by, float)]
         size = abs(constant_product(constants) or 0)
         if value(self.nodes[0]).dtype != torch.float16:
-            return 1 / _LARGEST_FACTOR <= size <= _LARGEST_FACTOR
+            changing = (each for each in self.pending if each not in constants)
+            return 1 / _LARGEST_FACTOR <= size <= _LARGEST_FACTOR and all(map(_is_tame, changing))
         known = len(constants) == len(self.pending)
         return known and 1 / _LARGEST_FACTOR_IN_FP16 <= size <= _LARGEST_FACTOR_IN_FP16
 
@@ -90,6 +91,17 @@ class Reading:
         """Of the result, apart from the sum that it was set aside for."""
         waiting = self.skip.sum if self.skip and self.skip.source is self.result else None
         return [each for each in self.result.users if each is not waiting]
+
+
+def _is_tame(factor: Factor) -> bool:
+    """Weights that are divided by 0 sum to NaN, where eager has a hard gate.
+
+    Dynamo traces again when a number leaves the range. A tensor's value cannot be seen in time.
+    """
+    by = value(factor.by)
+    if isinstance(by, torch.Tensor) or not spellings.is_constant(factor.by):
+        return not factor.divides
+    return bool(abs(by) >= 1 / _LARGEST_FACTOR if factor.divides else abs(by) <= _LARGEST_FACTOR)
 
 
 def constant_product(factors: Sequence[Factor]) -> float | None:

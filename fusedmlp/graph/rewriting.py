@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
-from fusedmlp.graph import compat, nodes, spellings
+from fusedmlp.graph import compat, nodes, shortfall, spellings
 from fusedmlp.graph.heads import run_heads
 from fusedmlp.graph.layers import Reading, constant_product
 from fusedmlp.graph.matching import Match, find_chains
@@ -21,10 +21,13 @@ Runner = Callable[[Tensor, list[Tensor]], Tensor]  # takes the input and the cha
 MakeRunner = Callable[[Chain], Runner]
 
 
-def rewrite(module: fx.GraphModule, make_runner: MakeRunner, *, settle: bool = False) -> None:
+def rewrite(
+    module: fx.GraphModule, inputs: Sequence[Any], make_runner: MakeRunner, *, settle: bool = False
+) -> None:
     """With `settle`, each value of an activation's constant gets a graph of its own."""
     graph = module.graph
     matches = find_chains(graph)
+    shortfall.count(graph, inputs, matches)
     builder = _Builder(graph)
     # One chain may read another's result, so nothing is replaced until every call is there.
     results = [builder.call(match, make_runner, settle) for match in matches]
@@ -35,8 +38,9 @@ def rewrite(module: fx.GraphModule, make_runner: MakeRunner, *, settle: bool = F
         graph.erase_node(node)
     for node in builder.bypassed:
         graph.erase_node(node)
-    for _, body in compat.checkpoints(module):
-        rewrite(body, make_runner, settle=settle)
+    given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=False))
+    for call, body in compat.checkpoints(module):
+        rewrite(body, [given.get(each) for each in call.args[1:]], make_runner, settle=settle)
     module.recompile()
 
 
@@ -72,10 +76,11 @@ class _Builder:
             runner, more = _with_constants(layers, make_runner), (constants,)
         assert match.place
         with self._graph.inserting_before(match.place):
-            parameters = [each for layer in match.layers for each in self._parameters(layer)]
+            learns = any(value(each.result).requires_grad for each in match.layers + match.heads)
+            parameters = [e for layer in match.layers for e in self._parameters(layer, learns)]
             if not match.heads:
                 return [self._add(runner, match.x, parameters, *more)]
-            by_role = list(zip(*map(self._parameters, match.heads), strict=True))
+            by_role = list(zip(*(self._parameters(e, learns) for e in match.heads), strict=True))
             heads = self._add(_with_heads(runner), match.x, parameters, by_role, *more)
             return [self._add(operator.getitem, heads, head) for head in range(len(match.heads))]
 
@@ -84,7 +89,7 @@ class _Builder:
         self._calls.add(node)
         return node
 
-    def _parameters(self, layer: Reading) -> list[fx.Node]:
+    def _parameters(self, layer: Reading, learns: bool) -> list[fx.Node]:
         weight, bias = layer.product.weight, layer.bias
         if layer.product.transposed:
             weight = self._behind(weight, spellings.transposed_from(weight)) or self._add(
@@ -94,6 +99,16 @@ class _Builder:
             source = bias.args[0] if operation(bias) == "unsqueeze" and bias.args else None
             flat = source if source is not None and value(source).dim() == 1 else None
             bias = self._behind(bias, flat) or self._add(torch.flatten, bias)
+        # The backward pass recomputes from both. Eager keeps a weight only for the input's
+        # gradient and a bias never, so the user is free to overwrite them.
+        if (
+            learns
+            and not value(layer.product.x).requires_grad
+            and _may_change(layer.product.weight)
+        ):
+            weight = self._add(torch.clone, weight)
+        if learns and layer.bias and (layer.product.bias is None or _may_change(layer.bias)):
+            bias = self._add(torch.clone, bias)
         parameters = [self._scaled(weight, layer.weight_factors)]
         if bias is not None:
             parameters.append(self._scaled(bias, layer.bias_factors))
@@ -119,6 +134,12 @@ class _Builder:
             if isinstance(each.by, fx.Node):
                 node = self._add(operator.truediv if each.divides else operator.mul, node, each.by)
         return node
+
+
+def _may_change(node: fx.Node) -> bool:
+    """A tensor with no gradient is state, such as a buffer, unless it is a frozen parameter."""
+    source = spellings.transposed_from(node) or node
+    return not (value(node).requires_grad or isinstance(value(source), torch.nn.Parameter))
 
 
 def _with_constants(readings: Sequence[Reading], make_runner: MakeRunner) -> Callable[..., Tensor]:

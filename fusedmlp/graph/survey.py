@@ -61,6 +61,10 @@ class _Origin:
 class _Unusual(Tensor):
     """Stands for a tensor that the kernels cannot read."""
 
+    @classmethod
+    def __torch_function__(cls, *arguments: Any, **options: Any) -> Any:
+        return super().__torch_function__(*arguments, **options)
+
 
 def identity(tensor: Tensor) -> Hashable:
     """By address, since a frozen model runs on aliases of its parameters."""

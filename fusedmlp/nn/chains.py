@@ -14,9 +14,8 @@ from fusedmlp.execution.activations import MODULES, describe
 from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.activations import ACTIVATIONS
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Chain, Layer, Norm, Step, may_follow
+from fusedmlp.subclasses import FUSED
 
-# On a class: its forward runs its children as chains. On an instance, False switches that off.
-FUSED = "_fusedmlp_fused"
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
 NORMS = (nn.LayerNorm, nn.RMSNorm)
 _WITH_SETTINGS = (*NORMS, nn.GELU, *(row.module for row in ACTIVATIONS.values() if row.constants))

@@ -16,8 +16,9 @@ from fusedmlp.kernels.compat import current_stream
 from fusedmlp.nn.capturing import Graph
 from fusedmlp.nn.chains import is_fused
 from fusedmlp.nn.fusing import fuse_quietly, require_module
-from fusedmlp.nn.sequential import SCHEDULE, Schedule
+from fusedmlp.nn.sequential import Schedule
 from fusedmlp.shapes.shape import whole_number
+from fusedmlp.subclasses import SCHEDULE
 
 
 def freeze(model: nn.Module, *, rows: int | None = None) -> nn.Module:

@@ -1,25 +1,20 @@
 """`fuse` and `unfuse` change a Sequential's class, so that every reference to it stays valid."""
 
-import copy
-import copyreg
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
 from torch import nn
 
 from fusedmlp import compat
-from fusedmlp.dispatch.cutting import cut
-from fusedmlp.errors import Refusal
-from fusedmlp.kernels.chain import Call, Chain
+from fusedmlp.dispatch.cutting import fused_layers
 from fusedmlp.nn import forwards, sequential
-from fusedmlp.nn.chains import FUSED, Run, find_steps, flatten, is_fused
+from fusedmlp.nn.chains import Run, find_steps, flatten, is_fused
 from fusedmlp.nn.module import FusedMLP
+from fusedmlp.subclasses import COMPILED, FUSED, ORIGINAL, SCHEDULE, subclass
 
 Model = TypeVar("Model", bound=nn.Module)
-_ORIGINAL = "_fusedmlp_original"
 
 
 def fuse(model: Model, *, trust: Iterable[type] = ()) -> Model:
@@ -83,7 +78,7 @@ def _shortfall(model: nn.Module, doubted: list[str]) -> list[str]:
     sequentials = list(filter(_holds_linear, model.modules()))
     linears = {each for each in model.modules() if isinstance(each, nn.Linear)}
     fused = {each for outer in filter(_reaches_kernels, sequentials) for each in _fused_in(outer)}
-    if fused and 2 * len(fused) >= len(linears):
+    if hasattr(model, COMPILED) or (fused and 2 * len(fused) >= len(linears)):
         return []
     count = f"{len(linears - fused)} of {len(linears)} Linear layers stay unfused"
     sentences = [f"{count}." if fused else f"fuse found no chain to fuse: {count}."]
@@ -104,26 +99,23 @@ def _fused_in(sequential: nn.Module) -> Iterator[nn.Module]:
             yield step
         elif isinstance(step, Run):
             linears: list[Any] = step.linears
-            layers = tuple(
-                replace(layer, inputs=linear.in_features, outputs=linear.out_features)
-                for layer, linear in zip(step.layers, linears, strict=True)
+            sizes = [(each.in_features, each.out_features) for each in linears]
+            yield from (
+                linears[i] for i in fused_layers(step.layers, sizes, linears[0].weight.dtype)
             )
-            chain, dtype = Chain(layers), linears[0].weight.dtype
-            call = Call(chain, dtype, dtype, dtype, False, False, (False,) * len(chain.parameters))
-            for piece in cut(call, autocast=False, for_speed=True):
-                if not isinstance(piece.call, Refusal):
-                    yield from step.linears[piece.start : piece.stop]
 
 
 def unfuse(model: Model) -> Model:
-    """Undo `fuse`, and make each FusedMLP a plain nn.Sequential. In place; returns `model`."""
+    """Undo `fuse` and `compile(inplace=True)`, and make each FusedMLP a plain nn.Sequential.
+
+    In place; returns `model`.
+    """
     require_module(model)
     for module in model.modules():
-        kind = type(module)
-        module.__dict__.pop(sequential.SCHEDULE, None)
-        if kind is FusedMLP or _ORIGINAL in vars(kind):
-            module.__class__ = vars(kind).get(_ORIGINAL, nn.Sequential)
-        elif isinstance(module, FusedMLP) or hasattr(kind, _ORIGINAL):
+        module.__dict__.pop(SCHEDULE, None)
+        while type(module) is FusedMLP or ORIGINAL in vars(type(module)):
+            module.__class__ = vars(type(module)).get(ORIGINAL, nn.Sequential)
+        if isinstance(module, FusedMLP) or hasattr(type(module), ORIGINAL):
             module.__dict__[FUSED] = False  # the class is someone else's, such as FSDP's
     return model
 
@@ -147,61 +139,6 @@ class _FusedBelow(nn.Sequential):
 
 @cache
 def _fused_class(original: Any, *, own_forward: bool) -> type:
-    def reduce(self: Any, protocol: Any) -> Any:
-        """Pickles as the original class, so that it loads without this package."""
-        if original.__reduce_ex__ is not object.__reduce_ex__:
-            return original.__reduce_ex__(self, protocol)
-        if original.__init__ is nn.Sequential.__init__:
-            return original, (), _state(self)
-        # Without the constructor, `weights_only` loads nothing but `copyreg.__newobj__`, and
-        # pickle takes that only with the object's present class. Pickle looks at the class, and
-        # then at once asks for the list items, of which there are none.
-        state, no_items = _state(self), _briefly_as(self, original)
-        next(no_items)
-        return copyreg.__newobj__, (original,), state, no_items  # type: ignore[attr-defined]
-
-    def new(kind: type, *arguments: Any, **options: Any) -> Any:
-        """FSDP's `__new__` counts the classes above the one that it is given."""
-        made = original.__new__(original, *arguments, **options)
-        if type(made) is original:
-            made.__class__ = kind
-        return made
-
-    members = {_ORIGINAL: original, "__module__": __name__, "__reduce_ex__": reduce}
-    if not own_forward:
-        members["forward"] = sequential.forward_like(original.forward)
-    for name, method in (("__copy__", _copy), ("__deepcopy__", _deepcopy)):
-        if not hasattr(original, name):
-            members[name] = method
-    if original.__new__ is not object.__new__:
-        members["__new__"] = new
-    bases = (original, _FusedBelow) if own_forward else (original,)
-    return type(original)(original.__name__, bases, members)
-
-
-def _briefly_as(module: Any, kind: type) -> Iterator[None]:
-    """From the first item until the second is asked for, or the iterator is dropped."""
-    fused, module.__class__ = type(module), kind
-    try:
-        yield None
-    finally:
-        module.__class__ = fused
-
-
-def _state(module: Any) -> Any:
-    state = module.__getstate__()
-    if isinstance(state, dict):
-        state = {name: value for name, value in state.items() if name != sequential.SCHEDULE}
-    return state
-
-
-def _copy(module: Any) -> Any:
-    twin = object.__new__(type(module))
-    twin.__setstate__(_state(module))
-    return twin
-
-
-def _deepcopy(module: Any, memo: dict[int, Any]) -> Any:
-    twin = memo[id(module)] = object.__new__(type(module))
-    twin.__setstate__(copy.deepcopy(_state(module), memo))
-    return twin
+    if own_forward:
+        return subclass(original, {}, _FusedBelow)
+    return subclass(original, {"forward": sequential.forward_like(original.forward)})

@@ -15,9 +15,8 @@ from fusedmlp.dispatch.backend import settings
 from fusedmlp.dispatch.reports import is_traced, listening, note, strict_error
 from fusedmlp.dispatch.site import ORDINARY, Site
 from fusedmlp.nn import chains
-from fusedmlp.nn.chains import FUSED, Run, role
-
-SCHEDULE = "_fusedmlp_schedule"
+from fusedmlp.nn.chains import Run, role
+from fusedmlp.subclasses import FUSED, SCHEDULE
 
 
 class _LiveRun:
@@ -32,7 +31,7 @@ class _LiveRun:
 
     def __call__(self, x: Any) -> Any:
         if type(x) not in ORDINARY:
-            return call_each(self._modules, x, "the input is no ordinary tensor")
+            return _unusual(self, self._modules, x)
         parameters = self._watch.parameters()
         for owner, name, value in self._attributes:
             if getattr(owner, name, None) is not value:
@@ -51,8 +50,14 @@ class _PackedRun:
 
     def __call__(self, x: Any) -> Any:
         if type(x) not in ORDINARY:
-            return call_each(self._modules, x, "the input is no ordinary tensor")
+            return _unusual(self, self._modules, x)
         return self._site(x, self._parameters)
+
+
+def _unusual(run: Callable[[Any], Any], modules: list[Any], x: Any) -> Any:
+    if compat.only_labels(type(x)):
+        return compat.under_labels(run, x)
+    return call_each(modules, x, "the input is no ordinary tensor")
 
 
 class Schedule:
@@ -137,13 +142,14 @@ def run(sequential: nn.Module, x: Any) -> Any:
     return x
 
 
-def _run_traced(sequential: nn.Module, x: Any) -> Any:
+def _run_traced(sequential: Any, x: Any) -> Any:
+    if tracing.wants_plain_chain() or FUSED in sequential.__dict__:
+        return nn.Sequential.forward(sequential, x)
     steps = compat.children(sequential)
-    if not (tracing.wants_plain_chain() or FUSED in sequential.__dict__):
-        if not compat.has_global_hooks():
-            steps = chains.find_steps(steps)
-        if settings.now.strict and any(isinstance(step, nn.Linear) for step in steps):
-            raise strict_error("a Linear has hooks or a parametrization, or is a subclass")
+    if not compat.has_global_hooks():
+        steps = chains.find_steps(steps)
+    if settings.now.strict and any(isinstance(step, nn.Linear) for step in steps):
+        raise strict_error("a Linear has hooks or a parametrization, or is a subclass")
     for step in steps:
         if isinstance(step, Run):
             x = tracing.run_chain(step.chain(), x, compat.parameters_at(step.sources()))

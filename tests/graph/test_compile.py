@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusedmlp
-from fusedmlp.graph import compat
+from fusedmlp.graph import compat, compat_frames
 from fusedmlp.graph.backend import fuse_graph
 from tests.graph.support import assert_as_eager, within
 from tests.support import (
@@ -148,7 +148,7 @@ def test_more_instances_than_dynamo_allows(kind, chains):
 
 @torch.no_grad()
 def test_what_never_stops_changing_runs_unfused_with_one_warning(chains, monkeypatch):
-    monkeypatch.setattr(compat, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(compat_frames, "MOST_VARIANTS", 2)
     model, x = Field(), randn(4, 5)
     compiled = fusedmlp.compile(lambda x, name: (model(x), name.upper()))
     with pytest.warns(UserWarning, match="traced .* 2 times") as caught:
@@ -164,7 +164,7 @@ def test_a_step_counter_is_no_new_variant(chains, monkeypatch):
             self.step += 1
             return super().forward(x) * self.step
 
-    monkeypatch.setattr(compat, "MOST_VARIANTS", 3)
+    monkeypatch.setattr(compat_frames, "MOST_VARIANTS", 3)
     model, x = Counting(), randn(4, 5)
     model.step, compiled = 1, fusedmlp.compile(model)
     for step in range(2, 8):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 
 import fusedmlp
-from fusedmlp.graph import compat
+from fusedmlp.graph import compat_frames
 from fusedmlp.kernels.chain import Activation
 from tests.graph.support import a, assert_as_eager, b, c, e, gain, within
 from tests.support import DEVICE, assert_equal, network, randn
@@ -202,7 +202,7 @@ def test_annealed_constants_are_no_new_variants(strict, unchecked, chains, monke
         h = F.elu(b(F.leaky_relu(h, k)), k)
         return c(h), e(h)
 
-    monkeypatch.setattr(compat, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(compat_frames, "MOST_VARIANTS", 2)
     compiled = fusedmlp.compile(annealed)
     for k in (0.5, 1.5, 2.5):
         assert_as_eager(lambda x, k=k: annealed(x, k), lambda x, k=k: compiled(x, k))

@@ -1,0 +1,260 @@
+"""Holding Dynamo to the rules of plain.py, by its private names.
+
+Each refusal is a graph break, so the one instruction runs as real Python and tracing goes on after
+it. Inside a loop or a `try`, Dynamo cannot go on, and leaves the whole function to Python.
+Importing this loads Dynamo.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy as np
+from torch._dynamo import symbolic_convert, variables
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
+from torch._dynamo.variables import base
+from torch._dynamo.variables.builder import VariableBuilder
+
+from fusedmlp.graph import plain
+
+_Variable: Any = variables.VariableTracker
+_Translator: Any = symbolic_convert.InstructionTranslatorBase
+_EXISTING = (base.AttributeMutationExisting, base.ValueMutationExisting)
+_ORIGINAL = "fusedmlp_numpy"  # on a number's variable: the NumPy scalar that it stands for
+# Instructions that can be refused and run alone, and whether each leaves a result.
+_BREAKABLE = dict.fromkeys(
+    ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "CONTAINS_OP", "LOAD_ATTR"), True
+)
+_BREAKABLE |= dict.fromkeys(("STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUBSCR"), False)
+
+
+def _refuse(what: str) -> NoReturn:
+    unimplemented(gb_type=what, context="", explanation="fusedmlp leaves it to Python.", hints=[])
+
+
+class _Opaque(_Variable):
+    """A value that a trace may hand on, and do nothing else with."""
+
+    _nonvar_fields = frozenset({"held", "what", *_Variable._nonvar_fields})
+
+    def __init__(self, held: Any, what: str = "", **options: Any) -> None:
+        super().__init__(**options)
+        name = getattr(held, "__name__", None) if callable(held) else None
+        self.held = held
+        self.what = what or f"a use of {name or f'a {type(held).__name__}'}"
+
+    def python_type(self) -> type:
+        return type(self.held)
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen(self.source)
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse(self.what)
+
+
+for _name, _member in vars(_Variable).items():  # whatever needs the translator is an operation
+    if inspect.isfunction(_member) and "tx" in inspect.signature(_member).parameters:
+        setattr(_Opaque, _name, _Opaque.refuse)
+
+
+class _NumpyConstant(variables.ConstantVariable):
+    """A number in the graph, and NumPy's scalar again wherever Python gets it."""
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen.append_output(codegen.create_load_const_unchecked(getattr(self, _ORIGINAL)))
+
+
+def _wrap(growth: plain.Growth, usual: Any, builder: Any, value: Any) -> Any:
+    source = builder.source
+    if isinstance(value, np.floating | np.integer):
+        variable = usual(builder, value.item()).realize()
+        setattr(variable, _ORIGINAL, value)
+        return variable
+    is_argument = isinstance(source, LocalSource | GetItemSource) and not _is_cell(source)
+    place = builder.tx.output.root_tx.f_code, source.name
+    if plain.may_read(value) and (is_argument or not growth.keeps_changing(place, value)):
+        return usual(builder, value)
+    known = plain.is_numpy_arithmetic(value)
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH if known else GuardBuilder.TYPE_MATCH))
+    return _Opaque(value, source=source)
+
+
+def _is_cell(source: Any) -> bool:
+    return getattr(source, "is_derefed_cell_contents", False)
+
+
+def _is_own_local(tx: Any, variable: Any) -> bool:
+    """A list that a function is still filling after a graph break."""
+    resumed = tx.output.root_tx.f_code.co_name.startswith("torch_dynamo_resume_in")
+    is_local = resumed and isinstance(variable.source, LocalSource)
+    return is_local and isinstance(variable, variables.ListVariable | variables.ConstDictVariable)
+
+
+def _may_write(tx: Any, item: Any) -> bool:
+    if not isinstance(item.mutation_type, _EXISTING) or isinstance(item, variables.CellVariable):
+        return True
+    writer = tx
+    while writer.parent and _module_of(writer).startswith(("torch.nn.modules.module", "torch._")):
+        writer = writer.parent
+    return _module_of(writer).startswith(plain.MAY_WRITE) or _is_own_local(tx, item)
+
+
+def _module_of(tx: Any) -> str:
+    return tx.f_globals.get("__name__", "")
+
+
+def _check_write(usual: Any, effects: Any, item: Any) -> Any:
+    if not _may_write(effects.output_graph_weakref().current_tx, item):
+        _refuse("a change to a Python object")
+    return usual(effects, item)
+
+
+def _load_attr(usual: Any, tx: Any, name: str) -> None:
+    """A method may be looked up later, so the graph breaks at its call."""
+    owner = tx.stack[-1].unwrap()
+    if name in plain.WRITE_A_CONTAINER and _is_kept_container(tx, owner):
+        what = "a change to a Python object"  # it is not read, so its length needs no guard
+    elif isinstance(owner := owner.realize(), _Opaque):
+        member = inspect.getattr_static(owner.held, name, None)
+        if not (callable(member) or isinstance(member, classmethod)):
+            owner.refuse()
+        what = owner.what
+    elif _has_its_own(owner, name):
+        _refuse(f"{owner.python_type().__name__}.{name}")
+    else:
+        return usual(tx, name)
+    tx.stack[-1] = _Opaque(_refuse, what, source=AttrSource(owner.source, name))
+
+
+def _has_its_own(variable: Any, name: str) -> bool:
+    is_tensor = isinstance(variable, variables.TensorVariable)
+    return is_tensor and plain.is_overridden(variable.python_type(), name)
+
+
+def _subscript(usual: Any, tx: Any, instruction: Any) -> None:
+    if _has_its_own(tx.stack[-2], "__getitem__"):
+        _refuse("an index into a subclass of Tensor")
+    return usual(tx, instruction)
+
+
+def _is_kept_container(tx: Any, variable: Any) -> bool:
+    if variable.is_realized() or isinstance(variable.source, LocalSource):
+        return False
+    return variable.peek_type() in (list, dict, set) and not _module_of(tx).startswith("torch.")
+
+
+def _call_function(usual: Any, tx: Any, callee: Any, arguments: Any, options: Any) -> None:
+    callee, given = callee.realize(), [*arguments, *options.values()]
+    if isinstance(callee, _Opaque):
+        if plain.is_numpy_arithmetic(callee.held) and not options:
+            return tx.push(_computed(callee.held, arguments, callee.what))
+        callee.refuse()
+    function = callee.as_python_constant() if callee.is_python_constant() else None
+    if isinstance(function, type) and not plain.may_construct(function):
+        _refuse(f"a call of {function.__name__}")
+    if function is not None and not plain.takes_symbols(function) and any(map(_is_symbol, given)):
+        _refuse(f"{function.__name__} of a number that changes")
+    if function in (isinstance, type) and given and hasattr(given[0].realize(), _ORIGINAL):
+        _refuse("a look at the class of a NumPy number")
+    return usual(tx, callee, arguments, options)
+
+
+def _call_method(usual: Any, tensor: Any, tx: Any, name: str, *given: Any, **more: Any) -> Any:
+    if name in plain.LEAVE_THE_GRAPH and not _module_of(tx).startswith("torch._tensor"):
+        _refuse(f"Tensor.{name}")
+    return usual(tensor, tx, name, *given, **more)
+
+
+def _is_symbol(variable: Any) -> bool:
+    return isinstance(variable, variables.SymNodeVariable)
+
+
+def _computed(function: Callable[..., Any], operands: Sequence[Any], what: str) -> Any:
+    """NumPy's own result for constants."""
+    if not all(each.is_python_constant() for each in operands):
+        _refuse(what)
+    values = [getattr(each.realize(), _ORIGINAL, each.as_python_constant()) for each in operands]
+    try:
+        with np.errstate(all="raise"):
+            result = function(*values)
+    except (ArithmeticError, TypeError, ValueError):
+        _refuse(what)
+    if not isinstance(result, np.floating | np.integer):
+        _refuse(what)
+    variable = _NumpyConstant(result.item())
+    setattr(variable, _ORIGINAL, result)
+    return variable
+
+
+def _binary_op(usual: Any, tx: Any, instruction: Any) -> None:
+    operands = [each.realize() for each in tx.stack[-2:]]
+    numbers = [each for each in operands if _is_symbol(each) or each.is_python_constant()]
+    if len(numbers) == 2 and any(hasattr(each, _ORIGINAL) for each in numbers):
+        result = _computed(plain.operator_of(instruction.arg), operands, "NumPy's arithmetic")
+        tx.stack[-2:] = [result]
+        return None
+    if len(numbers) == 2 and any(map(_is_symbol, numbers)):
+        integers = all(issubclass(each.python_type(), int) for each in numbers)
+        if not plain.is_exact(instruction.arg, integers):
+            _refuse("arithmetic on a number that changes")
+    return usual(tx, instruction)
+
+
+@functools.cache
+def _instructions(translator: Any) -> list[Any]:
+    table = list(translator.dispatch_table)
+    for name, check in (("BINARY_OP", _binary_op), ("BINARY_SUBSCR", _subscript)):
+        if name in dis.opmap:
+            table[dis.opmap[name]] = _around(check, table[dis.opmap[name]])
+    for name in _BREAKABLE.keys() & dis.opmap.keys():
+        breakable = symbolic_convert.break_graph_if_unsupported(
+            push=_BREAKABLE[name], msg_prefix=name
+        )
+        usual = table[dis.opmap[name]]
+        table[dis.opmap[name]] = breakable(usual)
+        if name == "LOAD_ATTR" and sys.version_info >= (3, 12):
+            table[dis.opmap[name]] = _unless_a_method(usual, breakable(usual))
+    return table
+
+
+def _unless_a_method(usual: Any, breakable: Any) -> Any:
+    """With an odd argument, LOAD_ATTR leaves two results."""
+    return lambda tx, instruction: (usual if instruction.arg % 2 else breakable)(tx, instruction)
+
+
+def _around(check: Callable[..., Any], usual: Any) -> Callable[..., Any]:
+    return lambda *arguments, **options: check(usual, *arguments, **options)
+
+
+@contextlib.contextmanager
+def only_plain(growth: plain.Growth) -> Iterator[None]:
+    """For the tracing of one frame, under Dynamo's lock."""
+    checks: list[tuple[Any, str, Callable[..., Any]]] = [
+        (VariableBuilder, "_wrap", functools.partial(_wrap, growth)),
+        (SideEffects, "check_allowed_side_effect", _check_write),
+        (_Translator, "_load_attr", _load_attr),
+        (_Translator, "call_function", _call_function),
+        (variables.TensorVariable, "call_method", _call_method),
+    ]
+    translators = (
+        symbolic_convert.InstructionTranslator,
+        symbolic_convert.InliningInstructionTranslator,
+        symbolic_convert.InliningGeneratorInstructionTranslator,
+    )
+    with contextlib.ExitStack() as stack:
+        for owner, name, check in checks:
+            stack.enter_context(
+                mock.patch.object(owner, name, _around(check, getattr(owner, name)))
+            )
+        for each in translators:
+            stack.enter_context(mock.patch.object(each, "dispatch_table", _instructions(each)))
+        yield
