@@ -1,6 +1,7 @@
 """The stages of the GPU report that check, and time nothing."""
 
 import importlib.util
+import math
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 from bench.journal import ROOT, Entry
 from bench.processes import run_command
 from fusedmlp import resources
+from fusedmlp.kernels.precompile import HANG_SECONDS
 
 # A check starts again from nothing when it is cut short, so it starts only with this many seconds
 # left. They are estimates.
@@ -51,8 +53,12 @@ def run_check(name: str, seconds: float, log: Path, *, rehearse: bool) -> Entry:
         variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"} if name == "memcheck" else {}
     else:
         return Entry("skipped", output="compute-sanitizer is not installed")
-    ended = run_command(command, variables, seconds, log)
-    status = {0: "passed", None: "unfinished"}.get(ended.status, "failed")
+    # `fusedmlp check` ends a case that hangs by itself, and goes on.
+    silence = math.inf if rehearse or name in ("quick-check", "check") else HANG_SECONDS
+    ended = run_command(command, variables, seconds, log, silence)
+    status = (
+        "failed" if ended.hung else {0: "passed", None: "unfinished"}.get(ended.status, "failed")
+    )
     if name in ("memcheck", "racecheck") and "Device not supported" in ended.output:
         status = "skipped"
     return Entry(status, ended.seconds, ended.command, ended.output)
@@ -60,11 +66,10 @@ def run_check(name: str, seconds: float, log: Path, *, rehearse: bool) -> Entry:
 
 def _pytest(names: tuple[str, ...], rehearse: bool) -> list[str]:
     command = [*_PYTHON, "pytest", "-p", "bench.gpu_tests", "-m", "not exhaustive", "--tb=short"]
-    if rehearse:
-        command += ["--collect-only", "-qq"]
-    elif importlib.util.find_spec("xdist"):
+    command += ["--collect-only", "-qq"] if rehearse else ["-v"]  # a line is a sign of life
+    if not rehearse and importlib.util.find_spec("xdist"):
         # Compiling takes most of their time, so they gain from cores although they share the GPU.
-        command += ["-q", "-n", str(resources.workers())]
+        command += ["-n", str(resources.workers())]
     return command + [f"tests/{name}" for name in names if (ROOT / "tests" / name).exists()]
 
 

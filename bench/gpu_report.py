@@ -37,16 +37,19 @@ from bench.processes import run_command
 from bench.stages import MORE_TO_DO, STAGES
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, user_path, write_atomically
+from fusedmlp.kernels.planning import devices
+from fusedmlp.kernels.precompile import HANG_SECONDS
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import read_run, write_run
+from fusedmlp.trust.admission import card_obstacle
 
 ORDER = (
     "quick-check",
     "targets",
     "graphs",
     "opponents",
-    "check",
     "real",
+    "check",
     "family",
     "sweep",
     "host",
@@ -60,6 +63,7 @@ ORDER = (
 # torch.compile's autotuning may use up the time of all the others.
 _TURN_SECONDS = {"quick-check": 150, "opponents": 270}
 _USUAL_TURN_SECONDS = 450
+_LESSER = ORDER[ORDER.index("family") :]  # they wait until all before them are done
 _STARTING_SECONDS = 20  # an estimate, for a process and its imports
 _SUMMARY_SECONDS = 10
 
@@ -72,11 +76,14 @@ def _measure(name: str, folder: Path, seconds: float, options: argparse.Namespac
     command = [sys.executable, "-m", "bench.stages", name, str(records)]
     command += ["--seconds", f"{seconds:.0f}", *["--rehearse"] * options.rehearse]
     command += ["--commit", options.commit] if options.commit else []
-    ended = run_command(command, {}, seconds, folder / LOG)
+    silence = math.inf if options.rehearse else HANG_SECONDS
+    ended = run_command(command, {}, seconds, folder / LOG, silence)
+    if ended.hung and records.exists():
+        write_run(records, stage.after_a_hang(read_run(records), options.rehearse))
     if ended.status == 0:
         # An opponent's failure counts too: the targets that name it stay unmeasured.
         status = "failed" if stage.failures(read_run(records), options.rehearse) else "passed"
-    elif ended.status in (MORE_TO_DO, None):
+    elif ended.status in (MORE_TO_DO, None) and not ended.hung:
         status = "unfinished"
     else:
         got_further = records.exists() and records.read_bytes() != before
@@ -100,6 +107,8 @@ def _take_turn(name: str, folder: Path, left: float, options: argparse.Namespace
 def _open_report(options: argparse.Namespace) -> tuple[Path, Journal]:
     if not (options.rehearse or torch.cuda.is_available()):
         raise InputError("PyTorch finds no GPU; --rehearse runs a small version on the CPU")
+    if not options.rehearse and (refusal := card_obstacle(devices.gpu(0))):
+        raise InputError(f"there is nothing to measure on this GPU: {refusal}")
     found = describe_environment("cpu" if options.rehearse else "cuda")
     machine = f"{found.hardware}, torch {found.torch}, Triton {found.triton}"
     fresh, folder = Journal(machine, source_digest(), options.rehearse), options.out
@@ -158,7 +167,8 @@ def _report(options: argparse.Namespace, deadline: float) -> int:
         if not options.rehearse:  # whatever ends this process, the summary is up to date
             write_summary(folder)
         if entry.status == "unfinished" and not options.stage:
-            queue.insert(len(queue) if name in _TURN_SECONDS else 0, name)
+            ahead = sum(each not in _LESSER for each in queue) if name in _TURN_SECONDS else 0
+            queue.insert(ahead, name)
     if (folder / RECORDS).exists() and not _waiting(journal, list(STAGES)):
         write_run(folder / RECORDS, replace(read_run(folder / RECORDS), complete=True))
 

@@ -5,10 +5,16 @@ import os
 import pytest
 
 
+def needs_nvidias_tools(item: pytest.Item) -> bool:
+    """It compiles for an absent card, or runs in the emulator."""
+    marks = {mark.name for mark in item.iter_markers()}
+    emulated = "emulate" in getattr(item, "fixturenames", ()) or "[emulated" in item.name
+    return emulated or bool(marks & {"compiles", "emulated"})
+
+
 def _uses_gpu(item: pytest.Item) -> bool:
     fixtures = set(getattr(item, "fixturenames", ()))
-    marks = {mark.name for mark in item.iter_markers()}
-    if marks & {"compiles", "emulated"} or "emulate" in fixtures or "[emulated" in item.name:
+    if needs_nvidias_tools(item):
         return False
     return (
         bool(fixtures & {"launches", "device"})

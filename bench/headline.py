@@ -11,7 +11,16 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.journal import HOST_RECORDS, PLOT, RECORDS, SUMMARY, read_journal
+from bench.journal import (
+    GIVEN_UP,
+    HOST_RECORDS,
+    HUNG,
+    PLOT,
+    RECORDS,
+    STARTED,
+    SUMMARY,
+    read_journal,
+)
 from bench.stages import STAGES
 from bench.targets import GPU_TARGETS, HOST_TARGETS, judge, markdown_table, targets_table
 from fusedmlp.errors import InputError
@@ -29,6 +38,13 @@ _VERSION_1_RECORDS = ("targets.json", "family.json", "real.json", "sweep.json")
 _CASE_COLUMNS = ("Network", "Rows", "Dtype", "Mode")
 # The real networks in the headline: the worst and the best few against eager.
 _EXTREMES = 2
+# Each with an implementation that it times in every case.
+_HEADLINE_STAGES = (
+    ("targets", "fused", "against eager"),
+    ("graphs", "eager-graph", "in CUDA graphs"),
+    ("opponents", "compile-autotune", "against the compilers"),
+    ("real", "fused", "real networks"),
+)
 
 
 def _read(path: Path) -> Run | None:
@@ -161,17 +177,35 @@ def _speed_up_panel(axes: Axes, results: Sequence[Result]) -> None:
     label_log_axis(axes.xaxis, lambda ratio: f"{ratio:g}×")
 
 
+def _gaps(results: Sequence[Result]) -> str:
+    """How much of what the headline draws on has been measured, unless it is all of it."""
+    settled = {
+        (case_of(result), result.implementation)
+        for result in results
+        if result.error not in (STARTED, GIVEN_UP, HUNG)
+    }
+    counts = []
+    for name, implementation, words in _HEADLINE_STAGES:
+        cases = [case for heat in STAGES[name].heats for case in heat]
+        if (done := sum((case, implementation) in settled for case in cases)) < len(cases):
+            counts.append(f"{done} of {len(cases)} {words}")
+    return f"From only part of the cases: {', '.join(counts)}." if counts else ""
+
+
 def _headline(folder: Path, run: Run, link: str) -> str:
     results, environment = headline_results(run.results), run.environment
     conditions = (
         f"{environment.describe_hardware()}; {environment.describe_software()}. "
         "Median wall time per call, and how many times faster that is. Losses are bold."
     )
-    parts = [headline_table(results), conditions]
+    gaps = _gaps(run.results)
+    parts = [f"**{gaps}**"] if gaps else []
+    parts += [headline_table(results), conditions]
     if speed_ups(results):
         height = 2 + 1.5 * LINE_INCHES * len(grouped(results, case_of))
         figure = Figure(figsize=(10, height), layout="constrained")
         _speed_up_panel(figure.subplots(), results)
+        figure.axes[0].set_title(gaps, fontsize="small", fontweight="bold", wrap=True)
         write_atomically(folder / PLOT, finish(figure, environment))
         parts.append(f"![Speed of each implementation against eager]({link})")
     return "\n\n".join(parts)

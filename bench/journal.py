@@ -20,6 +20,7 @@ KEPT_CHARACTERS = 20_000  # of a stage's output
 # Saved before a case starts. If the process dies, the next one tries again, and then moves on.
 STARTED = "unfinished: the process ended during this case"
 GIVEN_UP = "unfinished: the process ended during this case twice"
+HUNG = "unfinished: this case hung"  # it gets no second try
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Running one stage of the GPU report in a process that can be ended."""
 
 import contextlib
+import math
 import os
 import resource
 import shlex
@@ -15,26 +16,46 @@ from typing import NamedTuple
 
 from bench.journal import KEPT_CHARACTERS, ROOT
 
+LIFE_SECONDS = 4  # between two signs of life
 _TRACEBACK_SECONDS = 2
+_POLL_SECONDS = 0.2
+_shown = time.monotonic()
 
 
 class Ended(NamedTuple):
-    status: int | None  # None if its time ran out
+    status: int | None  # None if its time ran out, or it hung
     seconds: float
     command: str
     output: str  # its end
+    hung: bool = False
+
+
+def show_life(**_: object) -> None:
+    """For a stage that gets on with work that prints nothing."""
+    global _shown
+    if time.monotonic() - _shown > LIFE_SECONDS:
+        _shown = time.monotonic()
+        print("  compiling", flush=True)
 
 
 def run_command(
-    command: Sequence[str], variables: dict[str, str], seconds: float, log: Path
+    command: Sequence[str],
+    variables: dict[str, str],
+    seconds: float,
+    log: Path,
+    silence: float = math.inf,
 ) -> Ended:
-    """Show and log its output as it comes, and end it with all its children when the time is up."""
+    """Show and log its output as it comes, and end it with all its children when the time is up.
+
+    If it prints no line for `silence` seconds, it has hung, and is ended too.
+    """
     unset = ("TRITON_INTERPRET", "FUSEDMLP_BACKEND")
     inherited = {name: value for name, value in os.environ.items() if name not in unset}
     search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     python = {"PYTHONPATH": search, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     shown = _portable(shlex.join("python" if word == sys.executable else word for word in command))
-    start, output, expired = time.monotonic(), "", threading.Event()
+    start = heard = time.monotonic()
+    output, expired, hung = "", False, False
     with (
         log.open("a", encoding="utf-8", buffering=1) as logged,
         subprocess.Popen(
@@ -49,35 +70,48 @@ def run_command(
         ) as process,
     ):
 
-        def end() -> None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+        def watch() -> None:
+            nonlocal expired, hung
+            while not (expired or hung or _ends_within(process, _POLL_SECONDS)):
+                now = time.monotonic()
+                expired, hung = now > start + seconds, now > heard + silence
+            _end(process, hung=hung)
 
-        def expire() -> None:
-            if process.poll() is None:
-                expired.set()
-                # Python answers this signal with its stack, even from within a kernel that hangs.
-                with contextlib.suppress(OSError, AttributeError):  # macOS has no prlimit
-                    resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
-                process.send_signal(signal.SIGABRT)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_TRACEBACK_SECONDS)
-            end()
-
-        timer = threading.Timer(seconds, expire)
-        timer.start()
+        with contextlib.suppress(OSError, AttributeError):  # macOS has no prlimit
+            resource.prlimit(process.pid, resource.RLIMIT_CORE, (0, 0))
+        watcher = threading.Thread(target=watch)
+        watcher.start()
         try:
             logged.write(f"\n$ {shown}\n")
             for line in map(_portable, process.stdout or ()):
+                heard, output = time.monotonic(), (output + line)[-KEPT_CHARACTERS:]
                 print(line, end="", flush=True)
                 logged.write(line)
-                output = (output + line)[-KEPT_CHARACTERS:]
-            process.wait()
+            watcher.join()
         finally:
-            timer.cancel()
-            end()
-    status = None if expired.is_set() else process.returncode
-    return Ended(status, round(time.monotonic() - start, 1), shown, output)
+            _end(process, hung=False)
+        if hung:
+            print(line := f"Ended, since it printed nothing for {silence:g} s\n", end="")
+            logged.write(line)
+            output += line
+    status = None if expired or hung else process.returncode
+    return Ended(status, round(time.monotonic() - start, 1), shown, output, hung)
+
+
+def _end(process: subprocess.Popen[str], *, hung: bool) -> None:
+    """A process that has not hung is interrupted first, or the kernel in hand would be banned."""
+    # Python answers the second with its stack, even from within a kernel that hangs.
+    for each in [signal.SIGABRT] if hung else [signal.SIGINT, signal.SIGABRT]:
+        process.send_signal(each)
+        _ends_within(process, _TRACEBACK_SECONDS)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def _ends_within(process: subprocess.Popen[str], seconds: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None
 
 
 def _portable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,8 @@ import torch
 
 import fusedmlp
 from bench import STARTED_AT, host_time, targets, tuning
-from bench.journal import GIVEN_UP, HOST_RECORDS, RECORDS, STARTED
+from bench.journal import GIVEN_UP, HOST_RECORDS, HUNG, RECORDS, STARTED
+from bench.processes import show_life
 from bench.warming import compile_ahead
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import Configuration
@@ -23,7 +25,15 @@ from fusedmlp.latency.ceilings import measure_ceiling, with_shares
 from fusedmlp.latency.environment import describe_environment, resolve_device
 from fusedmlp.latency.measure import heats, measure_cases
 from fusedmlp.latency.opponents import builders_for
-from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result, Run, read_run, write_run
+from fusedmlp.latency.records import (
+    NOT_APPLICABLE,
+    OURS,
+    OUT_OF_MEMORY,
+    Result,
+    Run,
+    read_run,
+    write_run,
+)
 from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases
 from fusedmlp.latency.variants import Builder, Variant, eager, fused, in_graph
 from fusedmlp.latency.workload import Step, Workload, build_workload
@@ -79,6 +89,13 @@ class Stage:
             if any(r.error and not r.error.startswith(harmless) for r in self.own(run, heat))
         ]
 
+    def after_a_hang(self, run: Run, rehearse: bool) -> Run:
+        begun = self.own(run, [case for heat in self.planned(rehearse) for case in heat])
+        marked = (
+            replace(r, error=HUNG) if r.error == STARTED and r in begun else r for r in run.results
+        )
+        return replace(run, results=tuple(marked))
+
     def without_failures(self, run: Run, rehearse: bool) -> Run:
         dropped = self.own(run, [case for heat in self.failures(run, rehearse) for case in heat])
         return replace(run, results=tuple(r for r in run.results if r not in dropped))
@@ -101,7 +118,8 @@ def _pinned(configuration: Configuration, workload: Workload) -> Variant:
 
     with tuning.pinned(configuration):
         variant = fused(workload)
-    return replace(variant, steps=tuple(partial(run, step) for step in variant.steps))
+    steps = tuple(partial(run, step) for step in variant.steps)
+    return replace(variant, steps=steps, chooser=None)
 
 
 def _every_configuration(heat: Heat, setting: Setting) -> list[Result]:
@@ -186,7 +204,7 @@ def run_stage(
     ]
     if device.type == "cuda":
         cases, seconds = [case for heat in todo for case in heat], deadline - time.monotonic()
-        compile_ahead(cases, devices.gpu(device.index).architecture, seconds / 2)
+        compile_ahead(cases, devices.gpu(device.index), seconds / 2)
     for heat in todo:
         if heat is not todo[0] and time.monotonic() + stage.heat_seconds > deadline:
             return False
@@ -209,7 +227,12 @@ def _run_heat(stage: Stage, heat: Heat, setting: Setting, run: Run, records: Pat
     if wanted and not stage.on_cpu and first.dtype not in measured:
         ceiling = measure_ceiling(first.dtype, setting.device, setting.seconds)
         run = replace(run, ceilings=(*run.ceilings, ceiling))
-    found = [with_shares(result, run.ceilings) for result in stage.measure(heat, setting)]
+    # What hung in an earlier stage would hang in this one, unless a compiler was to blame.
+    hung = [r for r in kept if r.error == HUNG and r.implementation in OURS]
+    sound = [c for c in heat if c not in [replace(case_of(r), sweep=c.sweep) for r in hung]]
+    found = [case.result(name, error=HUNG) for case in heat if case not in sound]
+    if sound:
+        found += [with_shares(result, run.ceilings) for result in stage.measure(sound, setting)]
     again = {(case_of(result), result.implementation) for result in found}
     kept = [result for result in kept if (case_of(result), result.implementation) not in again]
     run = replace(run, results=(*kept, *found))
@@ -229,6 +252,11 @@ def main() -> int:
     tracebacks = logging.getLogger("fusedmlp.latency")
     tracebacks.addHandler(logging.StreamHandler())
     tracebacks.setLevel(logging.DEBUG)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    if not given.rehearse:
+        import triton
+
+        triton.knobs.compilation.listener = show_life  # Inductor can tune for minutes in silence
     done = run_stage(
         STAGES[given.stage],
         given.records,

@@ -7,7 +7,7 @@ interpreting. What the workers compile lands in Triton's cache, where a later lo
 import multiprocessing
 import os
 from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -21,9 +21,12 @@ from fusedmlp.kernels.planning.tilings import Configuration
 if TYPE_CHECKING:
     from fusedmlp.kernels.launch import Launch
 
+# Work that takes longer has hung. The slowest configuration compiled in 10 s on two cores.
+HANG_SECONDS = 55
+
 
 @contextmanager
-def compilers(workers: int | None = None) -> Iterator[Executor]:
+def compilers(workers: int | None = None) -> Iterator[ProcessPoolExecutor]:
     """Submit this module's functions to it. A worker starts when it is needed."""
     pool = ProcessPoolExecutor(
         workers or resources.workers(),
@@ -34,6 +37,14 @@ def compilers(workers: int | None = None) -> Iterator[Executor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def abandon(pool: ProcessPoolExecutor) -> None:
+    """End its workers now. `shutdown` would wait for one that hangs."""
+    workers = list(pool._processes.values())  # `kill_workers` is new in Python 3.14
+    pool.shutdown(wait=False, cancel_futures=True)
+    for worker in workers:
+        worker.kill()
 
 
 def _stop_interpreting() -> None:
@@ -47,11 +58,10 @@ def first_fault(call: Call, configuration: Configuration, device: devices.Device
         return next(filter(None, (fault_in(kernel, device) for kernel in kernels)), None)
 
 
-def compile_program(call: Call, configuration: Configuration, architecture: int) -> None:
-    """Only for the cache's sake, without the time that reading the code takes."""
+def compile_kernel(call: Call, configuration: Configuration, architecture: int, index: int) -> None:
+    """One of a program's launches, only for the cache's sake."""
     with launches_of(call, configuration, architecture) as launches:
-        for launch in launches:
-            compile_for(launch, architecture)
+        compile_for(launches[index], architecture)
 
 
 def compile_for(launch: "Launch", architecture: int) -> Any:

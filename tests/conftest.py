@@ -9,9 +9,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from bench.gpu_tests import needs_nvidias_tools
+from tests.other_cards import hide_unsupported_gpu
+
 pytest_plugins = ["tests.kernel_fixtures", "tests.emulator.plugin"]
 pytest.register_assert_rewrite("tests.support")
 
+hide_unsupported_gpu()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 os.environ.pop("FUSEDMLP_BACKEND", None)
@@ -27,6 +31,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if torch.version.hip and needs_nvidias_tools(item):
+        pytest.skip("needs NVIDIA's compiler, and this Triton is for ROCm")
 
 
 @pytest.fixture(autouse=True, scope="session")

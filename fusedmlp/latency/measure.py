@@ -25,7 +25,7 @@ Builders = Mapping[str, Builder]
 
 # The cases of a heat are in memory together.
 _LARGEST_HEAT = 16
-_log = logging.getLogger(__name__)  # has the tracebacks, of which a record keeps one line
+_log = logging.getLogger(__name__)  # has the progress, and tracebacks in full
 
 
 def measure_shapes(
@@ -141,11 +141,10 @@ def _enter(case: Case, device: torch.device, builders: Builders) -> list[_Entran
 
 def _checked(name: str, build: Builder, workload: Workload, reference: Reference) -> _Entrant:
     path = None
+    _log.debug("  %s", name)
     try:
         variant = build(workload)
         path, step = variant.path, variant.steps[0]
-        if workload.case.order:
-            step()  # the first shows which derivatives are taken, and later ones are planned for it
         if variant.twin is None:
             problem = reference.disagreement(step)
         else:

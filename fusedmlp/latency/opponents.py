@@ -9,6 +9,7 @@ from types import FunctionType
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.kernels.compat import pin_tools
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.variants import (
     Builder,
@@ -31,6 +32,8 @@ def _compiled(workload: Workload, mode: str) -> Variant:
         raise NotApplicable("TRITON_INTERPRET=1 would put its kernels in the interpreter")
     if workload.case.order:
         raise NotApplicable("torch.compile has no second backward pass")
+    if workload.device.type == "cuda" and not torch.version.hip:
+        pin_tools()  # or later cases would compile our kernels again, with another ptxas
     model = workload.copy_of_model()
 
     def forward(x: Tensor) -> Tensor:

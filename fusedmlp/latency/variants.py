@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency.workload import Step, Workload
+from fusedmlp.trust.programs import as_in_a_capture
 
 # Compiling, tuning and cuBLAS's workspace for a new stream must all be over before a capture.
 _WARM_UP_PASSES = 3
@@ -24,6 +26,7 @@ class Variant:
     steps: tuple[Step, ...]  # one for each input buffer
     own_memory: bool = False  # set aside beforehand, as a graph's is, so that a call shows none
     twin: nn.Sequential | None = None  # what it computes, if that is not the workload's model
+    chooser: nn.Module | None = None  # a fused model, which may take another path in a graph
 
 
 Builder = Callable[[Workload], Variant]
@@ -33,9 +36,11 @@ class NotApplicable(Exception):
     """An implementation cannot run this case. The message says why."""
 
 
-def path_of(model: nn.Module, workload: Workload) -> str:
-    with workload.autocast():
-        path = fusedmlp.explain(model, workload.inputs[0]).path
+def path_of(model: nn.Module, workload: Workload, *, captured: bool = False) -> str:
+    """That of the model's next step, or with `captured` of its next capture."""
+    x = workload.inputs[0].detach().requires_grad_(workload.case.order > 0)
+    with workload.autocast(), as_in_a_capture() if captured else nullcontext():
+        path = fusedmlp.explain(model, x).path
     if "interpreter" in path:
         raise InputError(
             "the kernels would run in Triton's interpreter, whose time means nothing: "
@@ -57,13 +62,19 @@ def fused_copy(workload: Workload) -> nn.Module:
 
 def fused(workload: Workload) -> Variant:
     model = fused_copy(workload)
-    return Variant(path_of(model, workload), workload.steps(model, model.parameters()))
+    steps = workload.steps(model, model.parameters())
+    if workload.case.order:
+        steps[0]()  # the first shows which derivatives are taken, and later ones are planned for it
+    return Variant(path_of(model, workload), steps, chooser=model)
 
 
 def frozen(workload: Workload) -> Variant:
     replayed = workload.device.type == "cuda"
     model = fusedmlp.freeze(workload.model, rows=workload.case.rows if replayed else None)
-    return Variant(path_of(model, workload), workload.steps(model, ()), own_memory=replayed)
+    steps = workload.steps(model, ())
+    if replayed:
+        steps[0]()  # races, and captures
+    return Variant(path_of(model, workload, captured=replayed), steps, own_memory=replayed)
 
 
 def in_graph(build: Builder) -> Builder:
@@ -86,6 +97,8 @@ def in_graph(build: Builder) -> Builder:
                 with torch.cuda.graph(graph, pool=pool, stream=stream):
                     outputs = step()
                 replays.append(partial(_replay, graph, outputs, step))
+        if variant.chooser is not None:
+            variant = replace(variant, path=path_of(variant.chooser, workload, captured=True))
         return replace(variant, steps=tuple(replays), own_memory=True)
 
     return build_in_graph

@@ -29,8 +29,8 @@ class NoCompiler(Exception):
     """It stops every kernel, and not just the one that met it."""
 
 
-def obstacle(device: Device) -> Refusal | None:
-    """What keeps every kernel off a device, as far as can be told without compiling."""
+def card_obstacle(device: Device) -> Refusal | None:
+    """What no setting can mend."""
     if device.kind == "gpu" and torch.version.hip:
         return Refusal(f"the kernels are for NVIDIA GPUs, and {device.name} runs on ROCm")
     if device.architecture < 80:
@@ -41,6 +41,13 @@ def obstacle(device: Device) -> Refusal | None:
         importlib.import_module("triton")
     except (ImportError, OSError) as error:
         return Refusal(f"Triton cannot be imported ({error})")
+    return None
+
+
+def obstacle(device: Device) -> Refusal | None:
+    """What keeps every kernel off a device, as far as can be told without compiling."""
+    if refusal := card_obstacle(device):
+        return refusal
     if device.kind == "interpreter" and not compat.interpreting():
         return Refusal("the input is on the CPU, where the kernels need TRITON_INTERPRET=1")
     if device.kind == "gpu" and compat.interpreting():

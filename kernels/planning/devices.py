@@ -39,7 +39,7 @@ def gpu(index: int) -> Device:
         facts.name,
         facts.major * 10 + facts.minor,
         facts.multi_processor_count,
-        facts.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        getattr(facts, "shared_memory_per_block_optin", 0),  # ROCm lacks it
         "gpu",
         index,
     )

@@ -10,12 +10,23 @@ import pytest
 import torch
 
 from bench import checks, gpu_report, headline, targets
-from bench.journal import FILES, RECORDS, Journal, read_journal, source_digest, write_journal
+from bench.journal import (
+    FILES,
+    HUNG,
+    RECORDS,
+    STARTED,
+    Journal,
+    read_journal,
+    source_digest,
+    write_journal,
+)
 from bench.processes import Ended, run_command
 from bench.stages import STAGES
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, read_run, write_run
 from tests.bench.test_stages import timed
+
+HANGS = 55  # as a stage's seconds
 
 
 @pytest.mark.parametrize(("code", "status"), [("", 0), ("raise SystemExit(1)", 1)])
@@ -26,11 +37,16 @@ def test_a_command_keeps_its_output(code, status, tmp_path):
     assert (tmp_path / "log").read_text().endswith("\n42\n")
 
 
-def test_a_command_that_runs_out_of_time_says_where_it_was(tmp_path):
-    code = "import time\ndef hangs(): time.sleep(60)\nhangs()"
-    ended = run_command([sys.executable, "-S", "-c", code], {}, 2, tmp_path / "log")
-    assert ended.status is None
-    assert "line 2 in hangs" in ended.output
+@pytest.mark.parametrize(
+    ("seconds", "silence", "place"), [(2, 60, "line 2, in waits"), (60, 2, "line 2 in waits")]
+)
+def test_a_command_that_is_ended_says_where_it_was(seconds, silence, place, tmp_path):
+    code = "import signal, time\ndef waits(): time.sleep(60)\n"
+    code += "signal.signal(signal.SIGINT, signal.default_int_handler); waits()"
+    ended = run_command([sys.executable, "-S", "-c", code], {}, seconds, tmp_path / "log", silence)
+    assert (ended.status, ended.hung) == (None, silence == 2)
+    assert place in ended.output
+    assert ("KeyboardInterrupt" in ended.output) != ended.hung  # which bans no kernel
 
 
 def test_only_tests_of_the_gpu_run_and_a_failure_is_shown_before_the_end(tmp_path, monkeypatch):
@@ -53,7 +69,7 @@ def machine(tmp_path, monkeypatch):
     """Runs the report on a clock that only its stages advance: `seconds` each, 60 unless listed."""
     own = SimpleNamespace(now=1, seconds={}, statuses={}, errors={}, ran=[], out=tmp_path / "out")
 
-    def run(command, variables, seconds, log):
+    def run(command, variables, seconds, log, silence):
         name = command[3] if command[2] == "bench.stages" else " ".join(command[2:5])
         name = {"fusedmlp check --quick": "quick-check", "bench.small_cases --few": "memcheck"}.get(
             name, name.split()[0]
@@ -68,6 +84,8 @@ def machine(tmp_path, monkeypatch):
             result = timed(stage.planned(True)[0][0], (*stage.adds, "fused")[0], own.now)
             results = (*earlier, replace(result, error=own.errors.pop(name, None)))
             write_run(records, Run(environment=environment, results=results))
+        if needed == HANGS:
+            return Ended(None, needed, name, "", hung=True)
         return Ended(None if needed > seconds else own.statuses.pop(name, 0), seconds, name, "")
 
     def report(*arguments):
@@ -88,7 +106,7 @@ def test_the_headline_comes_first_and_the_report_ends_in_time(machine, capsys):
     assert machine.ran == ["quick-check", "targets", "graphs", "opponents"]
     assert machine.now <= 230
     out = capsys.readouterr().out
-    assert "## Headline" in out and "Left for another run: opponents, check, real" in out
+    assert "## Headline" in out and "Left for another run: opponents, real, check" in out
 
 
 def test_it_resumes_from_a_copy_that_it_only_reads_and_writes_six_files_at_most(machine, tmp_path):
@@ -116,7 +134,15 @@ def test_neither_a_check_that_hangs_nor_the_compilers_take_everyones_time(machin
     machine.seconds |= {"quick-check": 10**6, "opponents": 10**6}
     assert machine.report() == 1
     assert machine.ran[:5] == ["quick-check", "targets", "graphs", "opponents", "real"]
-    assert machine.ran[-1] == "opponents" and machine.ran.count("quick-check") == 1
+    assert machine.ran[5:8] == ["opponents", "family", "sweep"]
+    assert machine.ran.count("quick-check") == 1
+
+
+def test_a_stage_goes_on_after_a_case_that_hung(machine):
+    machine.seconds["targets"], machine.errors["targets"] = HANGS, STARTED
+    assert machine.report() == 1
+    assert machine.ran[:4] == ["quick-check", "targets", "targets", "graphs"]
+    assert read_run(machine.out / RECORDS).results[0].error == HUNG
 
 
 def test_one_stage_gets_one_process(machine):
@@ -196,13 +222,24 @@ def test_the_readme_gets_the_wins_and_the_losses(tmp_path, capsys, version):
     readme = made_up_report(tmp_path / "report", "cuda", version)
     assert headline.main([str(tmp_path / "report"), "--readme", str(readme)]) == 0
     text = readme.read_text(encoding="utf-8")
-    assert text.startswith("Before\n<!-- headline -->\n| Network")
+    assert text.startswith("Before\n<!-- headline -->\n**From only part of the cases: 1 of 17 ")
+    assert f"1 of 13 against the compilers, 7 of {len(targets.REAL)} real networks.**\n\n|" in text
     assert text.endswith("(report/headline.png)\n<!-- /headline -->\nAfter\n")
     assert "| 100 µs | triton | 9.00× | **0.80×** (compile-autotune) |" in text
     assert "| **0.50×** |" in text
     assert "| 3.50× |" in text
     assert "| 8× eager | 9.00× | met |" in capsys.readouterr().out
     assert (tmp_path / "report/headline.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_whole_headline_has_no_such_remark():
+    names = ("fused", "eager-graph", "compile-autotune")
+    cases = [heat[0] for name in ("targets", "real") for heat in STAGES[name].heats]
+    results = [timed(case, name, 1) for case in cases for name in names]
+    assert not headline._gaps(results)
+    assert "16 of 17 against eager" in headline._gaps(
+        [replace(results[0], error=HUNG), *results[1:]]
+    )
 
 
 def test_cpu_figures_never_reach_the_readme(tmp_path, capsys):

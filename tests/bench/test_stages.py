@@ -1,17 +1,22 @@
 """The stages that measure."""
 
 import math
+import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import wait
 
 import pytest
 import torch
 
-from bench import host_time, stages, targets
-from bench.journal import GIVEN_UP, STARTED
+from bench import host_time, stages, targets, warming
+from bench.journal import GIVEN_UP, HUNG, STARTED
 from bench.stages import STAGES, Stage, run_stage
 from bench.warming import compile_ahead, programs_of
+from fusedmlp.kernels.planning import devices
 from fusedmlp.latency.cases import Case
-from fusedmlp.latency.records import read_run
+from fusedmlp.latency.records import read_run, write_run
 from fusedmlp.shapes.shape import Shape
 
 CASES = [Case(Shape([2, width, 1]), 1) for width in (16, 17, 18)]
@@ -47,6 +52,26 @@ def test_a_stage_resumes_and_gets_past_a_case_that_kills_it(tmp_path):
     assert started == [CASES[0], CASES[1], CASES[1], CASES[2]]
     assert [result.error for result in done.results] == [None, GIVEN_UP, None]
     assert (done.complete, done.environment.commit) == (True, "abc")
+
+
+@pytest.mark.parametrize(("blamed", "tries"), [("fused", 1), ("compile", 2)])
+def test_a_case_that_hung_is_not_started_again_unless_a_compiler_hung(blamed, tries, tmp_path):
+    started, records = [], tmp_path / "stage.json"
+
+    def measure(name, heat, setting):
+        started.extend(heat)
+        if heat[0] == CASES[1] and name == blamed:
+            raise SystemExit
+        return [timed(heat[0], name, 5)]
+
+    with pytest.raises(SystemExit):
+        run(partial(measure, blamed), records, adds=(blamed,))
+    stage = Stage([CASES], measure, 0.1, adds=(blamed,))
+    write_run(records, stage.after_a_hang(read_run(records), rehearse=False))
+    for name in (blamed, "frozen"):
+        assert run(partial(measure, name), records, adds=(name,))
+    assert [started.count(case) for case in CASES] == [2, tries, 2]
+    assert [r.error for r in read_run(records).results].count(HUNG) == 3 - tries
 
 
 def test_a_later_stage_replaces_the_times_it_takes_again_and_a_crash_loses_none(tmp_path):
@@ -86,10 +111,28 @@ def test_warming_fills_tritons_cache(tmp_path, monkeypatch, capsys):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     cases = [replace(CASES[0], dtype="float16")]
-    compile_ahead(cases, 90, 600)
-    count = len(programs_of(cases, 90))
-    assert capsys.readouterr().out.startswith(f"Compiled {count} of {count} ")
-    assert len(list(tmp_path.rglob("*.cubin"))) >= count > 0
+    compile_ahead(cases, devices.absent(90), 600)
+    count = len(list(tmp_path.rglob("*.cubin")))
+    assert f"Compiled {count} of {count} " in capsys.readouterr().out
+    assert count >= len(programs_of(cases, 90)) > 0
+
+
+@pytest.mark.exhaustive
+def test_a_compiler_that_hangs_is_ended_and_its_kernel_banned(monkeypatch, untrusted):
+    submit, banned, pools = ProcessPoolExecutor.submit, [], []
+
+    def hanging(pool, *task):
+        build = submit(pool, time.sleep, 600)
+        pools.extend(pool._processes.values())
+        return build
+
+    monkeypatch.setattr(ProcessPoolExecutor, "submit", hanging)
+    monkeypatch.setattr(warming, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(warming.resources, "workers", lambda: 1)
+    monkeypatch.setattr(warming.bans, "ban", lambda launches, *_: banned.extend(launches))
+    compile_ahead([replace(CASES[0], dtype="float16")], devices.absent(90), 600)
+    assert [launch.name for launch in banned] == ["forward kernel"]
+    assert wait([pools[0].sentinel], 60)
 
 
 def test_the_sweep_times_each_configuration_that_is_offered():

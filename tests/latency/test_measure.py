@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 import fusedmlp
+from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.errors import InputError
+from fusedmlp.kernels.planning import devices
 from fusedmlp.latency import measure, memory
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case, case_of
@@ -166,6 +168,18 @@ def test_cases_that_do_not_fit_together_are_timed_apart(device, monkeypatch):
 def test_the_interpreter_is_never_timed():
     with fusedmlp.backend("triton"), pytest.raises(InputError, match="interpreter"):
         list(measure_shapes([CASE.shape], 4))
+
+
+@pytest.mark.parametrize("block", ["plain", "residual"])
+def test_the_path_of_a_loss_on_derivatives_is_that_of_the_timed_step(block, launches):
+    """The kernels have no derivatives through a norm, so later steps do without them."""
+    case = replace(CASE, mode="eikonal", activation="tanh", block=block, rows=2)
+    case = replace(case, shape=Shape([5, *[32] * 3, 3]))
+    with standing_in(devices.absent(90)):
+        variant = fused(build_workload(case, torch.device("cpu")))
+        launches.clear()
+        variant.steps[0]()
+    assert ("triton" in variant.path) == bool(launches) == (block == "plain")
 
 
 def test_peak_memory_counts_what_is_held_at_once(device):

@@ -106,6 +106,22 @@ def test_a_graph_is_captured_warm_and_keeps_its_weights_alive(monkeypatch):
     assert len(models) == 1
 
 
+@pytest.mark.compiles
+def test_inductor_cannot_move_tritons_cache_or_change_its_ptxas(monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    knobs = pytest.importorskip("triton").knobs
+    for name in ("TRITON_CACHE_DIR", "TRITON_PTXAS_PATH", "TRITON_INTERPRET"):
+        monkeypatch.setenv(name, "")  # so that it is put back
+        monkeypatch.delenv(name)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    before = knobs.cache.dir, knobs.nvidia.ptxas.path
+    BUILDERS["compile"](replace(build_workload(CASE, CPU), device=GPU))
+    _set_triton_ptxas_path()
+    assert (triton_cache_dir(0), knobs.nvidia.ptxas.path) == before
+
+
 class FlatNetwork(nn.Module):
     """tiny-cuda-nn's layout as its maintainer describes it: no biases, the ends padded to 16."""
 

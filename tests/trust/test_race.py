@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,10 @@ from fusedmlp.errors import InputError, Refusal
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Activation, uniform_call
 from fusedmlp.kernels.planning import devices
+from fusedmlp.latency.cases import Case
+from fusedmlp.latency.variants import fused, in_graph
+from fusedmlp.latency.workload import build_workload
+from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust import admission, bans, isolation, programs, race, verdicts
 from fusedmlp.trust.checking import Mismatch
 from fusedmlp.trust.isolation import isolated
@@ -36,6 +41,7 @@ CALL = uniform_call((32, 64, 64, 4), torch.float16)
 ROWS = 2**20
 FIRST, SECOND, THIRD, LAST = offered(CALL, GPU, ROWS)
 AUTO = Policy(racing=True)
+CAPTURING = Programs.capturing
 
 
 @pytest.fixture
@@ -287,15 +293,15 @@ def test_a_capture_brings_in_no_split_products_that_ordinary_calls_do_not_use(gp
     assert chosen(call=call) == plain
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_in_a_capture_the_race_of_the_derivatives_decides_for_the_whole_step(fused, gpu):
+@pytest.mark.parametrize("wins", [False, True])
+def test_in_a_capture_the_race_of_the_derivatives_decides_for_the_whole_step(wins, gpu):
     call = uniform_call((2, 20, 20, 1), torch.half, activation=Activation("tanh"), training=True)
-    gpu.times, gpu.on_device = {}, {"torch": 1 if fused else 9}
+    gpu.times, gpu.on_device = {}, {"torch": 1 if wins else 9}
     usual = chosen(call=call)
-    gpu.on_device = {"torch": 9 if fused else 1}
+    gpu.on_device = {"torch": 9 if wins else 1}
     chosen(call=replace(call, order=1))
     gpu.capturing = True
-    assert usual != "torch" and chosen(call=call) == (usual if fused else "torch")
+    assert usual != "torch" and chosen(call=call) == (usual if wins else "torch")
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -319,6 +325,17 @@ def test_a_model_that_is_warm_changes_its_path_for_a_capture(in_graphs, training
             model(x)
             assert bool(launched) == (gpu.capturing == in_graphs)
         assert ("PyTorch is faster in a CUDA graph" in str(fusedmlp.explain(model, x))) != in_graphs
+
+
+def test_a_benchmark_in_a_graph_reports_the_path_that_is_captured(gpu, monkeypatch):
+    monkeypatch.setattr(Programs, "capturing", CAPTURING)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    for name in ("Stream", "current_stream", "stream", "graph_pool_handle", "graph", "CUDAGraph"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    gpu.on_device = {"torch": 1}
+    workload = build_workload(Case(Shape(CALL.chain.sizes), 4, "float16"), torch.device("cpu"))
+    with standing_in(GPU), torch.no_grad():
+        assert [build(workload).path for build in (fused, in_graph(fused))] == ["triton", "torch"]
 
 
 def test_a_race_in_which_all_ran_out_of_memory_is_not_remembered(gpu):
