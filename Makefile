@@ -4,19 +4,19 @@ BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 ANY_VERSION := bench cli data deployment latency selection shapes shrinking test_packaging.py
 
-.PHONY: run test test-all lint bench gpu-report
+.PHONY: run test test-all lint bench gpu-report rehearse-bench rehearse-report
 
 run: $(VENV)/.run
 	$(BIN)/fusedmlp bench
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m "not exhaustive"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive"
 
 # The first run leaves out what does not depend on the version of PyTorch or Triton.
 test-all: $(VENV)/.dev $(OLDEST)/.test
-	$(OLDEST)/bin/pytest -n 2 --dist worksteal -m 'not newest_only' \
+	$(OLDEST)/bin/pytest -n 2 --dist worksteal --durations 20 -m 'not newest_only' \
 		$(addprefix --ignore=tests/,$(ANY_VERSION))
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal --durations 40
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -30,6 +30,13 @@ bench: $(VENV)/.dev
 # Installs nothing: it runs from the checkout with the packages that $(PYTHON) already has.
 gpu-report:
 	$(PYTHON) -m bench.gpu_report $(ARGS)
+
+# The benchmarks must keep running, though nothing is timed in these two.
+rehearse-bench: $(VENV)/.dev
+	$(BIN)/pytest bench --benchmark-disable --quiet
+
+rehearse-report: $(VENV)/.dev
+	$(BIN)/python -m bench.gpu_report --rehearse
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("tests.support")
 hide_unsupported_gpu()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    os.environ.setdefault("TRITON_CACHE_MANAGER", "tests.triton_cache:Manager")
 os.environ.pop("FUSEDMLP_BACKEND", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -21,6 +21,7 @@ def main(arguments: list[str] | None = None) -> int:
     if obstacle := native.obstacle():
         sys.exit(obstacle)
     os.environ.pop("TRITON_INTERPRET", None)  # before any kernel is defined
+    os.environ.setdefault("TRITON_CACHE_MANAGER", "tests.triton_cache:Manager")
     from tests.emulator import project
 
     parser = argparse.ArgumentParser("python -m tests.emulator", description=__doc__)
