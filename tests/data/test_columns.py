@@ -1,6 +1,7 @@
 """What a column is taken for, judged on all its rows, and the inputs that it becomes."""
 
 import json
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -39,6 +40,11 @@ def table(cells, sep=",", **others):
         (["12.5-", "3"], ",", -12.5),
         (["12,5 %", "3 %"], ";", 0.125),
         (["TRUE", "false"], ",", 1),
+        *(([cell, "3%"], ",", -0.005) for cell in ("(0.5%)", "(0.5)%", "−0.5 %", "0.5%-")),
+        *(([cell, "$3"], ",", -567) for cell in ("$(567.00)", "($567)", "-$567", "$ -567")),
+        (["1\u202f011,5\u00a0€", "2"], ";", 1011.5),
+        (["１２．５", "2"], ",", 12.5),
+        (["-1 days +23:59:58.500000", "0 days 00:00:01"], ",", -1.5),
     ],
 )
 def test_numbers_as_people_write_them(load, cells, sep, right):
@@ -66,6 +72,56 @@ def test_a_decimal_comma_that_comes_late_is_not_a_thousands_mark(load):
 def test_numbers_among_text_in_a_frame_keep_their_value():
     frame = pd.DataFrame({"a": [1.234, "1234.5"] * 20, "b": "0,5", "y": Y})
     assert load_data(frame).x[0].tolist() == [1.234, 0.5]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "10³",
+        "2½",
+        "①",
+        "(-5)",
+        "-5-",
+        "--5",
+        "5$5",
+        "$5%",
+        "$5$",
+        "(5",
+        "5%%",
+        "1 234,567.5",
+        "2 days",
+    ],
+)
+def test_what_is_not_in_the_grammar_of_numbers_is_refused(load, cell):
+    with pytest.raises(InputError, match=r"row 40.* number belongs"):
+        load(table([*range(39), cell]))
+
+
+@pytest.mark.parametrize("decimal", [None, "comma"])
+def test_a_typed_number_is_never_read_as_text(tmp_path, decimal):
+    pytest.importorskip("openpyxl")
+    frame = pd.DataFrame(
+        {"a": [Decimal(f"{n}.125") for n in range(ROWS)][::-1], "b": "0,5", "y": Y}
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.astype({"a": float}).to_excel(tmp_path / "a.xlsx")
+    mixed = frame.assign(a=[39.125, "2,5"] * 20)
+    for data in (frame, mixed, frame.to_dict("records"), *tmp_path.iterdir()):
+        assert load_data(data, decimal=decimal).x[0].tolist() == [39.125, 0.5]
+
+
+def test_as_numbers_takes_each_column_as_it_stands():
+    frame = pd.DataFrame({"shop_id": np.arange(ROWS) * 3, "day": 20240101 + np.arange(ROWS) % 28})
+    table = frame.assign(id=np.arange(ROWS), y=Y)
+    assert load_data(table).input_names[0] == "day: years"
+    assert np.array_equal(load_data(table, as_numbers=True).x, frame)
+
+
+@pytest.mark.parametrize("name", ["a", "y"])
+def test_too_few_usable_rows_name_the_column(name):
+    frame = pd.DataFrame({"a": Y, "b": Y, "y": Y}).assign(**{name: np.where(Y < 3, Y, np.nan)})
+    with pytest.raises(InputError, match=f"3 usable rows.*37 of 40 rows .* '{name}', first"):
+        load_data(frame, drop_bad_rows=True)
 
 
 def test_two_currencies_are_not_one_number(load):

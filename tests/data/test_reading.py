@@ -12,6 +12,8 @@ import zipfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import torch
 from hypothesis import given, settings
@@ -149,6 +151,45 @@ def test_a_ditto_mark_cannot_swallow_rows_but_a_cell_may_have_lines(load):
 
 def test_average_as_a_category_is_no_row_of_totals(load):
     assert len(load(FRAME.assign(a=["good", "average"] * 20).to_csv(index=False)).x) == 40
+
+
+@pytest.mark.parametrize("names", ["a,b,c %,d %,y %", "a,b,c,d,y", "a,y %", "a,y"])
+@pytest.mark.parametrize("total", [True, False])
+def test_percentages_do_not_hide_a_row_of_totals(load, names, total):
+    counts = np.random.default_rng(0).integers(1000, 9000, (40, 2))
+    counts = np.r_[counts, [counts.sum(axis=0) if total else [5000, 5000]]]
+    shares = (100 * counts[:, :1] / counts.sum(axis=1, keepdims=True)).round(1)
+    if names == "a,y":  # each row's share of the whole
+        shares = (100 * counts[:, :1] / counts[:40, 0].sum()).round(1)
+    values = (
+        np.c_[counts, shares, 100 - shares, shares / 2]
+        if "b" in names
+        else np.c_[counts[:, 0], shares]
+    )
+    text = pd.DataFrame(values, columns=names.split(",")).to_csv(index=False)
+    assert len(load(text, target="a").x) == 41 - total
+
+
+def test_a_small_file_that_stands_for_a_vast_table_is_refused_early(load, tmp_path):
+    def refuse(content, message):
+        with pytest.raises(InputError, match=message):
+            load(content)
+
+    nested = json.dumps([{"y": n, "tags": {f"t{n}": 1}} for n in range(12_000)])
+    keyed = json.dumps({f"c{n}": {f"{n}-{m}": 1 for m in range(2)} for n in range(8_000)})
+    for text in (nested, keyed):
+        assert peak_of(lambda: refuse(text, "past the limit")) < 3 * 10**7  # noqa: B023
+    refuse(json.dumps([{"a" * 1000: {"b": 1}}]), "nested name")
+    texts = pa.DictionaryArray.from_arrays(np.zeros(30_000, "i4"), ["a" * 10**5])
+    for column in (texts, pa.ListArray.from_arrays([0, len(texts)], texts)):
+        pyarrow.parquet.write_table(
+            pa.table({"a": column}), file := io.BytesIO(), store_schema=False
+        )
+        refuse(file.getvalue(), "more than 2.* GB of text")
+    np.lib.format.write_array_header_1_0(
+        file := io.BytesIO(), {"descr": "<U100000", "fortran_order": False, "shape": (30_000,)}
+    )
+    refuse(zipped(**{"x.npy": file.getvalue()}), "GB of text")
 
 
 def test_all_problems_come_in_one_message(load):

@@ -63,11 +63,12 @@ def _flat(items: Iterable[tuple[Any, Any]], source: str) -> Iterator[tuple[Any, 
 
 def _column(cells: Any) -> Any:
     """Left to itself, pandas would round long whole numbers to floats for the sake of a None."""
-    if isinstance(cells, dict):
-        return pd.Series(cells, dtype=object).infer_objects()
-    if isinstance(cells, list):
-        return pd.Series(cells, dtype=object).infer_objects().array
-    return cells
+    if not isinstance(cells, dict | list):
+        return cells
+    given = pd.Series(cells, dtype=object)
+    typed = given.infer_objects()
+    column = given if typed.dtype.kind == "f" and typed.abs().max() >= 2**53 else typed
+    return column if isinstance(cells, dict) else column.array
 
 
 def are_records(rows: Any) -> bool:
