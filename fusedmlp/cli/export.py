@@ -12,6 +12,12 @@ from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.counting import say
 from fusedmlp.wording import plural
 
+_RAW_INPUTS = {
+    "number": "float64, with NaN for a gap",
+    "date": "seconds since 1970 in float64, with NaN for a gap",
+    "category": "strings",
+}
+
 
 def export(
     folder: options.ResultFolder,
@@ -23,6 +29,10 @@ def export(
             show_default="by the ending of --out, or onnx",
         ),
     ] = None,
+    raw: Annotated[
+        bool,
+        typer.Option("--raw", help="ONNX that takes each column by name, and gives the answer."),
+    ] = False,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Where to write.", show_default="FOLDER/model.onnx"),
@@ -39,13 +49,18 @@ def export(
     kind = (format or ("pt2" if out and out.suffix.lower() == ".pt2" else "onnx")).lower()
     if kind not in exporting.FORMATS:
         raise InputError(f"--format must be onnx or pt2, not {format!r:.40}")
+    if raw and kind != "onnx":
+        raise InputError("--raw needs --format onnx, since torch.export takes no text")
     saved, path = load(folder), out or folder / f"model.{kind}"
     prepare_output(path, folder, overwrite=overwrite)
-    exported = exporting.export(saved, kind)
+    exported = exporting.export(saved, kind, raw=raw)
     write_atomically(path, exported.content)
 
     inputs, classes = saved.encoder.input_names, saved.report["classes"]
     outputs = classes or saved.report["data"]["target_names"]
+    if raw:
+        session = exporting.onnx_session(exported.content)
+        inputs, outputs = saved.encoder.names, [one.name for one in session.get_outputs()]
     if json:
         head = {"format": "fusedmlp-export", "format_version": 1, "file": str(path), "kind": kind}
         check = {"checked_rows": exported.rows, "largest_difference": exported.difference}
@@ -53,7 +68,15 @@ def export(
         return
     say(
         f"Saved {path}. On {exported.rows} random rows it differs from the model by at most "
-        f"{exported.difference:.2g}.",
+        f"{exported.difference:.2g}."
+    )
+    if raw:
+        for what, text in _RAW_INPUTS.items():
+            if names := [one.name for one in saved.encoder.features if one.kind == what]:
+                say(f"It takes [rows] of {text}: {listing(names, 12)}.")
+        say(f"It returns {listing(outputs, 12)}.")
+        return
+    say(
         f"It takes [rows, {len(inputs):,}] in {exported.dtype}: {listing(inputs, 8)}.",
         f"It returns {plural(len(outputs), 'logit' if classes else 'value')} a row: "
         f"{listing(outputs, 12)}.",

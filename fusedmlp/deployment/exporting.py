@@ -7,16 +7,17 @@ import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 import fusedmlp
-from fusedmlp.data.columns import CATEGORY, Column
+from fusedmlp.data.columns import CATEGORY, DATE, Column
 from fusedmlp.data.encoding import Category, Encoder
 from fusedmlp.deployment.model import ScaledModel
 from fusedmlp.deployment.saved import Saved
@@ -24,6 +25,7 @@ from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import dtype_name
 
 FORMATS = ("onnx", "pt2")
+_OPSETS = range(9, 19)  # from the first whose weights are not inputs to the first that torch writes
 _CHECKED_ROWS = 257
 _ROUNDING = 4  # times the model's own distance from float64, as sums run in another order
 
@@ -43,7 +45,7 @@ def require_onnx() -> None:
         raise InputError("ONNX needs more packages: pip install 'fusedmlp[onnx]'")
 
 
-def export(saved: Saved, kind: str) -> Exported:
+def export(saved: Saved, kind: str, *, raw: bool = False) -> Exported:
     """The file, once it has been read back, run, and found to agree with the model."""
     model = fusedmlp.unfuse(copy.deepcopy(saved.model)).cpu()
     dtype = next(model.parameters()).dtype
@@ -51,27 +53,73 @@ def export(saved: Saved, kind: str) -> Exported:
         dtype = torch.float32
         (model.network if isinstance(model, ScaledModel) else model).float()
     taken = torch.float64 if isinstance(model, ScaledModel) else dtype
-    x = torch.from_numpy(_likely_inputs(saved.encoder, model)).to(taken)
+    columns = _likely_columns(saved.encoder, model)
+    x = torch.from_numpy(saved.encoder.encode(columns)).to(taken)
     described = {
         "encoding.json": json.dumps(saved.encoder.to_json()),
         "outputs.json": json.dumps(saved.report["classes"] or saved.report["data"]["target_names"]),
     }
-    content = (onnx_bytes if kind == "onnx" else _program_bytes)(model, x[:2], described)
-    run = _onnx_function(content) if kind == "onnx" else _program_function(content)
     with torch.no_grad():
-        ours, exact = model(x).double(), copy.deepcopy(model).double()(x.double())
-        misses = torch.cat([run(x).double() - ours, run(x[:1]).double() - ours[:1]]).abs().amax(0)
-    spread = (exact - exact.mean(0)).abs().amax(0)
-    allowed = _ROUNDING * ((ours - exact).abs().amax(0) + torch.finfo(dtype).eps * spread)
+        if raw:
+            content = onnx_bytes(model, x[:2], described, raw=saved)
+            misses, allowed = _raw_misses(saved, onnx_session(content), columns)
+        else:
+            content = (onnx_bytes if kind == "onnx" else _program_bytes)(model, x[:2], described)
+            run = _onnx_function(content) if kind == "onnx" else _program_function(content)
+            ours = model(x).double()
+            misses = torch.cat([run(x).double() - ours, run(x[:1]).double() - ours[:1]]).abs()
+            allowed = _rounding(model, x, ours)
     if not (misses <= allowed).all():
+        other = "without --raw" if raw else "the other --format"
         raise InputError(
             f"the exported file differs from the model by {misses.max():.2g}, which is more than "
-            "rounding, so it was not written; try the other --format"
+            f"rounding, so it was not written; try {other}"
         )
-    return Exported(content, dtype_name(taken), len(x), float(misses.max()))
+    return Exported(
+        content, dtype_name(torch.float64 if raw else taken), len(x), float(misses.max())
+    )
 
 
-def onnx_bytes(model: nn.Module, example: Tensor, described: Mapping[str, str]) -> bytes:
+def _rounding(model: nn.Module, x: Tensor, ours: Tensor) -> Tensor:
+    """How far each output may be from `ours`, which the model gave."""
+    exact = copy.deepcopy(model).double()(x.double())
+    spread, eps = (
+        (exact - exact.mean(0)).abs().amax(0),
+        torch.finfo(next(model.parameters()).dtype).eps,
+    )
+    return _ROUNDING * ((ours - exact).abs().amax(0) + eps * spread)
+
+
+def _raw_misses(saved: Saved, session: Any, columns: list[Column]) -> tuple[Tensor, Tensor]:
+    """Of the values or probabilities, from those of `predict`; and how large they may be."""
+    feed, rows = {}, {}
+    for one in columns:
+        feed[one.name] = rows[one.name] = one.values
+        if one.kind == DATE:
+            feed[one.name] = np.round(one.values * 86_400)
+            rows[one.name] = pd.to_datetime(feed[one.name], unit="s", utc=True)
+    x = saved.read(pd.DataFrame(rows))[1]
+    ours = torch.from_numpy(saved.outputs(x))
+    allowed = _rounding(saved.model, saved.tensor(x), ours)
+    both = session.run(None, feed), session.run(None, {name: one[:1] for name, one in feed.items()})
+    given, ours = list(map(np.concatenate, zip(*both, strict=True))), torch.cat([ours, ours[:1]])
+    if not saved.heads:
+        return (torch.from_numpy(np.stack(given, axis=1)) - ours).abs(), allowed
+    misses = []
+    for place, (labels, own) in enumerate(saved.heads):
+        shares = torch.from_numpy(given[len(saved.heads) + place])
+        misses.append((shares - ours[:, own].softmax(dim=1)).abs())
+        # The label must be one that is likeliest, or as likely within rounding.
+        named = torch.from_numpy(given[place][:, None] == labels)
+        misses[-1][named & (shares < shares.amax(1, keepdim=True))] = 1
+        misses[-1][~named.any(dim=1)] = 1
+    return torch.cat(misses, dim=1), allowed.max() + _ROUNDING * torch.finfo(torch.float32).eps
+
+
+def onnx_bytes(
+    model: nn.Module, example: Tensor, described: Mapping[str, str], raw: Saved | None = None
+) -> bytes:
+    """With `raw`, the graph takes that result's columns and gives its answers."""
     require_onnx()
     with _quietly():
         program = torch.onnx.export(
@@ -80,14 +128,34 @@ def onnx_bytes(model: nn.Module, example: Tensor, described: Mapping[str, str]) 
             input_names=["inputs"],
             output_names=["outputs"],
             dynamic_shapes=({0: torch.export.Dim("rows")},),
+            opset_version=_OPSETS[-1],
             dynamo=True,
             verbose=False,
         )
     assert program is not None
     program.model.metadata_props.update(described)
-    for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the paths of this machine
-    return bytes(program.model_proto.SerializeToString())
+    proto = program.model_proto
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        part.ClearField("metadata_props")  # IR 10's; they hold the paths of this machine
+    if raw is not None:
+        from fusedmlp.deployment.raw_graph import with_raw_columns
+
+        proto = with_raw_columns(proto, raw)
+    return _oldest(proto)
+
+
+def _oldest(proto: Any) -> bytes:
+    """In the first opset that has all its operators for their types, and the IR of that."""
+    import onnx
+
+    (standard,) = (one for one in proto.opset_import if not one.domain)
+    for standard.version in _OPSETS:
+        proto.ir_version = onnx.helper.find_min_ir_version_for(proto.opset_import)
+        with suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            onnx.checker.check_model(proto, full_check=True)
+            break
+    return bytes(proto.SerializeToString())
 
 
 def onnx_session(content: bytes) -> Any:
@@ -132,17 +200,20 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _likely_inputs(encoder: Encoder, model: nn.Module) -> np.ndarray:
-    """Random rows within the training ranges."""
+def _likely_columns(encoder: Encoder, model: nn.Module) -> list[Column]:
+    """Random rows within the training ranges, with a few gaps and unseen categories."""
     generator, columns = np.random.default_rng(0), []
     for place, one in enumerate(encoder.features):
         if isinstance(one, Category):
-            levels = np.array(one.levels, dtype=object)
+            levels = np.array([*one.levels, *one.rare[:1], "", "unseen"], dtype=object)
             columns.append(Column(one.name, CATEGORY, generator.choice(levels, _CHECKED_ROWS)))
             continue
         low, high = one.low, one.high
         if low is None or high is None:  # a folder that did not record them
             centre = float(model.input_offset[place]) if isinstance(model, ScaledModel) else 0
             low, high = centre - 1, centre + 1
-        columns.append(Column(one.name, one.kind, generator.uniform(low, high, _CHECKED_ROWS)))
-    return encoder.encode(columns)
+        values = generator.uniform(low, high, _CHECKED_ROWS)
+        if one.fill is not None:
+            values[generator.random(_CHECKED_ROWS) < 0.05] = np.nan
+        columns.append(Column(one.name, one.kind, values))
+    return columns

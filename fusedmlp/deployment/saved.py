@@ -71,7 +71,7 @@ class Saved:
 
     def encode(self, rows: Any, **form: str | None) -> torch.Tensor:
         """The inputs of `model`, and of an exported file, for rows as `predict` takes them."""
-        return self._tensor(self._encoded(rows, form))
+        return self.tensor(self._encoded(rows, form))
 
     def read(self, rows: Any, **form: str | None) -> tuple[Table, np.ndarray, list[str]]:
         """The rows as a table, their inputs, and what is doubtful about them."""
@@ -99,14 +99,14 @@ class Saved:
     def outputs(self, x: np.ndarray) -> np.ndarray:
         if len(x) == 1 and not compat.any_autocast():  # what follows costs more than such a call
             with torch.no_grad():
-                row = self.model(self._tensor(x)).tolist()
+                row = self.model(self.tensor(x)).tolist()
             if math.isfinite(sum(row[0])):
                 return np.array(row)
         sizes = self.report["choice"]["sizes"]
         outputs = np.empty((len(x), sizes[-1]))
         with torch.no_grad(), torch.autocast(self._weight.device.type, enabled=False):
             for block in blocks(len(x), max(sizes)):
-                outputs[block] = self.model(self._tensor(x[block])).cpu().double().numpy()
+                outputs[block] = self.model(self.tensor(x[block])).cpu().double().numpy()
         if not (finite := np.isfinite(outputs).all(axis=1)).all():
             raise InputError(
                 f"the model overflows on row {finite.argmin() + 1}, "
@@ -144,7 +144,7 @@ class Saved:
             warnings.warn(doubt, PredictionWarning, stacklevel=3)
         return x
 
-    def _tensor(self, x: np.ndarray) -> torch.Tensor:
+    def tensor(self, x: np.ndarray) -> torch.Tensor:
         dtype = torch.float64 if isinstance(self.model, ScaledModel) else self._weight.dtype
         return torch.from_numpy(x).to(self._weight.device, dtype)
 

@@ -16,10 +16,12 @@ import fusedmlp
 from fusedmlp.deployment import exporting
 from fusedmlp.errors import InputError
 from fusedmlp.selection.scoring import costs
+from tests.deployment.conftest import visits
 
 pytestmark = pytest.mark.filterwarnings("error::fusedmlp.deployment.saved.PredictionWarning")
 
-RELEASED = Path(__file__).parent / "samples" / "result-v1"
+SAMPLES = Path(__file__).parents[1] / "selection" / "samples"
+RELEASED = SAMPLES / "result-v1"
 FORMULA = "=SUM(A1)"
 _trained = {}
 
@@ -120,6 +122,21 @@ def test_a_released_folder_loads_predicts_and_pickles(xy):
         saved.predict([np.nan, 0])
 
 
+def test_a_released_folder_with_an_encoding_and_released_pickles_give_their_answers(tmp_path):
+    folder = SAMPLES / "result-v2"
+    rows, right = (
+        pd.read_parquet(folder / "rows.parquet"),
+        json.loads((folder / "answers.json").read_text()),
+    )
+    rows.to_csv(tmp_path / "rows.csv")
+    for saved in (fusedmlp.load(folder), pickle.loads((folder / "selection.pickle").read_bytes())):
+        for form in (rows, tmp_path / "rows.csv"):
+            assert saved.predict(form) == pytest.approx(right, abs=1e-5)
+        assert saved.predict(rows.iloc[0].to_dict()) == pytest.approx(right[:1], abs=1e-5)
+    first = pickle.loads((SAMPLES / "selection-v1.pickle").read_bytes())
+    assert first.predict([0, 0.5]) == pytest.approx([0.502012], abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
@@ -185,6 +202,64 @@ def test_an_onnx_file_gives_the_models_answers(cli, xy, single, tmp_path, dtype)
     precision = {"float16": 5e-3, "bfloat16": 4e-2}.get(dtype, 1e-5)
     assert y[:, 0] == pytest.approx(fusedmlp.load(tmp_path).predict(x), abs=precision)
     assert json.loads(session.get_modelmeta().custom_metadata_map["outputs.json"]) == ["y"]
+    file = pytest.importorskip("onnx").load(tmp_path / "model.onnx")
+    assert (file.ir_version, file.opset_import[0].version) == (4, 9)
+    given = raw_answers(cli, tmp_path, {"x0": x[:, 0], "x1": np.r_[x[:-1, 1], np.nan]})["y"]
+    assert given[:-1] == pytest.approx(y[:-1, 0], abs=precision)
+    assert np.isnan(given[-1]) == (dtype == "released")  # which has nothing to fill a gap with
+
+
+def raw_answers(cli, folder, feed):
+    runtime = pytest.importorskip("onnxruntime")
+    described = json.loads(cli("export", folder, "--raw", "--overwrite", "--json").out)
+    assert described["inputs"] == list(feed)
+    session = runtime.InferenceSession(described["file"], providers=["CPUExecutionProvider"])
+    return dict(zip(described["outputs"], session.run(None, feed), strict=True))
+
+
+def seconds(times):
+    return (
+        pd.to_datetime(times, dayfirst=True, utc=True) - pd.Timestamp(0, tz="UTC")
+    ).dt.total_seconds()
+
+
+@pytest.mark.exhaustive
+def test_a_raw_export_gives_the_labels_and_values_of_predict(cli, folder, mixed):
+    feed = {"shop": NEW["shop"], "day": seconds(NEW["day"]), "size": NEW["size"]}
+    given = raw_answers(cli, folder, {name: one.to_numpy() for name, one in feed.items()})
+    assert list(given) == ["label", "P(label)"] and given["P(label)"].sum(1) == pytest.approx(1)
+    assert given["label"].tolist() == fusedmlp.load(folder).predict(NEW).tolist()
+
+    rows = visits().drop(columns="y")
+    feed = rows.assign(
+        price=rows["price"].str[1:].astype(float),
+        day=seconds(rows["day"]),
+        at=seconds(rows["at"]),
+        wait=rows["wait"].dt.total_seconds(),
+        batch=list(map(str, rows["batch"])),
+    )
+    given = raw_answers(cli, mixed, {name: one.to_numpy() for name, one in feed.items()})
+    assert given["y"] == pytest.approx(fusedmlp.load(mixed).predict(rows), abs=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_raw_export_takes_any_names_and_several_targets(cli, xy, single, tmp_path):
+    rows = pd.DataFrame(xy[0], columns=["inputs", "_0"])
+    labels = {"outputs": xy[1] > 0, "n": 7 * (xy[0][:, 0] > 0)}
+    options = {**single, "params": 500, "target": list(labels), "out": tmp_path}
+    right = fusedmlp.select(rows.assign(**labels), **options).predict(rows)
+    given = raw_answers(cli, tmp_path, {name: one.to_numpy() for name, one in rows.items()})
+    assert [given[name].tolist() for name in labels] == right.T.tolist()
+    assert given["outputs"].dtype == bool and given["n"].dtype == np.int64
+
+
+@pytest.mark.exhaustive
+def test_a_raw_export_that_encodes_wrongly_is_not_written(cli, folder, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr("fusedmlp.deployment.raw_graph.DAYS", {"year": 365.0, "week": 7})
+    assert "differs from the model" in cli("export", folder, "--raw").err
+    assert "--format onnx" in cli("export", folder, "--raw", "--format", "pt2").err
+    assert not list(folder.glob("model.[op]*"))
 
 
 @pytest.mark.exhaustive
