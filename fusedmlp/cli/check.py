@@ -1,6 +1,7 @@
 """`fusedmlp check`: whether the kernels are right on this machine."""
 
 import os
+import time
 import warnings
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,13 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fusedmlp.errors import InputError, Refusal
-from fusedmlp.reports.console import JsonFlag, console, print_json
+from fusedmlp.reports.console import JsonFlag, console, print_json, warn
 from fusedmlp.shapes.shape import Shape
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.planning.devices import Device
     from fusedmlp.trust.qualification import Outcome
 
+_CASES_BETWEEN_ESTIMATES = 5
 _NO_GPU = (
     "No GPU is in use: the kernels run in Triton's interpreter and are compiled for sm_90. "
     "That cannot show a race or a miscompilation."
@@ -33,14 +35,12 @@ def check(
     json: JsonFlag = False,
 ) -> None:
     """Run every kernel configuration against PyTorch, and fail on a mismatch."""
-    from rich.progress import track
-
     from fusedmlp.latency.environment import describe_environment, resolve_device
     from fusedmlp.trust.qualification import cases, qualify
 
     place = resolve_device(device)
     environment, target = describe_environment(place), _target(place)
-    on_gpu, screen, errors = target.kind == "gpu", console(stderr=json), console(stderr=True)
+    on_gpu, screen = target.kind == "gpu", console(stderr=json)
     screen.print(
         f"{environment.hardware}{f' ({environment.capability})' * on_gpu}, "
         f"Python {environment.python}, torch {environment.torch}, Triton {environment.triton}, "
@@ -50,14 +50,13 @@ def check(
         screen.print(_NO_GPU)
 
     todo, repeats = cases(target, quick=quick), repeats or (50 if on_gpu else 1)
-    results = []
-    for outcome in track(
-        qualify(todo, target, repeats), "Checking", len(todo), console=errors, transient=True,
-        disable=not errors.is_terminal,
-    ):  # fmt: skip
+    screen.print(f"Checking {len(todo)} cases.")
+    results, start = [], time.monotonic()
+    for done, outcome in enumerate(qualify(todo, target, repeats), 1):
         results.append(_record(outcome))
-        if not json:
-            screen.print(_line(results[-1]), soft_wrap=True)
+        screen.print(_line(results[-1]), soft_wrap=True)
+        if done < len(todo) and (done == 1 or done % _CASES_BETWEEN_ESTIMATES == 0):
+            warn(_progress(done, len(todo), time.monotonic() - start))
 
     failed = sum(result["status"] == "failed" for result in results)
     if json:
@@ -83,6 +82,12 @@ def check(
         else f"No mismatch in {len(results)} cases."
     )
     raise typer.Exit(1 if failed else 0)
+
+
+def _progress(done: int, total: int, seconds: float) -> str:
+    left = seconds / done * (total - done)
+    estimate = f"{left / 60:.0f} min" if left >= 90 else f"{left:.0f} s"
+    return f"{done} of {total} cases done, about {estimate} left"
 
 
 def _target(place: Any) -> "Device":

@@ -16,8 +16,8 @@ from fusedmlp.trust.samples import (
     Sample,
     integer_sample,
     is_exact_on_integers,
-    random_sample,
     sample_for_norms,
+    saturating_sample,
 )
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
     if all(map(is_exact_on_integers, call.chain.layers)):
         mismatch = _check_integers(call, integer_sample(call, rows, device.tensors), run)
     has_norm = any(layer.norm for layer in call.chain.layers)
-    for draw in (random_sample, sample_for_norms)[: 1 + has_norm]:
+    for draw in (saturating_sample, sample_for_norms)[: 1 + has_norm]:
         split_fp32 = program.configuration.split_fp32
         mismatch = mismatch or _check_random(
             call, draw(call, rows, device.tensors), run, split_fp32
@@ -172,7 +172,8 @@ def clear_of_kinks(call: Call, true_z: Sequence[Tensor], eager_z: Sequence[Tenso
     for layer, exact, rounded in zip(call.chain.layers, true_z, eager_z, strict=True):
         if kink_of := layer.activation.definition.kink:
             kink = kink_of(layer.activation.a, layer.activation.b)
-            noise = (rounded - exact).square().mean(1, keepdim=True).sqrt()
+            # Of the units that no sample saturates.
+            noise = (rounded - exact)[:, ::2].square().mean(1, keepdim=True).sqrt()
             clear &= ((exact - kink).abs() >= 3 * (noise + noise.mean())).all(1)
     return clear
 

@@ -18,7 +18,7 @@ from fusedmlp.trust.checking import (
     imprecision,
     per_layer,
 )
-from fusedmlp.trust.samples import random_sample
+from fusedmlp.trust.samples import saturating_sample
 from fusedmlp.wording import plural
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def _check(
 
 def _sample(call: Call, rows: int, device: torch.device) -> tuple[list[Tensor], Sequence[Tensor]]:
     """(x, upstream, two directions), and the parameters."""
-    sample = random_sample(call, rows, device)
+    sample = saturating_sample(call, rows, device)
     x, z = sample.x, {torch.float64: list[Tensor](), eager_dtype(call): list[Tensor]()}
     for dtype, found in z.items():
         parameters = [each.to(dtype) for each in sample.parameters]

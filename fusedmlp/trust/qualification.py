@@ -32,7 +32,8 @@ _ACTIVATIONS = (
     Activation("sine", 30.0),
 )
 # Widths with and without padding, and both norms.
-_BLOCKS = ((40, Norm("layer", 1e-5, shift=True)), (128, Norm("rms", 1e-6)))
+_LAYER_NORM = Norm("layer", 1e-5, shift=True)
+_BLOCKS = ((40, _LAYER_NORM), (128, Norm("rms", 1e-6)), (256, _LAYER_NORM), (64, _LAYER_NORM))
 # Losses on derivatives: a PINN, a distance field, and one whose layers are wider than a tile.
 _DERIVATIVES = (
     ((2, 20, 20, 20, 1), torch.float32, Activation("tanh"), 2),
@@ -104,10 +105,16 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         for each in _ACTIVATIONS
         for dtype in (torch.float16, torch.float32)[: 1 + on_gpu]
     ]
-    for dtype, _ in kinds[: 2 + on_gpu]:
-        others += [_with_blocks(width, dtype, norm) for width, norm in _BLOCKS]
+    for dtype, _ in kinds[:2]:
+        with_norms: dict[Configuration, Case] = {}  # each at the first width that has it
+        for call in (_with_blocks(width, dtype, norm) for width, norm in _BLOCKS):
+            for configuration in every_configuration(call, device):
+                with_norms.setdefault(configuration, Case(call, configuration))
+        found += with_norms.values()
+    if on_gpu:
+        others += [_with_blocks(width, torch.bfloat16, norm) for width, norm in _BLOCKS[:2]]
     # As a network that ends in a LayerNorm runs under autocast.
-    ends_in_norm = _with_blocks(64, torch.float16, _BLOCKS[0][1]).part(0, 7)
+    ends_in_norm = _with_blocks(64, torch.float16, _LAYER_NORM).part(0, 7)
     others.append(replace(ends_in_norm, parameter_dtype=torch.float32, fp32_output=True))
     for sizes, dtype, activation, order in _DERIVATIVES:
         call = uniform_call(sizes, dtype, activation=activation, training=True)

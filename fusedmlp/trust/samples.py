@@ -10,6 +10,8 @@ from fusedmlp.kernels.chain import ADD, RELU, Call, Layer
 
 ByRole = dict[str, Tensor]
 _LARGE_MEAN = 32.0  # in standard deviations. Half precision would round too much of a row away.
+_FAR_OUT = (-8.0, 8.0, -128.0, 128.0, -4.0, 4.0, -16.0, 16.0)  # exp(128) overflows fp32
+_LOUDEST = 10.0  # a unit with a larger value would drown the others
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,27 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
         (1 + normal(rows, call.chain.sizes[-1])) * min(0.5, 128 / rows),
     )
     return _sample(call, device, x, dy, draw)
+
+
+def saturating_sample(call: Call, rows: int, device: torch.device) -> Sample:
+    """Random, but every fourth unit lies far out on its activation's curve. Even ones do not."""
+    sample = random_sample(call, rows, device)
+    owns = call.chain.by_layer(sample.parameters)
+    for index, (layer, own) in enumerate(zip(call.chain.layers, owns, strict=True)):
+        activation = layer.activation
+        if not activation.definition.curved or activation.name == "sine":  # it has no far end
+            continue
+        normed = layer.norm in layer.steps[: layer.steps.index(activation)]
+        if (offsets := own.get("shift" if normed else "bias")) is not None:
+            levels = torch.tensor(_FAR_OUT, dtype=torch.float32, device="cpu").roll(-index)
+            values = activation.definition.function(levels, activation.a, activation.b)
+            levels = levels.where(values.abs() <= _LOUDEST, -levels)
+            offsets[1::4] = levels.repeat(layer.outputs // 32 + 1)[: len(offsets[1::4])]
+        elif normed and "scale" in own:
+            own["scale"][1::4] *= 4
+        elif not index:  # in every layer, this would grow with depth
+            own["weight"][1::4] *= 8
+    return sample
 
 
 def sample_for_norms(call: Call, rows: int, device: torch.device) -> Sample:

@@ -1,8 +1,10 @@
 import contextlib
+import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from fusedmlp.kernels.chain import uniform_call
 from fusedmlp.kernels.planning import devices
 from fusedmlp.trust import isolation, qualification
 from fusedmlp.trust.programs import offered
+from tests.kernels.blocks import residual_call
 from tests.support import DEVICE, SMALL, kernel_device
 
 in_this_process = pytest.mark.skipif(
@@ -60,6 +63,17 @@ def test_a_mismatch_fails(cli, one_chain, monkeypatch):
         "the output is wrong on exact integer data" in outcome.out
         and "3 of 3 cases failed" in outcome.out
     )
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_progress_and_the_time_left_reach_a_log(flags, cli, one_chain, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(0, 300).__next__)
+    monkeypatch.setattr("fusedmlp.cli.check.time", clock)
+    monkeypatch.setattr(
+        qualification._Runner, "run", lambda _, x: qualification.Outcome(x, "passed")
+    )
+    outcome = cli("check", *flags)
+    assert "1 of 3 cases done, about 10 min left" in outcome.err and "left" not in outcome.out
 
 
 @in_this_process
@@ -112,6 +126,15 @@ def test_every_tiling_of_an_equal_width_chain_is_checked():
         for dtype in (torch.float16, torch.float32):
             call = uniform_call((64, *[width] * 4, 4), dtype, training=True)
             assert checked >= set(offered(call, device, 1))
+
+
+def test_every_tiling_for_norms_is_checked():
+    device = replace(devices.absent(90), kind="gpu")
+    normed = [x for x in qualification.cases(device) if x.call.chain.layers[0].norm]
+    for width, dtype in itertools.product((32, 64, 128, 256), (torch.float16, torch.float32)):
+        call = residual_call("pre-norm", width, 3, dtype)
+        checked = {case.configuration for case in normed if case.call.dtype == dtype}
+        assert checked >= set(qualification.every_configuration(call, device))
 
 
 def test_every_tiling_of_the_published_counts_is_checked():

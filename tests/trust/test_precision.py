@@ -101,3 +101,32 @@ def test_a_deep_siren_is_not_so_chaotic_that_anything_passes():
     call = uniform_call((2, *[32] * 8, 1), torch.float32, activation=Activation("sine", 30.0))
     assert check(Imitation(call, F.linear, F.linear)) is None
     assert check(Imitation(call, F.linear, of_parts([(0, 0)])))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("name", "function", "least", "most", "bias"),
+    [
+        ("tanh", torch.tanh, -2.5, 2.5, True),
+        ("tanh", torch.tanh, -2.5, 2.5, False),
+        ("sigmoid", torch.sigmoid, -5, None, True),
+        ("silu", F.silu, None, 7, True),
+        ("elu", F.elu, -4, None, True),
+    ],
+)
+def test_an_activation_that_sticks_is_found(name, function, least, most, bias, dtype):
+    call = uniform_call((16, *[32] * 4, 4), dtype, activation=Activation(name, 1.0), bias=bias)
+
+    def stuck(z, *constants, **options):
+        return function(z.clamp(least, most))
+
+    assert check(Imitation(call, None, None, split_fp32=False)) is None
+    assert check(Imitation(call, function, stuck, split_fp32=False))
+
+
+def test_an_activation_that_overflows_far_out_is_found():
+    def tanh(z):
+        return (2 * z).expm1() / ((2 * z).exp() + 1)
+
+    call = uniform_call((16, 32, 4), torch.float32, activation=Activation("tanh"))
+    assert "nan" in check(Imitation(call, torch.tanh, tanh)).message
