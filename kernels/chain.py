@@ -226,6 +226,7 @@ class Call:
     fp32_output: bool = False  # as CUDA's autocast makes it after a norm
     order: int = 0  # of the derivatives with respect to the input that a loss depends on
     segment_layers: int = 2  # the most in a segment of backward. Only layout.segmented sets it
+    full_range: bool = False  # fp32 products may not be scaled into fp16
 
     def __hash__(self) -> int:
         return self._hash
@@ -275,6 +276,9 @@ class Call:
     def generic(self) -> "Call":
         """Without the activations' constants. Calls that agree in this share their kernels."""
         return replace(self, chain=Chain(tuple(layer.generic for layer in self.chain.layers)))
+
+    def in_full_range(self) -> "Call":
+        return replace(self, tf32=False, full_range=self.dtype == torch.float32)
 
     def part(self, start: int, stop: int) -> "Call":
         """Layers `start` to `stop`, as a call that takes the output of those before."""

@@ -9,6 +9,13 @@ import torch
 import fusedmlp
 
 
+@pytest.fixture(autouse=True)
+def _unaudited(request, monkeypatch):
+    """A test of split products must get them, also on sparse weights and where they are wrong."""
+    if not request.node.get_closest_marker("audited"):
+        monkeypatch.setattr("fusedmlp.trust.auditing.is_due", lambda call: False)
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels launched, apart from checks and tables. Outputs start as NaN."""

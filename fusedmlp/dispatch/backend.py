@@ -24,6 +24,7 @@ class State(NamedTuple):
     racing: bool = True
     pinned: Configuration | None = None
     cpu: Device | None = None  # runs the kernels for CPU tensors, if anything does
+    plain_fp32: bool = False
 
     @property
     def policy(self) -> Policy:
@@ -33,8 +34,8 @@ class State(NamedTuple):
 class Settings:
     """`now` follows from the blocks that are open, so those of two threads may end in any order."""
 
-    def __init__(self, name: str) -> None:
-        self._outside = State(name)
+    def __init__(self, outside: State) -> None:
+        self._outside = outside
         self._blocks: dict[object, dict[str, Any]] = {}  # in the order in which they began
         self._lock = threading.Lock()
         self.now = self._resolved()
@@ -61,13 +62,19 @@ class Settings:
         return state
 
 
-def _known(name: str, source: str) -> str:
-    if name not in BACKENDS:
-        raise InputError(f"{source} must be one of {', '.join(BACKENDS)}, not {name!r}")
+def _known(name: str, source: str, names: tuple[str, ...] = BACKENDS) -> str:
+    if name not in names:
+        raise InputError(f"{source} must be one of {', '.join(names)}, not {name!r}")
     return name
 
 
-settings = Settings(_known(os.environ.get("FUSEDMLP_BACKEND") or "auto", "FUSEDMLP_BACKEND"))
+def from_environment() -> State:
+    name = _known(os.environ.get("FUSEDMLP_BACKEND") or "auto", "FUSEDMLP_BACKEND")
+    fp32 = _known(os.environ.get("FUSEDMLP_FP32") or "auto", "FUSEDMLP_FP32", ("auto", "plain"))
+    return State(name, plain_fp32=fp32 == "plain")
+
+
+settings = Settings(from_environment())
 
 
 def backend(name: str, *, strict: bool = False) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ CUDA graph's memory pool must account for every one.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from fusedmlp.errors import Refusal
 from fusedmlp.execution import autograd
 from fusedmlp.kernels.planning.buffers import training_layout
 from fusedmlp.kernels.planning.devices import INTERPRETER
+from fusedmlp.trust.auditing import Auditor, auditor_of
 from fusedmlp.trust.programs import Policy, Programs, row_class
 
 if TYPE_CHECKING:
@@ -26,19 +27,28 @@ if TYPE_CHECKING:
 
 _MOST_REMEMBERED = 1024
 
-remembered: dict[tuple[Any, ...], tuple[Programs, "Program"]] = {}
+
+class _Choice(NamedTuple):
+    programs: Programs
+    program: "Program"
+    auditor: Auditor | None
 
 
-def _program(description: str, x: Tensor) -> "Program":
+remembered: dict[tuple[Any, ...], _Choice] = {}
+
+
+def _choice(description: str, x: Tensor, *, full_range: bool = False) -> _Choice:
     rows, state, tf32 = x.numel() // x.shape[-1], settings.now, compat.uses_tf32()
     deterministic = torch.are_deterministic_algorithms_enabled()
-    key = description, x.device, row_class(rows), state, tf32, deterministic
-    if (known := remembered.get(key)) and not known[0].capturing():
-        return known[1]
+    key = description, x.device, row_class(rows), state, tf32, deterministic, full_range
+    if (known := remembered.get(key)) and not known.programs.capturing():
+        return known
 
     # The graph is committed to the kernels, whatever the backend has become or a race finds.
     call = decode(description)
     call = replace(call, tf32=tf32 and call.dtype == torch.float32)
+    if full_range or call.full_range or state.plain_fp32:
+        call = call.in_full_range()
     programs = programs_for(x.device, State("triton", cpu=state.cpu or INTERPRETER))
     if isinstance(programs, Refusal):
         raise RuntimeError(f"a compiled fusedmlp graph cannot run here: {programs}")
@@ -49,11 +59,12 @@ def _program(description: str, x: Tensor) -> "Program":
         lasting, found = lasting and found.lasting, programs.get(call, rows, no_race)
     if isinstance(found, Refusal):
         raise RuntimeError(f"a compiled fusedmlp graph cannot run here: {found}")
+    choice = _Choice(programs, found, known.auditor if known else auditor_of(found, programs))
     if lasting:
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()
-        remembered[key] = programs, found
-    return found
+        remembered[key] = choice
+    return choice
 
 
 def _forward_results(
@@ -78,7 +89,10 @@ def _backward_results(
 def forward(x: Tensor, parameters: Sequence[Tensor], description: str) -> tuple[Tensor, Tensor]:
     if not x.numel():
         return _forward_results(x, parameters, description)
-    return _program(description, x).forward(x, parameters, remember=False)
+    _, program, auditor = _choice(description, x)
+    if auditor and auditor.objection(x, parameters):
+        program = _choice(description, x, full_range=True).program
+    return program.forward(x, parameters, remember=False)
 
 
 @torch.library.custom_op("fusedmlp::backward", mutates_args=())
@@ -87,7 +101,10 @@ def backward(
 ) -> tuple[Tensor, Tensor]:
     if not x.numel():
         return _backward_results(x, parameters, saved, dy, description)
-    return _program(description, x).backward(x, parameters, saved, dy, remember=False)
+    _, program, auditor = _choice(description, x)
+    if auditor and auditor.last_objection(parameters):
+        program = _choice(description, x, full_range=True).program
+    return program.backward(x, parameters, saved, dy, remember=False)
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

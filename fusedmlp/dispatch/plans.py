@@ -1,19 +1,22 @@
 """A plan: the pieces of a chain, each with the program that runs it or the reason for none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from fusedmlp import compat
 from fusedmlp.dispatch import cutting, planning
 from fusedmlp.dispatch.backend import State, settings
+from fusedmlp.dispatch.reports import listening
 from fusedmlp.errors import Refusal
 from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain
 from fusedmlp.kernels.planning import devices
+from fusedmlp.trust.auditing import Auditor, auditor_of
 from fusedmlp.trust.programs import Policy, Programs, programs_on
 
 if TYPE_CHECKING:
@@ -35,6 +38,19 @@ class Step:
     orders: Orders | None = None  # with a program for training
     # After a race, which has another winner for graphs. Outside a capture it gives None.
     if_captured: Callable[[], "Step | None"] | None = None
+    # Where fp32 is scaled into fp16: who judges each call, and the step for those that fail.
+    auditor: Auditor | None = None
+    in_full_range: Callable[[], "Step"] | None = None
+
+    def audited(self, x: Tensor, parameters: Sequence[Tensor]) -> "Step":
+        """The step for these values."""
+        assert self.auditor and self.in_full_range
+        if not (objection := self.auditor.objection(x, parameters)):
+            return self
+        step = self.in_full_range()
+        if listening():
+            return replace(step, reason=f"{step.reason}; in plain fp32, since {objection}")
+        return step
 
     def as_it_stands(self) -> "Step":
         """With what its backward passes have shown so far."""
@@ -72,6 +88,7 @@ def make_plan(chain: Chain, facts: planning.CallFacts, rows: int) -> list[Step]:
     programs = programs_for(facts.x.device, state)
     if isinstance(programs, Refusal):
         return all_torch(chain, programs)
+    call = call.in_full_range() if state.plain_fp32 else call
     pieces = cutting.cut(call, autocast=bool(facts.autocast), for_speed=state.name == "auto")
     return [_step(chain, piece, programs, rows, state) for piece in pieces]
 
@@ -91,9 +108,24 @@ def _step(chain: Chain, piece: cutting.Piece, programs: Programs, rows: int, sta
     again = if_captured if lasting and programs.races(state.policy) else None
     if isinstance(found, Refusal):
         return Step(*layers, None, found.reason, lasting and found.lasting, IDENTITY, None, again)
-    orders = _orders(found.call, programs, rows, state) if found.call.training else None
-    reason = programs.standing(found, rows)
-    return Step(*layers, found, reason, lasting, piece.after, orders, again)
+    reason, auditor = programs.standing(found, rows), auditor_of(found, programs)
+    if found.call.training:
+        # Other backward passes have programs of their own, which only an audited step may scale.
+        call = found.call if auditor else found.call.in_full_range()
+        orders = _orders(call, programs, rows, state)
+    plain: dict[bool, Step] = {}
+
+    def in_full_range() -> Step:
+        # A checkpoint's two passes may lie on either side of the switch, and must save the same.
+        racing = state.racing and not compat.saving_through_hooks()
+        step = plain.get(racing)
+        if step is None or not step.lasting:
+            wider = replace(piece, call=part.in_full_range())
+            unpinned = state._replace(racing=racing, pinned=None)
+            step = plain[racing] = _step(chain, wider, programs, rows, unpinned)
+        return step
+
+    return Step(*layers, found, reason, lasting, piece.after, orders, again, auditor, in_full_range)
 
 
 def _orders(call: Call, programs: Programs, rows: int, state: State) -> Orders:

@@ -19,6 +19,7 @@ from fusedmlp.execution.activations import apply
 from fusedmlp.execution.derivatives import differentiable
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call, Chain
+from fusedmlp.trust.auditing import Auditor
 from fusedmlp.trust.programs import ROW_BOUNDS, row_class
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class _Route:
     most: int
     plan: list[Step]
     direct: "Program | None"  # set if one inference launch is all there is to do
+    auditor: Auditor | None  # of that launch
 
 
 class Site:
@@ -98,7 +100,8 @@ class Site:
                 break
         else:
             return _follow(self._plan(x, parameters, conditions), x, parameters)
-        if route.direct and not recorders:
+        auditor = route.auditor
+        if route.direct and not recorders and (not auditor or auditor.lets_pass(addresses[-1])):
             y = route.direct.infer(x, addresses)
             if y is not None:
                 return y
@@ -147,6 +150,7 @@ class Site:
                 ROW_BOUNDS[bound] * features,
                 plan,
                 first.program if direct else None,
+                first.auditor,
             )
             self._routes = [route, *self._routes[: _MOST_ROUTES - 1]]
         return plan
@@ -154,11 +158,14 @@ class Site:
 
 def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     for step in plan:
+        own = parameters[step.slots]
+        if step.auditor:
+            step = step.audited(x, own)
         if step.if_captured:
             step = step.if_captured() or step
         if step.orders and (recorders or step.orders.given_up):
             step = step.as_it_stands()
-        own, program = parameters[step.slots], step.program
+        program = step.program
         if recorders or (program is None and settings.now.strict):
             excused = step.reason is _NO_ROWS.reason
             note(step.reference.weights(own), step.path, step.reason, excused=excused)

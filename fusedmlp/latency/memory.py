@@ -18,10 +18,13 @@ from fusedmlp.wording import byte_size
 def peak_bytes(call: Call, device: torch.device) -> int:
     """The most that tensors made by one call hold at a time; weights and inputs exist before."""
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
+        peaks = []
+        for _ in range(2):  # one of them may be a call that is compared with float64
+            torch.cuda.reset_peak_memory_stats(device)
+            before = torch.cuda.memory_allocated(device)
+            call()
+            peaks.append(torch.cuda.max_memory_allocated(device) - before)
+        return min(peaks)
     # The CPU allocator keeps no statistics, but it tells the profiler of every block.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop to stderr
     with profile(

@@ -20,7 +20,7 @@ class Graph:
     """`model`, captured for inputs like `x`."""
 
     def __init__(self, model: nn.Module, x: Tensor) -> None:
-        self._lock = threading.Lock()
+        self._lock, self.replays = threading.Lock(), 0
         dtype = autocast_dtype("cuda")
         # A cast that autocast has cached would be freed while the graph still reads it.
         uncached = torch.autocast("cuda", dtype, enabled=dtype is not None, cache_enabled=False)
@@ -48,6 +48,7 @@ class Graph:
 
     def replay(self, x: Tensor) -> Tensor:
         with self._lock:
+            self.replays += 1
             self._x.copy_(x)
             self._graph.replay()
             return self._y.clone()  # or the next call would overwrite it

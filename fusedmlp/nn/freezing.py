@@ -19,6 +19,7 @@ from fusedmlp.nn.fusing import fuse_quietly, require_module
 from fusedmlp.nn.sequential import Schedule
 from fusedmlp.shapes.shape import whole_number
 from fusedmlp.subclasses import SCHEDULE
+from fusedmlp.trust import auditing
 
 
 def freeze(model: nn.Module, *, rows: int | None = None) -> nn.Module:
@@ -105,7 +106,11 @@ class Frozen(compat.AwareOfMoves):
         index = x.get_device()
         state = (settings.now, planning.autocast_dtype("cuda"), compat.matmul_precision())
         key = (x.shape, x.dtype, index, current_stream(index), state)
-        if (graph := self._graphs.get(key)) is None:
+        # A replay cannot be compared with float64, so now and then an ordinary call stands in.
+        graph = self._graphs.get(key)
+        if graph and auditing.is_due(graph.replays + 1) and auditing.switches(self.model, x):
+            self._graphs, graph = {}, None
+        if graph is None:
             graph = self._graphs[key] = Graph(self.model, x)
         return graph.replay(x)
 

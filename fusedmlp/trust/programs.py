@@ -65,8 +65,10 @@ def row_class(rows: int) -> int:
 def contenders(call: Call, device: Device, rows: int) -> list[Configuration]:
     """Those that race, with the likeliest winner first."""
     if call.order:
-        return higher_order_tilings.candidates(call, device)
-    return candidates(call, device, few_rows=rows <= ROW_BOUNDS[1])
+        found = higher_order_tilings.candidates(call, device)
+    else:
+        found = candidates(call, device, few_rows=rows <= ROW_BOUNDS[1])
+    return [each for each in found if not (each.split_fp32 and call.full_range)]
 
 
 def offered(call: Call, device: Device, rows: int) -> list[Configuration]:
@@ -175,7 +177,8 @@ class Programs:
         if not (own := self._known(call, rows)):
             return None
         for order in range(HIGHEST_ORDER, call.order, -1):
-            if higher := self._known(replace(call, order=order), rows):
+            raced = replace(call, order=order)
+            if higher := self._known(raced, rows) or self._known(raced.in_full_range(), rows):
                 return _TORCH if higher.replayed == _TORCH else own.usual
         return own.replayed
 
@@ -252,7 +255,8 @@ class Programs:
 def _winners(call: Call, entrants: list[Configuration], times: race.Times) -> Winners | None:
     if (usual := race.winner(times.latencies)) is None:
         return None
-    names, split = [*map(repr, entrants), _TORCH], [*(x.split_fp32 for x in entrants), False]
+    names = [*map(repr, entrants), _TORCH]
+    split = [*(each.split_fp32 or call.tf32 for each in entrants), False]
     # A capture can rely only on what ordinary calls have shown: that split products suit the
     # user's data, and which derivatives are taken.
     if names[usual] == _TORCH and call.input_gradient:

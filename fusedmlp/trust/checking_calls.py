@@ -1,0 +1,128 @@
+"""Whether products that are scaled into fp16 suit one model and its data.
+
+They have one scale for each row (kernels/jit/matmul.py), so a value far below its row's largest
+loses bits. That shows only in a result that does not depend on the large value.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from fusedmlp.execution.reference import Reference
+from fusedmlp.kernels.chain import Call
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.program import Program
+
+_MOST_ROWS, _COPIES = 16, 32
+_MOST_VALUES = 2**19  # in all layers of those rows, which bounds the memory
+# About six times what one product rounds away.
+_NOISE, _TF32_NOISE = 2.0**-20, 2.0**-9
+_ULP = 2.0**-23
+_NEGLIGIBLE = 2.0**-100  # scales end not far below it
+
+
+def masked_layer(call: Call, parameters: Sequence[Tensor]) -> int | None:
+    """The first whose weight has enough zeros to cut a unit off from the others.
+
+    A weight of zeros alone does no harm, and nor does an input that nothing reads.
+    """
+    weights = [each.detach() for each in Reference(call.chain.layers).weights(parameters)]
+    weights[0] = weights[0][:, weights[0].any(0)]
+    counts = torch.stack([each.count_nonzero() for each in weights]).tolist()
+    for index, (weight, count) in enumerate(zip(weights, counts, strict=True)):
+        if count and weight.numel() - count >= min(weight.shape):
+            return index
+    return None
+
+
+def imprecision(program: "Program", x: Tensor, parameters: Sequence[Tensor], seed: int) -> str:
+    """Where a few rows of `x` come out further from float64 than rounding explains, if anywhere.
+
+    Each value has its own bound, from copies of its row that PyTorch runs with added noise. So
+    neither units, nor cancellation, nor a ReLU that rounding flips need a rule of their own.
+    """
+    call, generator = program.call, torch.Generator(x.device).manual_seed(seed)
+    x = _some_rows(call, x, generator).to(call.input_dtype)
+    parameters = [each.detach().clone() for each in parameters]  # no longer inference tensors
+    dy = _upstream(len(x), call.chain.sizes[-1], generator)
+
+    y, saved = program.forward(x, parameters, remember=False)
+    found = {"the output": y}
+    if call.input_gradient:
+        dx, _ = program.backward(x, parameters, saved, dy, remember=False)
+        found["the input's gradient"] = dx
+
+    exact = _by_torch(call, x, parameters, dy, torch.float64)
+    noise = _TF32_NOISE if call.tf32 else _NOISE
+    with _Noisy(noise, generator):
+        many_x, many_dy = (each.repeat(_COPIES, 1, 1) for each in (x, dy))
+        noisy = _by_torch(call, many_x, parameters, many_dy, torch.float32)
+
+    for (name, got), truth, others in zip(found.items(), exact, noisy, strict=True):
+        allowed = 2 * (others - truth).abs().amax(0) + noise * truth.abs() + _NEGLIGIBLE
+        error = (got - truth).abs()
+        wrong = allowed.isfinite() & ~(error <= allowed)
+        if wrong.any():
+            row, column = wrong.nonzero()[0].tolist()
+            ours, right = float(got[row, column]), float(truth[row, column])
+            return f"column {column} of {name} had {ours:.7g} in place of {right:.7g}"
+    return ""
+
+
+def _some_rows(call: Call, x: Tensor, generator: torch.Generator) -> Tensor:
+    """One from each equal share of the rows, and the one with the largest value."""
+    x = x.detach().reshape(-1, x.shape[-1])
+    count = min(len(x), _MOST_ROWS, max(1, _MOST_VALUES // sum(call.chain.sizes)))
+    offsets = torch.randint(len(x), (count,), generator=generator, device=x.device)
+    chosen = (torch.arange(count, device=x.device) * len(x) + offsets) // count
+    largest = torch.linalg.vector_norm(x, torch.inf, 1).nan_to_num(0, 0).argmax(0, keepdim=True)
+    return x[torch.cat([chosen, largest])].nan_to_num(0, 0, 0)
+
+
+def _upstream(rows: int, outputs: int, generator: torch.Generator) -> Tensor:
+    """The real one is not known yet. In every other row one output outweighs the rest."""
+    options: dict[str, Any] = {"generator": generator, "device": generator.device}
+    dy = torch.randn(rows, outputs, dtype=torch.float32, **options)
+    heavy = F.one_hot(torch.randint(outputs, (rows,), **options), outputs)
+    dy[1::2] *= torch.where(heavy[1::2] > 0, 1.0, 2.0**-30)
+    return dy
+
+
+def _by_torch(
+    call: Call, x: Tensor, parameters: Sequence[Tensor], dy: Tensor, dtype: torch.dtype
+) -> list[Tensor]:
+    x = x.detach().to(dtype).requires_grad_(call.input_gradient)
+    y = Reference(call.chain.layers)(x, [each.to(dtype) for each in parameters])
+    return [y.detach(), *(torch.autograd.grad(y, x, dy.to(dtype)) if call.input_gradient else ())]
+
+
+class _Noisy(TorchFunctionMode):
+    """Disturbs what enters and what leaves each Linear, and so their gradients too."""
+
+    def __init__(self, size: float, generator: torch.Generator) -> None:
+        super().__init__()
+        self._size, self._generator = size, generator
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is F.linear:
+            return self._disturbed(func(self._disturbed(args[0]), *args[1:]))
+        result = func(*args, **(kwargs or {}))
+        # Far out on these curves PyTorch's formulas cancel, in float64 too.
+        if func in (torch.sigmoid, torch.tanh):  # only those for the slope
+            return result + (args[0] - args[0].detach()) * self._normal(result, 0, _ULP)
+        if func is F.gelu:
+            return result + args[0] * self._normal(result, 0, _ULP)
+        return result
+
+    def _disturbed(self, x: Tensor) -> Tensor:
+        return x * self._normal(x, 1, self._size)
+
+    def _normal(self, like: Tensor, mean: float, deviation: float) -> Tensor:
+        return like.new_empty(like.shape).normal_(mean, deviation, generator=self._generator)
