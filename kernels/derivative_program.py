@@ -6,23 +6,20 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.ops.higher_order import Pull
+from fusedmlp.kernels.launch import Launch
+from fusedmlp.kernels.ops.higher_order import HigherOrder
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
-from fusedmlp.kernels.program import Program, entries_of, operand
+from fusedmlp.kernels.program import Program, operand
 
 
 class DerivativeProgram(Program):
     """It only pulls. The forward pass is that of the same call's ordinary program."""
 
-    def __init__(self, call: Call, configuration: Configuration, device: Device) -> None:
-        self.call, self.configuration, self.device = call, configuration, device
+    def _prepare(self, call: Call, configuration: Configuration, device: Device) -> list[Launch]:
         self.directions = (0, 1) if call.order == 1 else (call.order,)
-        self._pulls = {each: Pull(call.generic, configuration, each) for each in self.directions}
-        self.launches = [each.launch for each in self._pulls.values()]
-        self._programs = device.multiprocessors * configuration.forward.programs
-        self._index = device.index
-        self._latest: tuple[Call | None, tuple[int, ...], tuple[int, ...]] = None, (), ()
+        self._pulls = {k: HigherOrder(call.generic, configuration, k) for k in self.directions}
+        return [each.launch for each in self._pulls.values()]
 
     def pull(
         self,
@@ -31,18 +28,15 @@ class DerivativeProgram(Program):
         asked: Sequence[bool],
         programs: int | None = None,
     ) -> list[Tensor | None]:
-        """As `Pull`. A check passes few `programs`, so that each meets several tiles."""
+        """As `HigherOrder`. A check passes few `programs`, so that each meets several tiles."""
         with self._on_device():
             addresses = tuple(map(Tensor.data_ptr, parameters))
             if math.gcd(*addresses) % 16 or not all(map(Tensor.is_contiguous, parameters)):
                 parameters = [operand(parameter) for parameter in parameters]
                 addresses = tuple(map(Tensor.data_ptr, parameters))
-            call, known, entries = self._latest
-            if call is not self.call or known != addresses:
-                entries = entries_of(self.call, addresses)
-                self._latest = self.call, addresses, entries
-            launcher = self._pulls[len(tensors) - 2]
-            return launcher(tensors, asked, entries, self._stream(), programs or self._programs)
+            launcher, stream = self._pulls[len(tensors) - 2], self._stream()
+            entries = self._bind(addresses, stream, True).entries
+            return launcher(tensors, asked, entries, stream, programs or self._forward_programs)
 
 
 def program_of(call: Call, configuration: Configuration, device: Device) -> Program:

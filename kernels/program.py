@@ -11,18 +11,17 @@ from torch import Tensor
 
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.launch import Guard, compile_together
+from fusedmlp.kernels.launch import Guard, Launch, compile_together
 from fusedmlp.kernels.ops import streamed
-from fusedmlp.kernels.ops.address_table import TableWriter
 from fusedmlp.kernels.ops.backward import Backward
-from fusedmlp.kernels.ops.forward import forward_launcher
-from fusedmlp.kernels.ops.launchers import BackwardLauncher, Binding, Buffers
+from fusedmlp.kernels.ops.forward import ForwardLauncher, forward_kernel, resident_kernel
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Binding, Buffers, TableWriter
 from fusedmlp.kernels.ops.output_gradient import OutputGradient
-from fusedmlp.kernels.ops.resident import resident_launcher
 from fusedmlp.kernels.ops.weight_gradient import WeightGradient
+from fusedmlp.kernels.planning import buffers
 from fusedmlp.kernels.planning.buffers import segmented, training_layout
 from fusedmlp.kernels.planning.devices import Device
-from fusedmlp.kernels.planning.specs import CONSTANTS, entry_roles
+from fusedmlp.kernels.planning.specs import CONSTANTS, entries_in, entry_roles
 from fusedmlp.kernels.planning.tilings import Configuration
 
 _MOST_BINDINGS = 1024
@@ -50,6 +49,17 @@ def entries_of(call: Call, addresses: Sequence[int]) -> tuple[int, ...]:
     )
 
 
+def _forward_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
+    if call.streamed:
+        kernel = streamed.streamed_forward_kernel
+        spec = buffers.streamed_spec(call, configuration.forward.columns)
+    elif configuration.forward.weights == "resident":
+        kernel, spec = resident_kernel, buffers.resident_spec(call)
+    else:
+        kernel, spec = forward_kernel, buffers.forward_plan(call, configuration)
+    return ForwardLauncher(kernel, call, configuration, spec)
+
+
 def _backward_launchers(call: Call, configuration: Configuration) -> list[BackwardLauncher]:
     """In the flat gradient's order. They run in that order too, but OutputGradient first."""
     training, found = training_layout(call), list[BackwardLauncher]()
@@ -75,13 +85,16 @@ class Program:
         self._inputs, self._outputs = call.chain.sizes[0], call.chain.sizes[-1]
         self._tile, self._index = configuration.forward.rows, device.index
         self._output_dtype = call.output_dtype
-        planned = segmented(call.generic, device)
-        make = (
-            resident_launcher if configuration.forward.weights == "resident" else forward_launcher
-        )
-        make = streamed.streamed_launcher if call.streamed else make
-        self._forward = make(planned, configuration)
         self._forward_programs = device.multiprocessors * configuration.forward.programs
+        self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
+        self._write_table: TableWriter | None = None
+        self._arguments: Sequence[int] = ()  # the entries that the forward kernel takes
+        self.launches = self._prepare(call, configuration, device)
+
+    def _prepare(self, call: Call, configuration: Configuration, device: Device) -> list[Launch]:
+        planned = segmented(call.generic, device)
+        self._forward = _forward_launcher(planned, configuration)
+        self._arguments = self._forward.entries
         self._launch = self._forward.launch if self._forward.simple else None
         self._backward: list[BackwardLauncher] = []
         self._saved_columns = 0
@@ -92,17 +105,14 @@ class Program:
             self._programs = device.multiprocessors * configuration.backward.programs
         self._sizes = [each.size for each in self._backward]
         self._ends_in_linear = not any(isinstance(x, OutputGradient) for x in self._backward)
-        self.launches = [
-            x.launch for x in (self._forward, *self._backward, self._forward.pack) if x
-        ]
+        launches = [x.launch for x in (self._forward, *self._backward, self._forward.pack) if x]
 
-        entries = sum(len(entry_roles(layer)) for layer in call.chain.layers)
+        entries = len(entries_in(call.chain.layers))
         loops = self._training.loops if self._backward else ()
-        uses_table = len(self._forward.entries) < entries or any(x.iterations > 1 for x in loops)
-        self._write_table = TableWriter(entries, device) if uses_table else None
-        if self._write_table:
-            self.launches += self._write_table.launches
-        self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
+        if len(self._arguments) < entries or any(x.iterations > 1 for x in loops):
+            self._write_table = TableWriter(entries, device)
+            launches += self._write_table.launches
+        return launches
 
     def for_call(self, call: Call) -> "Program":
         """This program for a call with the same `generic`, that is, with other constants."""
@@ -216,7 +226,7 @@ class Program:
             return known
         entries = entries_of(self.call, addresses)
         table = self._write_table(entries, stream) if self._write_table else None
-        arguments = tuple(entries[each] for each in self._forward.entries)
+        arguments = tuple(entries[each] for each in self._arguments)
         binding = Binding(0 if table is None else table.data_ptr(), arguments, entries, table)
         if remember:
             if len(self._bindings) >= _MOST_BINDINGS:

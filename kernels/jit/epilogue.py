@@ -17,14 +17,15 @@ from fusedmlp.kernels.jit.memory import (
     address,
     at_column,
     clip,
+    entry,
     load_rows,
     store_rows,
 )
 from fusedmlp.kernels.jit.norms import normalise, normalise_backward
 
 
-class Site(NamedTuple):
-    """One boundary's operands, in one iteration of its loop."""
+class StepValues(NamedTuple):
+    """What one boundary's steps read, in one iteration of its loop."""
 
     constants: tl.tuple
     scale_ptr: tl.tensor
@@ -41,20 +42,18 @@ class Passed(NamedTuple):
 
 
 @triton.jit
-def site_of(
+def step_values(
     parameters: Parameters, it: tl.tensor, BOUNDARY: tl.constexpr, META: tl.constexpr
-) -> Site:
-    ADVANCE: tl.constexpr = BOUNDARY.advance.entry
+) -> StepValues:
+    ADVANCE: tl.constexpr = BOUNDARY.advance
     if BOUNDARY.constants < 0:
         bits = tl.full((), 0, tl.int64)
-    elif ADVANCE == 0:
-        bits = tl.cast(parameters.arguments[BOUNDARY.constants], tl.int64)
     else:
-        bits = tl.load(parameters.table_ptr + BOUNDARY.constants + it * ADVANCE)
+        bits = tl.cast(entry(parameters, it, BOUNDARY.constants, ADVANCE), tl.int64)
     a = bits.to(tl.int32).to(tl.float32, bitcast=True)
     b = (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     scale_ptr = address(parameters, it, BOUNDARY.scale, ADVANCE, META)
-    return Site((a, b), scale_ptr, address(parameters, it, BOUNDARY.shift, ADVANCE, META), it)
+    return StepValues((a, b), scale_ptr, address(parameters, it, BOUNDARY.shift, ADVANCE, META), it)
 
 
 @triton.jit
@@ -78,12 +77,14 @@ def converted(tiles: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def activated(tiles: tl.tuple, site: Site, BOUNDARY: tl.constexpr, META: tl.constexpr) -> tl.tuple:
+def activated(
+    tiles: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr
+) -> tl.tuple:
     NAME: tl.constexpr = BOUNDARY.activation
     result: tl.tuple = ()
     for i in tl.static_range(len(tiles)):
         pre = preactivate(tiles[i], NAME, tl.float32) if BOUNDARY.in_fp32 else tiles[i]
-        result += (activate(pre, NAME, site.constants, META),)
+        result += (activate(pre, NAME, values.constants, META),)
     return result
 
 
@@ -96,10 +97,10 @@ def added(tiles: tl.tuple, skip: tl.tuple, META: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def between(
+def epilogue(
     pre: tl.tuple,
     skip: tl.tuple,
-    site: Site,
+    values: StepValues,
     BOUNDARY: tl.constexpr,
     META: tl.constexpr,
     SUMMED: tl.constexpr = False,
@@ -109,9 +110,9 @@ def between(
     inputs: tl.tuple = (value,)
     for s in tl.static_range(len(BOUNDARY.steps)):
         if BOUNDARY.steps[s].kind == "activation":
-            value = activated(value, site, BOUNDARY, META)
+            value = activated(value, values, BOUNDARY, META)
         elif BOUNDARY.steps[s].kind == "norm":
-            value = normalise(value, site.scale_ptr, site.shift_ptr, BOUNDARY, META)
+            value = normalise(value, values.scale_ptr, values.shift_ptr, BOUNDARY, META)
         elif BOUNDARY.steps[s].kind == "skip":
             if not SUMMED:
                 skip = converted(value, META.skip_dtype)
@@ -125,9 +126,13 @@ def between(
 
 @triton.jit
 def saved_at(
-    saved_ptr: tl.tensor, rows: Rows, site: Site, COLUMN: tl.constexpr, BOUNDARY: tl.constexpr
+    saved_ptr: tl.tensor,
+    rows: Rows,
+    values: StepValues,
+    COLUMN: tl.constexpr,
+    BOUNDARY: tl.constexpr,
 ) -> tl.tensor:
-    return at_column(saved_ptr, rows.total, COLUMN + site.it * BOUNDARY.advance.saved)
+    return at_column(saved_ptr, rows.total, COLUMN + values.it * BOUNDARY.advance.saved)
 
 
 @triton.jit
@@ -136,38 +141,38 @@ def save(
     tiles: tl.tuple,
     rows: Rows,
     first: tl.tensor,
-    site: Site,
+    values: StepValues,
     COLUMN: tl.constexpr,
     BOUNDARY: tl.constexpr,
 ) -> None:
     if COLUMN >= 0:
-        ptr = saved_at(saved_ptr, rows, site, COLUMN, BOUNDARY)
+        ptr = saved_at(saved_ptr, rows, values, COLUMN, BOUNDARY)
         for i in tl.static_range(len(tiles)):
             start = first + BOUNDARY.tiles[i].start
             store_rows(ptr, tiles[i], rows, start, BOUNDARY.stride, BOUNDARY.stride)
 
 
 @triton.jit
-def forward_between(
+def saving_epilogue(
     acc: tl.tuple,
     skip: tl.tuple,
     saved_ptr: tl.tensor,
     rows: Rows,
     first: tl.tensor,
-    site: Site,
+    values: StepValues,
     BOUNDARY: tl.constexpr,
     META: tl.constexpr,
 ) -> Passed:
-    """`between` for the accumulators of a forward pass, with the stores that training needs."""
+    """`epilogue` for the accumulators of a forward pass, with the stores that training needs."""
     pre: tl.tuple = ()
     for i in tl.static_range(len(acc)):
         pre += (preactivation(acc[i], first + BOUNDARY.tiles[i].start, BOUNDARY, META),)
-    save(saved_ptr, pre, rows, first, site, BOUNDARY.saved, BOUNDARY)
-    passed = between(pre, skip, site, BOUNDARY, META)
+    save(saved_ptr, pre, rows, first, values, BOUNDARY.saved, BOUNDARY)
+    passed = epilogue(pre, skip, values, BOUNDARY, META)
     for s in tl.static_range(len(BOUNDARY.steps)):
         if BOUNDARY.steps[s].kind == "add":
-            save(saved_ptr, passed.inputs[s + 1], rows, first, site, BOUNDARY.saved_sum, BOUNDARY)
-    save(saved_ptr, passed.result, rows, first, site, BOUNDARY.saved_result, BOUNDARY)
+            save(saved_ptr, passed.inputs[s + 1], rows, first, values, BOUNDARY.saved_sum, BOUNDARY)
+    save(saved_ptr, passed.result, rows, first, values, BOUNDARY.saved_result, BOUNDARY)
     return passed
 
 
@@ -176,7 +181,7 @@ def restore(
     saved_ptr: tl.tensor,
     rows: Rows,
     first: tl.tensor,
-    site: Site,
+    values: StepValues,
     BOUNDARY: tl.constexpr,
     META: tl.constexpr,
 ) -> Passed:
@@ -184,43 +189,43 @@ def restore(
     BLOCK: tl.constexpr = BOUNDARY.block
     STRIDE: tl.constexpr = BOUNDARY.stride
     if BOUNDARY.saved >= 0:
-        ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved, BOUNDARY)
+        ptr = saved_at(saved_ptr, rows, values, BOUNDARY.saved, BOUNDARY)
     elif BOUNDARY.saved_sum >= 0:  # nothing before the sum needs the pre-activation
-        ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved_sum, BOUNDARY)
+        ptr = saved_at(saved_ptr, rows, values, BOUNDARY.saved_sum, BOUNDARY)
     else:
         ptr = saved_ptr
     pre = load_rows(ptr, rows, first, BLOCK, STRIDE, STRIDE)
     pre = as_accumulator(pre, META)
     total = pre
     if BOUNDARY.saved >= 0 and BOUNDARY.saved_sum >= 0:
-        ptr = saved_at(saved_ptr, rows, site, BOUNDARY.saved_sum, BOUNDARY)
+        ptr = saved_at(saved_ptr, rows, values, BOUNDARY.saved_sum, BOUNDARY)
         total = load_rows(ptr, rows, first, BLOCK, STRIDE, STRIDE)
-    return between((pre,), (total,), site, BOUNDARY, META, True)
+    return epilogue((pre,), (total,), values, BOUNDARY, META, True)
 
 
 @triton.jit
 def skip_gradient_at(
     scratch_ptr: tl.tensor,
     rows: Rows,
-    site: Site,
+    values: StepValues,
     COLUMN: tl.constexpr,
     BOUNDARY: tl.constexpr,
     META: tl.constexpr,
 ) -> tl.tensor:
-    ptr = at_column(scratch_ptr, rows.total, COLUMN + site.it * BOUNDARY.advance.scratch)
+    ptr = at_column(scratch_ptr, rows.total, COLUMN + values.it * BOUNDARY.advance.scratch)
     if META.skip_dtype == tl.float32:
         ptr = tl.multiple_of(ptr.to(tl.pointer_type(tl.float32)), 16)
     return ptr
 
 
 @triton.jit
-def between_backward(
+def epilogue_backward(
     grad: tl.tensor,
     inputs: tl.tuple,  # Passed's
     norm_sums: tl.tuple,
     scratch_ptr: tl.tensor,
     rows: Rows,
-    site: Site,
+    values: StepValues,
     BOUNDARY: tl.constexpr,
     META: tl.constexpr,
 ) -> tl.tuple:
@@ -230,17 +235,19 @@ def between_backward(
     for s in tl.static_range(len(BOUNDARY.steps) - 1, -1, -1):
         value = inputs[s][0]
         if BOUNDARY.steps[s].kind == "activation":
-            grad = differentiate(grad, value, NAME, site.constants, META)
+            grad = differentiate(grad, value, NAME, values.constants, META)
         elif BOUNDARY.steps[s].kind == "norm":
             grad, norm_sums = normalise_backward(
-                grad, value, site.scale_ptr, norm_sums, BOUNDARY, META
+                grad, value, values.scale_ptr, norm_sums, BOUNDARY, META
             )
         elif BOUNDARY.steps[s].kind == "skip":
-            ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_read, BOUNDARY, META)
+            ptr = skip_gradient_at(scratch_ptr, rows, values, BOUNDARY.skip_read, BOUNDARY, META)
             grad += load_rows(ptr, rows, 0, BOUNDARY.block, STRIDE, STRIDE)
         else:
             tl.static_assert(BOUNDARY.steps[s].kind == "add", "unknown step")
             if BOUNDARY.skip_write >= 0:
-                ptr = skip_gradient_at(scratch_ptr, rows, site, BOUNDARY.skip_write, BOUNDARY, META)
+                ptr = skip_gradient_at(
+                    scratch_ptr, rows, values, BOUNDARY.skip_write, BOUNDARY, META
+                )
                 store_rows(ptr, grad, rows, 0, STRIDE, STRIDE)
     return grad.to(META.dtype), norm_sums

@@ -1,8 +1,8 @@
 """One Linear of a forward pass. Each function returns a tuple of accumulators, one per N tile.
 
 Its input comes from the chain's input, from registers, or from a *stage*: a program's own
-[planes, BLOCK_M, META.stage] in the workspace, which stays in the L2 cache. Staging is for layers
-whose operand and result do not fit in registers together.
+[planes, BLOCK_M, META.stage_width] in the workspace, which stays in the L2 cache. Staging is for
+layers whose operand and result do not fit in registers together.
 """
 
 import triton
@@ -59,7 +59,7 @@ def linear_of_input(
         start = first_n + LINEAR.n_tiles[j].start
         acc += (first_sum(b_ptr, start, LINEAR.n_tiles[j].size, LINEAR, META),)
     # TF32's planes of the next chunk would not fit in shared memory beside this one's.
-    for k in tl.range(0, LINEAR.inputs, K, num_stages=1 if META.scaled else META.stages):
+    for k in tl.range(0, LINEAR.inputs, K, num_stages=1 if META.scaled else META.num_stages):
         x = load_rows(x_ptr, rows, k, K, LINEAR.inputs, LINEAR.inputs).to(META.dtype)
         summed: tl.tuple = ()
         for j in tl.static_range(len(acc)):
@@ -78,15 +78,15 @@ def left_operand(
     h: tl.tuple, stage_ptr: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     """What `linear` takes: the parts, unless they are staged, and the rows' scale."""
-    PART: tl.constexpr = META.block_k if META.stage else LINEAR.block_k
+    PART: tl.constexpr = META.block_k if META.stage_width else LINEAR.block_k
     parts, scale = operand(h, min(PART, LINEAR.inputs), META)
-    if META.stage:
+    if META.stage_width:
         tl.debug_barrier()  # the layer before has been read
         for i in tl.static_range(len(h)):
             columns = tl.arange(0, h[i].shape[1])[None, :] + i * h[0].shape[1]
-            ptrs = stage_ptr + tl.arange(0, META.block_m)[:, None] * META.stage + columns
+            ptrs = stage_ptr + tl.arange(0, META.block_m)[:, None] * META.stage_width + columns
             for plane in tl.static_range(static(META.planes)):
-                tl.store(ptrs + plane * META.block_m * META.stage, parts[i][plane])
+                tl.store(ptrs + plane * META.block_m * META.stage_width, parts[i][plane])
         tl.debug_barrier()
         parts = ()
     return parts, scale
@@ -97,10 +97,10 @@ def staged_part(
     stage_ptr: tl.tensor, k: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     columns = k + tl.arange(0, META.block_k)[None, :]
-    ptrs = stage_ptr + tl.arange(0, META.block_m)[:, None] * META.stage + columns
+    ptrs = stage_ptr + tl.arange(0, META.block_m)[:, None] * META.stage_width + columns
     part: tl.tuple = ()
     for plane in tl.static_range(static(META.planes)):
-        plane_ptrs = ptrs + plane * META.block_m * META.stage
+        plane_ptrs = ptrs + plane * META.block_m * META.stage_width
         if tl.constexpr(LINEAR.k_span) % META.block_k == 0:
             part += (tl.load(plane_ptrs),)
         else:
@@ -150,7 +150,7 @@ def linear(
             if i * LINEAR.block_k < LINEAR.inputs:
                 tile = add_product(tile, parts[i], w_ptr, n, i * LINEAR.block_k, LINEAR, META)
         acc += (tile,)
-    if META.stage:
+    if META.stage_width:
         for k in range(0, LINEAR.inputs + opaque_zero(), META.block_k):
             part = staged_part(stage_ptr, k, LINEAR, META)
             summed: tl.tuple = ()

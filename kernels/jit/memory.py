@@ -1,7 +1,7 @@
 """Loading and storing tiles of rows and of parameters.
 
-Throughout the kernels, META is a `plans.Meta`, LINEAR a `plans.Linear` and BOUNDARY a
-`plans.Boundary`. `it` counts the iterations of a loop over layers, and is 0 outside one.
+Throughout the kernels, META is a `specs.Meta`, LINEAR a `specs.Linear` and BOUNDARY a
+`specs.Boundary`. `it` counts the iterations of a loop over layers, and is 0 outside one.
 """
 
 from typing import Any, NamedTuple
@@ -33,8 +33,20 @@ class Parameters(NamedTuple):
 
 @triton.constexpr_function
 def static(part: Any) -> Any:
-    """Part of a plan, as an argument. Triton 3.6 takes only numbers without this."""
+    """Part of a spec, as an argument. Triton 3.6 takes only numbers without this."""
     return part
+
+
+@triton.jit
+def tile_id(AXIS: tl.constexpr = 0) -> tl.tensor:
+    """This program's tile of rows or, if it takes several, the first."""
+    return tl.program_id(AXIS)
+
+
+@triton.jit
+def tile_step(AXIS: tl.constexpr = 0) -> tl.tensor:
+    """From one of a program's tiles of rows to its next."""
+    return tl.num_programs(AXIS)
 
 
 @triton.jit
@@ -115,6 +127,19 @@ def clip(tile: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def entry(
+    parameters: Parameters, it: tl.tensor, ENTRY: tl.constexpr, ADVANCE: tl.constexpr
+) -> tl.tensor:
+    if ADVANCE.entry and not ADVANCE.choices:
+        return tl.load(parameters.table_ptr + ENTRY + it * ADVANCE.entry)
+    else:
+        chosen = parameters.arguments[ENTRY]
+        for i in tl.static_range(1, tl.constexpr(ADVANCE.choices)):
+            chosen = tl.where(it == i, parameters.arguments[ENTRY + i * ADVANCE.entry], chosen)
+        return chosen
+
+
+@triton.jit
 def address(
     parameters: Parameters,
     it: tl.tensor,
@@ -125,20 +150,20 @@ def address(
     """A parameter's pointer. One that is absent gets a placeholder, which nothing may read."""
     if ENTRY < 0:
         return parameters.table_ptr
-    elif ADVANCE == 0:
-        return parameters.arguments[ENTRY]
+    elif ADVANCE.entry and not ADVANCE.choices:
+        ptr = entry(parameters, it, ENTRY, ADVANCE).to(tl.pointer_type(META.parameter_dtype))
+        return tl.multiple_of(ptr, 16)
     else:
-        entry = tl.load(parameters.table_ptr + ENTRY + it * ADVANCE)
-        return tl.multiple_of(entry.to(tl.pointer_type(META.parameter_dtype)), 16)
+        return entry(parameters, it, ENTRY, ADVANCE)
 
 
 @triton.jit
 def weight_and_bias(
     parameters: Parameters, it: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    ADVANCE: tl.constexpr = LINEAR.prologue.advance.entry
+    ADVANCE: tl.constexpr = LINEAR.advance
     if LINEAR.packed >= 0:
-        w_ptr = parameters.packed_ptr + LINEAR.packed + it * LINEAR.prologue.advance.packed
+        w_ptr = parameters.packed_ptr + LINEAR.packed + it * ADVANCE.packed
         b_ptr = (w_ptr + META.planes * LINEAR.packed_plane).to(tl.pointer_type(tl.float32))
         return w_ptr, tl.multiple_of(b_ptr, 16)
     else:

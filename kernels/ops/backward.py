@@ -16,12 +16,12 @@ from torch import Tensor
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
 from fusedmlp.kernels.jit.epilogue import (
     Passed,
-    Site,
-    between,
-    between_backward,
+    StepValues,
+    epilogue,
+    epilogue_backward,
     preactivation,
     restore,
-    site_of,
+    step_values,
 )
 from fusedmlp.kernels.jit.linear import first_sum, with_bias
 from fusedmlp.kernels.jit.matmul import as_accumulator, dot, input_dot, settled
@@ -37,6 +37,8 @@ from fusedmlp.kernels.jit.memory import (
     static,
     store_rows,
     tile_count,
+    tile_id,
+    tile_step,
     weight_and_bias,
 )
 from fusedmlp.kernels.jit.norms import store_norm_sums, zero_norm_sums
@@ -44,12 +46,12 @@ from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_
 from fusedmlp.kernels.launch import Work
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.planning.buffers import Segment, training_layout
-from fusedmlp.kernels.planning.specs import Arguments, Loop, row_stride
+from fusedmlp.kernels.planning.specs import Loop, row_stride
 from fusedmlp.kernels.planning.tilings import Configuration, Tiling
 
 
 @dataclass(frozen=True)
-class BackwardPlan:
+class BackwardSpec:
     loops: tuple[Loop, ...]  # of Segments, in forward order
     scratch_columns: int
     partial_stride: int
@@ -70,10 +72,10 @@ class Pointers(NamedTuple):
 def open_layer(
     parameters: Parameters, it: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    """Its weight [BLOCK_N, BLOCK_K], its bias's pointer, and the site before it."""
+    """Its weight [BLOCK_N, BLOCK_K], its bias's pointer, and what the steps before it read."""
     w_ptr, b_ptr = weight_and_bias(parameters, it, LINEAR, META)
     weight = load_weight(w_ptr, 0, 0, LINEAR.block_n, LINEAR.block_k, LINEAR, META)
-    return weight, b_ptr, site_of(parameters, it, static(LINEAR.prologue), META)
+    return weight, b_ptr, step_values(parameters, it, static(LINEAR.prologue), META)
 
 
 @triton.jit
@@ -82,7 +84,7 @@ def recompute(
     weight: tl.tensor,
     b_ptr: tl.tensor,
     rows: Rows,
-    site: Site,
+    values: StepValues,
     SEGMENT: tl.constexpr,
     INDEX: tl.constexpr,
     META: tl.constexpr,
@@ -100,7 +102,7 @@ def recompute(
     # A third layer follows a ReLU, so in those rows it then gives just its bias.
     if INDEX == 1:
         pre = masked(pre, rows.mask)
-    return between((pre,), (), site, BOUNDARY, META)
+    return epilogue((pre,), (), values, BOUNDARY, META)
 
 
 @triton.jit
@@ -116,27 +118,34 @@ def segment_on_chip(
     HEAD: tl.constexpr = SEGMENT.head
     weights: tl.tuple = ()
     biases: tl.tuple = ()
-    sites: tl.tuple = ()
+    values: tl.tuple = ()
     sums: tl.tuple = ()
     for i in tl.static_range(COUNT):
-        weight, b_ptr, site = open_layer(parameters, it, static(SEGMENT.linears[i]), META)
-        weights, biases, sites = weights + (weight,), biases + (b_ptr,), sites + (site,)
+        weight, b_ptr, own = open_layer(parameters, it, static(SEGMENT.linears[i]), META)
+        weights, biases, values = weights + (weight,), biases + (b_ptr,), values + (own,)
         sums += (zero_sums(static(SEGMENT.linears[i]), META),)
     norm_sums, tiles = zero_norm_sums(HEAD), tile_count(total, META)
 
-    STAGES: tl.constexpr = META.stages if META.scaled else None
+    STAGES: tl.constexpr = META.num_stages if META.scaled else None
     # Addresses that are worked out before the loop spill, unless the activation needs no registers.
     IN_LOOP: tl.constexpr = COUNT < 3 and not META.scaled
-    first, step = tl.program_id(0), tl.num_programs(0)
+    first, step = tile_id(), tile_step()
     for tile in tl.range(first, tiles, step, num_stages=STAGES, disable_licm=IN_LOOP):
         rows = row_tile(tile, total, META)
         # Triton 3.6 forgets the fields of a NamedTuple that is appended to a tuple.
-        passed = restore(ptrs.x, rows, 0, Site(*sites[0]), HEAD, META)
+        passed = restore(ptrs.x, rows, 0, StepValues(*values[0]), HEAD, META)
         h: tl.tuple = (passed.result[0].to(META.dtype),)
         inputs: tl.tuple = (passed.inputs,)
         for i in tl.static_range(1, COUNT):
             passed = recompute(
-                h[i - 1], weights[i - 1], biases[i - 1], rows, Site(*sites[i]), SEGMENT, i, META
+                h[i - 1],
+                weights[i - 1],
+                biases[i - 1],
+                rows,
+                StepValues(*values[i]),
+                SEGMENT,
+                i,
+                META,
             )
             h, inputs = h + (passed.result[0],), inputs + (passed.inputs,)
 
@@ -148,8 +157,8 @@ def segment_on_chip(
             added = (add_to_sums(sums[i], dz, h[i], static(SEGMENT.linears[i]), META),) + added
             if i > 0 or SEGMENT.passes:
                 dh = dot(dz, weights[i], None, META, SEGMENT.linears[i].outputs)
-                dz, norm_sums = between_backward(
-                    dh, inputs[i], norm_sums, ptrs.scratch, rows, Site(*sites[i]),
+                dz, norm_sums = epilogue_backward(
+                    dh, inputs[i], norm_sums, ptrs.scratch, rows, StepValues(*values[i]),
                     static(SEGMENT.linears[i].prologue), META,
                 )  # fmt: skip
                 dz = clip(dz, 0, SEGMENT.linears[i].inputs)
@@ -177,24 +186,18 @@ def segment_in_chunks(
     N: tl.constexpr = LINEAR.block_n
     K: tl.constexpr = LINEAR.block_k
     w_ptr = weight_and_bias(parameters, it, LINEAR, META)[0]
-    site, norm_sums = site_of(parameters, it, HEAD, META), zero_norm_sums(HEAD)
-    for tile in range(tl.program_id(0), tile_count(total, META), tl.num_programs(0)):
+    values, norm_sums = step_values(parameters, it, HEAD, META), zero_norm_sums(HEAD)
+    for tile in range(tile_id(), tile_count(total, META), tile_step()):
         rows = row_tile(tile, total, META)
         for k in range(0, LINEAR.inputs, K):
             dh = tl.full((META.block_m, K), 0.0, tl.float32)
-            for n in tl.range(0, LINEAR.outputs, N, num_stages=META.stages):
+            for n in tl.range(0, LINEAR.outputs, N, num_stages=META.num_stages):
                 part = load_rows(ptrs.dy, rows, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
-                dh = settled(
-                    dot(
-                        as_accumulator(part, META),
-                        load_weight(w_ptr, n, k, N, K, LINEAR, META),
-                        dh,
-                        META,
-                    )
-                )
-            inputs = restore(ptrs.x, rows, k, site, HEAD, META).inputs
-            dz, norm_sums = between_backward(
-                dh, inputs, norm_sums, ptrs.scratch, rows, site, HEAD, META
+                part, w = as_accumulator(part, META), load_weight(w_ptr, n, k, N, K, LINEAR, META)
+                dh = settled(dot(part, w, dh, META))
+            inputs = restore(ptrs.x, rows, k, values, HEAD, META).inputs
+            dz, norm_sums = epilogue_backward(
+                dh, inputs, norm_sums, ptrs.scratch, rows, values, HEAD, META
             )
             store_rows(
                 ptrs.dx, clip(dz, k, LINEAR.inputs), rows, k, HEAD.stride, SEGMENT.write_stride
@@ -259,34 +262,34 @@ def backward_kernel(
     dx_ptr: tl.tensor,  # [rows, inputs]
     saved_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
-    partial_ptr: tl.tensor,  # [programs, PLAN.partial_stride]
+    partial_ptr: tl.tensor,  # [programs, SPEC.partial_stride]
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    PLAN: tl.constexpr,
+    SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    partial_ptr += tl.program_id(0).to(tl.int64) * PLAN.partial_stride
+    partial_ptr += tile_id().to(tl.int64) * SPEC.partial_stride
     ptrs = Pointers(x_ptr, dy_ptr, dx_ptr, saved_ptr, scratch_ptr, partial_ptr)
     parameters = Parameters(arguments, table_ptr)
-    for i in tl.static_range(len(PLAN.loops) - 1, -1, -1):
-        run_loop(ptrs, parameters, rows, static(PLAN.loops[i]), PLAN.scratch_columns, META)
+    for i in tl.static_range(len(SPEC.loops) - 1, -1, -1):
+        run_loop(ptrs, parameters, rows, static(SPEC.loops[i]), SPEC.scratch_columns, META)
 
 
 class Backward(BackwardLauncher):
     def __init__(self, call: Call, configuration: Configuration) -> None:
         super().__init__(call, configuration)
-        training, arguments = training_layout(call), Arguments()
+        training = training_layout(call)
         loops = tuple(
-            replace(loop, body=tuple(_tiled(each, self.tiling, arguments) for each in loop.body))
+            replace(loop, body=tuple(_tiled(each, self.tiling) for each in loop.body))
             for loop in training.loops
         )
         self.size, self._stride = training.held, row_stride(training.held)
-        plan = BackwardPlan(loops, max(1, training.scratch_columns), self._stride)
+        spec = BackwardSpec(loops, max(1, training.scratch_columns), self._stride)
         looped = [each for loop in loops if loop.iterations > 1 for each in loop.body]
         layers = sum(1 / each.blocks for each in looped[0].linears) if looped else 0
         work = Work(self.tiling.rows, layers, lambda *_: 0)
-        self.prepare(backward_kernel, (*[call.dtype] * 5, torch.float32), arguments, plan, work)
+        self.prepare(backward_kernel, (*[call.dtype] * 5, torch.float32), spec, work)
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         partials = self.partials(at, gradients, self._stride)
@@ -296,9 +299,9 @@ class Backward(BackwardLauncher):
             torch.sum(partials[:, : self.size], 0, out=gradients)
 
 
-def _tiled(segment: Segment, tiling: Tiling, arguments: Arguments) -> Segment:
+def _tiled(segment: Segment, tiling: Tiling) -> Segment:
     # Backward, a product sums over the outputs. A norm needs whole rows.
     block_k = WIDEST_HIDDEN if segment.on_chip or segment.head.whole_rows else tiling.columns
     block_n = WIDEST_HIDDEN if segment.on_chip else min(tiling.block_k, 64)
-    linears = (arguments.linear(each.chunked(block_k, block_n)) for each in segment.linears)
+    linears = (each.chunked(block_k, block_n) for each in segment.linears)
     return replace(segment, linears=tuple(linears))

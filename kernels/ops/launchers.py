@@ -1,24 +1,23 @@
 """What the kernels' launchers share. Each kernel's own stands beside it."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.launch import INTEGER, Launch, Work
-from fusedmlp.kernels.planning.specs import CONSTANTS, Arguments, Meta, entry_roles, padded
+from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.specs import CONSTANTS, Meta, entries_in, padded, with_arguments
 from fusedmlp.kernels.planning.tilings import Configuration, Tiling
-
-if TYPE_CHECKING:
-    from fusedmlp.kernels.ops.pack import Pack
 
 # Partial sums are one row per program, so very deep chains get fewer programs.
 _MOST_PARTIAL_BYTES = 2**28
+_MOST = 448  # entries in one launch, which takes 4 KB of arguments
 _TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
@@ -33,8 +32,8 @@ def meta_of(call: Call, tiling: Tiling, split_fp32: bool) -> Meta:
         _TRITON_DTYPES[call.skip_dtype],
         scaled,
         planes=1 + split_fp32,
-        stage=padded(max(call.chain.sizes[1:-1], default=0)) * tiling.staged,
-        stages=min(tiling.stages, 2),
+        stage_width=padded(max(call.chain.sizes[1:-1], default=0)) * tiling.staged,
+        num_stages=min(tiling.stages, 2),
     )
 
 
@@ -49,6 +48,32 @@ def profiler_name(kernel: str) -> Callable[[Any], str]:
     return name
 
 
+@triton.jit(repr=lambda _: "fusedmlp_table")
+def table_kernel(table_ptr: tl.tensor, addresses: tl.tuple) -> None:
+    for i in tl.static_range(len(addresses)):
+        tl.store(table_ptr + i, addresses[i])
+
+
+class TableWriter:
+    """Writes the table of addresses through which a loop over layers reads the live weights.
+
+    A copy from the host would synchronise, and could not be captured in a CUDA graph.
+    """
+
+    def __init__(self, entries: int, device: Device) -> None:
+        self._device = device.tensors
+        self.launches = [
+            Launch(table_kernel, (torch.int64, (INTEGER,) * min(_MOST, entries - first)), (), 1, 1)
+            for first in range(0, entries, _MOST)
+        ]
+
+    def __call__(self, addresses: tuple[int, ...], stream: int) -> Tensor:
+        table = torch.empty(len(addresses), dtype=torch.int64, device=self._device)
+        for first, launch in zip(range(0, len(addresses), _MOST), self.launches, strict=True):
+            launch(1, 1, 1, stream, table.data_ptr() + 8 * first, addresses[first : first + _MOST])
+        return table
+
+
 class Binding(NamedTuple):
     """Where a chain's parameters are, in the forms that the kernels take."""
 
@@ -59,9 +84,10 @@ class Binding(NamedTuple):
 
 
 class Launcher:
-    """Every kernel ends in the arguments (table_ptr, arguments, rows, a plan, META)."""
+    """Every kernel ends in the arguments (table_ptr, arguments, rows, a spec, META)."""
 
     launch: Launch
+    entries: Sequence[int]  # those that it takes as arguments
 
     def __init__(self, call: Call, tiling: Tiling, split_fp32: bool) -> None:
         self.call, self.tiling, self.meta = call, tiling, meta_of(call, tiling, split_fp32)
@@ -70,75 +96,18 @@ class Launcher:
     def prepare(
         self,
         kernel: Any,
-        pointers: tuple[torch.dtype, ...],
-        arguments: Arguments,
-        plan: object,
+        leading: tuple[Any, ...],  # the signature, up to table_ptr
+        spec: object,
         work: Work | None = None,
+        entries: Sequence[int] | None = None,  # its arguments, if the spec is numbered for them
     ) -> None:
-        roles = [role for layer in self.call.chain.layers for role in entry_roles(layer)]
-        kinds = [INTEGER if role == CONSTANTS else self.call.parameter_dtype for role in roles]
-        self.entries = tuple(arguments.entries)
-        signature = (*pointers, torch.int64, tuple(kinds[each] for each in self.entries), INTEGER)
-        options = self.tiling.warps, self.tiling.stages, work
-        self.launch = Launch(kernel, signature, (plan, self.meta), *options)
-
-
-class ForwardLauncher(Launcher):
-    """Its kernels take (x_ptr, y_ptr, saved_ptr, workspace_ptr) first."""
-
-    def __init__(
-        self,
-        kernel: Any,
-        call: Call,
-        configuration: Configuration,
-        plan: Any,
-        arguments: Arguments,
-        pack: "Pack | None" = None,
-    ) -> None:
-        super().__init__(call, configuration.forward, configuration.split_fp32)
-        self.pack, self._packed = pack, plan.packed if pack else 0
-        self._stage = self.meta.planes * self.meta.block_m * self.meta.stage
-        # Otherwise there is one program for each tile.
-        self._persistent = self.tiling.staged or self.tiling.weights == "resident"
-        self.simple = not (pack or self._persistent)
-        pointers = (call.input_dtype, call.output_dtype, call.dtype, self.operand_dtype)
-        self.prepare(kernel, pointers, arguments, plan, self._work(plan))
-
-    def __call__(
-        self,
-        x: Tensor,
-        y: int,
-        saved: int,
-        binding: Binding,
-        rows: int,
-        stream: int,
-        programs: int,  # how many it takes to fill the device
-    ) -> None:
-        programs, workspace = self._grid(rows, programs), 0
-        if size := self._packed + programs * self._stage:
-            held = x.new_empty(size, dtype=self.operand_dtype)
-            workspace = held.data_ptr()
-        rest = workspace, binding.table_address, binding.arguments, rows
-        if self.pack:
-            self.pack.launch(*self.pack.grid, stream, *rest)
-        self.launch(programs, 1, 1, stream, x.data_ptr(), y, saved, *rest)
-
-    def _grid(self, rows: int, programs: int) -> int:
-        tiles = -(-rows // self.tiling.rows)
-        return min(tiles, programs) if self._persistent else tiles
-
-    def _work(self, plan: Any) -> Work:
-        size = sum(math.prod(slot.shape) for slot in self.call.chain.parameters)
-        size = 2 * self._packed or size * self.call.parameter_dtype.itemsize
-        if self.tiling.weights == "resident":
-            hidden, each = len(plan.loops) - 1, self.tiling.programs
-            return Work(self.tiling.rows, hidden, lambda rows, n: self._grid(rows, n * each) * size)
-        layers = 0.0
-        for loop in [] if self.call.streamed else plan.loops:
-            if loop.iterations > 1:
-                chunks = -(-loop.body[0].inputs // self.tiling.block_k)
-                layers = 1 / chunks if self._stage else 0.25 if loop.by_quarters else len(loop.body)
-        return Work(self.tiling.rows, layers, lambda rows, _: -(-rows // self.tiling.rows) * size)
+        spec, self.entries = with_arguments(spec) if entries is None else (spec, entries)
+        roles, dtype = entries_in(self.call.chain.layers), self.call.parameter_dtype
+        arguments = tuple(INTEGER if roles[each] == CONSTANTS else dtype for each in self.entries)
+        signature, tiling = (*leading, torch.int64, arguments, INTEGER), self.tiling
+        self.launch = Launch(
+            kernel, signature, (spec, self.meta), tiling.warps, tiling.stages, work
+        )
 
 
 class Buffers(NamedTuple):

@@ -8,12 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.jit.epilogue import between_backward, restore, site_of
-from fusedmlp.kernels.jit.memory import Parameters, load_rows, row_tile, store_rows, tile_count
+from fusedmlp.kernels.jit.epilogue import epilogue_backward, restore, step_values
+from fusedmlp.kernels.jit.memory import (
+    Parameters,
+    load_rows,
+    row_tile,
+    store_rows,
+    tile_count,
+    tile_id,
+    tile_step,
+)
 from fusedmlp.kernels.jit.norms import store_norm_sums, zero_norm_sums
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.planning.buffers import training_layout
-from fusedmlp.kernels.planning.specs import Arguments, chunk
+from fusedmlp.kernels.planning.specs import chunk
 from fusedmlp.kernels.planning.tilings import Configuration
 
 
@@ -30,26 +38,26 @@ def output_gradient_kernel(
     OUTPUT: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    site, sums = site_of(Parameters(arguments, table_ptr), 0, OUTPUT, META), zero_norm_sums(OUTPUT)
-    for index in range(tl.program_id(0), tile_count(rows, META), tl.num_programs(0)):
+    values = step_values(Parameters(arguments, table_ptr), 0, OUTPUT, META)
+    sums = zero_norm_sums(OUTPUT)
+    for index in range(tile_id(), tile_count(rows, META), tile_step()):
         tile = row_tile(index, rows, META)
         for n in range(0, OUTPUT.width, OUTPUT.block):
             dy = load_rows(dy_ptr, tile, n, OUTPUT.block, OUTPUT.width, OUTPUT.width).to(tl.float32)
-            inputs = restore(saved_ptr, tile, n, site, OUTPUT, META).inputs
-            dz, sums = between_backward(dy, inputs, sums, scratch_ptr, tile, site, OUTPUT, META)
+            inputs = restore(saved_ptr, tile, n, values, OUTPUT, META).inputs
+            dz, sums = epilogue_backward(dy, inputs, sums, scratch_ptr, tile, values, OUTPUT, META)
             store_rows(dz_ptr, dz, tile, n, OUTPUT.width, OUTPUT.width)
-    store_norm_sums(partial_ptr + tl.program_id(0) * OUTPUT.gradient_size, sums, OUTPUT)
+    store_norm_sums(partial_ptr + tile_id() * OUTPUT.gradient_size, sums, OUTPUT)
 
 
 class OutputGradient(BackwardLauncher):
     def __init__(self, call: Call, configuration: Configuration) -> None:
         super().__init__(call, configuration)
-        output, arguments = training_layout(call).boundaries[-1], Arguments()
+        output = training_layout(call).boundaries[-1]
         tiles = chunk(output.width, WIDEST_HIDDEN if output.whole_rows else 64)
         self.size = output.gradient_size
         pointers = (call.output_dtype, *[call.dtype] * 3, torch.float32)
-        plan = arguments.boundary(replace(output, tiles=tiles))
-        self.prepare(output_gradient_kernel, pointers, arguments, plan)
+        self.prepare(output_gradient_kernel, pointers, replace(output, tiles=tiles))
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         """From `at.given` to `at.dy`."""

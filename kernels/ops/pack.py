@@ -17,7 +17,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.jit.matmul import planes, right_operand
 from fusedmlp.kernels.jit.memory import Parameters, address, static, weight_and_bias
 from fusedmlp.kernels.ops.launchers import Launcher, profiler_name
-from fusedmlp.kernels.planning.specs import Arguments, ForwardPlan
+from fusedmlp.kernels.planning.specs import ForwardSpec
 from fusedmlp.kernels.planning.tilings import Configuration
 
 _UNITS = tl.constexpr(16)  # for each program
@@ -27,7 +27,7 @@ _UNITS = tl.constexpr(16)  # for each program
 def pack_units(
     parameters: Parameters, it: tl.tensor, n: tl.tensor, LINEAR: tl.constexpr, META: tl.constexpr
 ) -> None:
-    ADVANCE: tl.constexpr = LINEAR.prologue.advance.entry
+    ADVANCE: tl.constexpr = LINEAR.advance
     offs_n = n + tl.arange(0, _UNITS)[:, None]
     offs_k = tl.arange(0, triton.next_power_of_2(LINEAR.packed_stride))[None, :]
     given_ptr = address(parameters, it, LINEAR.weight, ADVANCE, META)
@@ -56,24 +56,22 @@ def pack_kernel(
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    PLAN: tl.constexpr,  # the forward kernel's
+    SPEC: tl.constexpr,  # the forward kernel's
     META: tl.constexpr,
 ) -> None:
     """The grid is (groups of units, iterations of a loop)."""
     parameters = Parameters(arguments, table_ptr, workspace_ptr)
     n, it = tl.program_id(0) * _UNITS, tl.program_id(1)
-    for i in tl.static_range(len(PLAN.loops)):
-        for j in tl.static_range(len(PLAN.loops[i].body)):
-            if PLAN.loops[i].body[j].packed >= 0:  # noqa: SIM102 (this one is decided when compiling)
-                if (it < PLAN.loops[i].iterations) & (n < PLAN.loops[i].body[j].n_span):
-                    pack_units(parameters, it, n, static(PLAN.loops[i].body[j]), META)
+    for i in tl.static_range(len(SPEC.loops)):
+        for j in tl.static_range(len(SPEC.loops[i].body)):
+            if SPEC.loops[i].body[j].packed >= 0:  # noqa: SIM102 (this one is decided when compiling)
+                if (it < SPEC.loops[i].iterations) & (n < SPEC.loops[i].body[j].n_span):
+                    pack_units(parameters, it, n, static(SPEC.loops[i].body[j]), META)
 
 
 class Pack(Launcher):
-    def __init__(
-        self, call: Call, configuration: Configuration, plan: ForwardPlan, arguments: Arguments
-    ) -> None:
+    def __init__(self, call: Call, configuration: Configuration, spec: ForwardSpec) -> None:
         super().__init__(call, replace(configuration.forward, warps=4), configuration.split_fp32)
-        widest = max(linear.n_span for loop in plan.loops for linear in loop.body)
-        self.grid = widest // _UNITS.value, max(loop.iterations for loop in plan.loops), 1
-        self.prepare(pack_kernel, (self.operand_dtype,), arguments, plan)
+        widest = max(linear.n_span for loop in spec.loops for linear in loop.body)
+        self.grid = widest // _UNITS.value, max(loop.iterations for loop in spec.loops), 1
+        self.prepare(pack_kernel, (self.operand_dtype,), spec)

@@ -1,14 +1,18 @@
 """Kernels for one very wide hidden layer, such as 2-4999-1: computed in chunks, never stored."""
 
-from dataclasses import dataclass, replace
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
-from fusedmlp.kernels.jit.epilogue import Site, between, between_backward, preactivation, site_of
+from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.jit.epilogue import (
+    StepValues,
+    epilogue,
+    epilogue_backward,
+    preactivation,
+    step_values,
+)
 from fusedmlp.kernels.jit.matmul import dot, input_dot, settled
 from fusedmlp.kernels.jit.memory import (
     Parameters,
@@ -22,48 +26,43 @@ from fusedmlp.kernels.jit.memory import (
     static,
     store_rows,
     tile_count,
+    tile_id,
+    tile_step,
     weight_and_bias,
 )
 from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.ops.forward import Context, store_output
-from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, ForwardLauncher, profiler_name
+from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.planning import buffers
-from fusedmlp.kernels.planning.specs import Arguments, Boundary, Linear, Tile
 from fusedmlp.kernels.planning.tilings import Configuration
-
-
-@dataclass(frozen=True)
-class StreamedPlan:
-    up: Linear
-    down: Linear
-    output: Boundary
-
-    @property
-    def hidden(self) -> Boundary:
-        return self.down.prologue
 
 
 @triton.jit
 def hidden_chunk(
-    x: tl.tensor, parameters: Parameters, n: tl.tensor, PLAN: tl.constexpr, META: tl.constexpr
+    x: tl.tensor, parameters: Parameters, n: tl.tensor, SPEC: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     """The pre-activations from unit `n` on, and the weights that lead into and out of them."""
-    UP: tl.constexpr = PLAN.up
-    DOWN: tl.constexpr = PLAN.down
+    UP: tl.constexpr = SPEC.first
+    DOWN: tl.constexpr = SPEC.last
     w_ptr, b_ptr = weight_and_bias(parameters, 0, UP, META)
     up = load_weight(w_ptr, n, 0, UP.block_n, UP.block_k, UP, META)
     w_ptr = weight_and_bias(parameters, 0, DOWN, META)[0]
     down = load_weight(w_ptr, 0, n, DOWN.block_n, DOWN.block_k, DOWN, META)
     acc = input_dot(x, tl.trans(up), start_from_bias(b_ptr, n, UP.block_n, UP, META), META)
-    return preactivation(acc, n, static(PLAN.hidden), META), up, down
+    return preactivation(acc, n, static(DOWN.prologue), META), up, down
 
 
 @triton.jit
 def hidden_gradient(
-    dh: tl.tensor, pre: tl.tensor, rows: Rows, site: Site, HIDDEN: tl.constexpr, META: tl.constexpr
+    dh: tl.tensor,
+    pre: tl.tensor,
+    rows: Rows,
+    values: StepValues,
+    HIDDEN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
-    inputs = between((pre,), (), site, HIDDEN, META).inputs
-    return between_backward(dh, inputs, (), site.scale_ptr, rows, site, HIDDEN, META)[0]
+    inputs = epilogue((pre,), (), values, HIDDEN, META).inputs
+    return epilogue_backward(dh, inputs, (), values.scale_ptr, rows, values, HIDDEN, META)[0]
 
 
 @triton.jit(do_not_specialize=["rows"], repr=profiler_name("streamed_forward"))
@@ -75,28 +74,23 @@ def streamed_forward_kernel(
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    PLAN: tl.constexpr,
+    SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
     """Takes forward_kernel's arguments."""
-    UP: tl.constexpr = PLAN.up
-    DOWN: tl.constexpr = PLAN.down
-    HIDDEN: tl.constexpr = PLAN.hidden
-    parameters, tile = Parameters(arguments, table_ptr), row_tile(tl.program_id(0), rows, META)
-    site = site_of(parameters, 0, HIDDEN, META)
+    UP: tl.constexpr = SPEC.first
+    DOWN: tl.constexpr = SPEC.last
+    HIDDEN: tl.constexpr = DOWN.prologue
+    parameters, tile = Parameters(arguments, table_ptr), row_tile(tile_id(), rows, META)
+    values = step_values(parameters, 0, HIDDEN, META)
     x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs).to(META.dtype)
     y = start_from_bias(weight_and_bias(parameters, 0, DOWN, META)[1], 0, DOWN.block_n, DOWN, META)
     for n in range(0, UP.outputs, UP.block_n):
-        pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
-        h = between((pre,), (), site, HIDDEN, META).result[0]
+        pre, _up, down = hidden_chunk(x, parameters, n, SPEC, META)
+        h = epilogue((pre,), (), values, HIDDEN, META).result[0]
         y = settled(dot(h, tl.trans(down), y, META))
     context = Context(parameters, saved_ptr, workspace_ptr, tile)
-    store_output(y_ptr, (y,), (), context, 0, static(PLAN.output), META)
-
-
-def streamed_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
-    plan, arguments = _plan(call, configuration.forward.columns)
-    return ForwardLauncher(streamed_forward_kernel, call, configuration, plan, arguments)
+    store_output(y_ptr, (y,), (), context, 0, static(SPEC.output), META)
 
 
 @triton.jit(do_not_specialize=["rows"], repr=profiler_name("streamed_input_gradient"))
@@ -107,20 +101,20 @@ def streamed_input_gradient_kernel(
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    PLAN: tl.constexpr,
+    SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    UP: tl.constexpr = PLAN.up
-    DOWN: tl.constexpr = PLAN.down
-    HIDDEN: tl.constexpr = PLAN.hidden
-    parameters, tile = Parameters(arguments, table_ptr), row_tile(tl.program_id(0), rows, META)
-    site = site_of(parameters, 0, HIDDEN, META)
+    UP: tl.constexpr = SPEC.first
+    DOWN: tl.constexpr = SPEC.last
+    HIDDEN: tl.constexpr = DOWN.prologue
+    parameters, tile = Parameters(arguments, table_ptr), row_tile(tile_id(), rows, META)
+    values = step_values(parameters, 0, HIDDEN, META)
     x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs)
     dy = load_rows(dy_ptr, tile, 0, DOWN.block_n, DOWN.outputs, DOWN.outputs)
     dx = tl.full(x.shape, 0.0, tl.float32)
     for n in range(0, UP.outputs, UP.block_n):
-        pre, up, down = hidden_chunk(x, parameters, n, PLAN, META)
-        dz = hidden_gradient(dot(dy, down, None, META), pre, tile, site, HIDDEN, META)
+        pre, up, down = hidden_chunk(x, parameters, n, SPEC, META)
+        dz = hidden_gradient(dot(dy, down, None, META), pre, tile, values, HIDDEN, META)
         dx = settled(dot(clip(dz, n, UP.outputs), up, dx, META))
     store_rows(dx_ptr, dx.to(META.dtype), tile, 0, UP.inputs, UP.inputs)
 
@@ -128,8 +122,8 @@ def streamed_input_gradient_kernel(
 class StreamedInputGradient(BackwardLauncher):
     def __init__(self, call: Call, configuration: Configuration) -> None:
         super().__init__(call, configuration)
-        plan, arguments = _plan(call, self.tiling.columns)
-        self.prepare(streamed_input_gradient_kernel, (call.dtype,) * 3, arguments, plan)
+        spec = buffers.streamed_spec(call, self.tiling.columns)
+        self.prepare(streamed_input_gradient_kernel, (call.dtype,) * 3, spec)
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         self.run(at, (-(-at.rows // self.tiling.rows), 1, 1), at.x, at.dy, at.dx)
@@ -143,29 +137,29 @@ def streamed_parameter_gradient_kernel(
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    PLAN: tl.constexpr,
+    SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
     """The grid is (chunks of the hidden layer, shares of the rows)."""
-    UP: tl.constexpr = PLAN.up
-    DOWN: tl.constexpr = PLAN.down
-    HIDDEN: tl.constexpr = PLAN.hidden
+    UP: tl.constexpr = SPEC.first
+    DOWN: tl.constexpr = SPEC.last
+    HIDDEN: tl.constexpr = DOWN.prologue
     parameters, n = Parameters(arguments, table_ptr), tl.program_id(0) * UP.block_n
-    site = site_of(parameters, 0, HIDDEN, META)
+    values = step_values(parameters, 0, HIDDEN, META)
     up_sums, down_sums = zero_sums(UP, META), zero_sums(DOWN, META)
 
-    for index in range(tl.program_id(1), tile_count(rows, META), tl.num_programs(1)):
+    for index in range(tile_id(1), tile_count(rows, META), tile_step(1)):
         tile = row_tile(index, rows, META)
         x = load_rows(x_ptr, tile, 0, UP.block_k, UP.inputs, UP.inputs)
         dy = load_rows(dy_ptr, tile, 0, DOWN.block_n, DOWN.outputs, DOWN.outputs)
-        pre, _up, down = hidden_chunk(x, parameters, n, PLAN, META)
+        pre, _up, down = hidden_chunk(x, parameters, n, SPEC, META)
         pre = masked(pre, tile.mask)
-        dz = hidden_gradient(dot(dy, down, None, META), pre, tile, site, HIDDEN, META)
+        dz = hidden_gradient(dot(dy, down, None, META), pre, tile, values, HIDDEN, META)
         up_sums = add_to_sums(up_sums, dz, x, UP, META)
-        h = between((pre,), (), site, HIDDEN, META).result[0]
+        h = epilogue((pre,), (), values, HIDDEN, META).result[0]
         down_sums = add_to_sums(down_sums, dy, h, DOWN, META)
 
-    partial_ptr += tl.program_id(1).to(tl.int64) * (UP.gradient_size + DOWN.gradient_size)
+    partial_ptr += tile_id(1).to(tl.int64) * (UP.gradient_size + DOWN.gradient_size)
     store_sums(partial_ptr, up_sums, n, 0, UP, META)
     store_sums(partial_ptr, down_sums, 0, n, DOWN, META)
 
@@ -173,24 +167,13 @@ def streamed_parameter_gradient_kernel(
 class StreamedParameterGradient(BackwardLauncher):
     def __init__(self, call: Call, configuration: Configuration) -> None:
         super().__init__(call, configuration)
-        plan, arguments = _plan(call, self.tiling.columns)
+        spec = buffers.streamed_spec(call, self.tiling.columns)
         self.size = buffers.training_layout(call).held
-        self._chunks = -(-plan.up.outputs // plan.up.block_n)
+        self._chunks = -(-spec.first.outputs // spec.first.block_n)
         pointers = (call.dtype, call.dtype, torch.float32)
-        self.prepare(streamed_parameter_gradient_kernel, pointers, arguments, plan)
+        self.prepare(streamed_parameter_gradient_kernel, pointers, spec)
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         partials = self.partials(at, gradients, self.size, self._chunks)
         self.run(at, (self._chunks, len(partials), 1), at.x, at.dy, partials.data_ptr())
         torch.sum(partials, 0, out=gradients)
-
-
-def _plan(call: Call, columns: int) -> tuple[StreamedPlan, Arguments]:
-    (up, down), output = buffers.forward_plans(call)
-    if call.training:
-        up, down = buffers.training_layout(call).segments[0].linears
-    hidden, arguments = (Tile(0, columns),), Arguments()
-    up = arguments.linear(replace(up.chunked(WIDEST_HIDDEN, columns), n_tiles=hidden))
-    down = arguments.linear(down.chunked(columns, WIDEST_HIDDEN).before(tiles=hidden))
-    output = arguments.boundary(replace(output, tiles=down.n_tiles))
-    return StreamedPlan(up, down, output), arguments

@@ -12,14 +12,21 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
-from fusedmlp.kernels.jit.epilogue import restore, site_of
+from fusedmlp.kernels.jit.epilogue import restore, step_values
 from fusedmlp.kernels.jit.matmul import as_accumulator
-from fusedmlp.kernels.jit.memory import Parameters, load_rows, row_tile, tile_count
+from fusedmlp.kernels.jit.memory import (
+    Parameters,
+    load_rows,
+    row_tile,
+    tile_count,
+    tile_id,
+    tile_step,
+)
 from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.launch import Work
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.planning.buffers import Segment, training_layout
-from fusedmlp.kernels.planning.specs import Arguments, Boundary
+from fusedmlp.kernels.planning.specs import Boundary
 from fusedmlp.kernels.planning.tilings import Configuration
 
 
@@ -41,17 +48,15 @@ def weight_gradient_kernel(
     K: tl.constexpr = LINEAR.block_k
     ACROSS: tl.constexpr = (LINEAR.inputs + K - 1) // K
     n, k = tl.program_id(0) // ACROSS * N, tl.program_id(0) % ACROSS * K
-    share, it = tl.program_id(1), tl.program_id(2)
+    share, it = tile_id(1), tl.program_id(2)
     dz_ptr += rows * it * HEAD.advance.scratch
-    site = site_of(Parameters(arguments, table_ptr), it, HEAD, META)
+    values = step_values(Parameters(arguments, table_ptr), it, HEAD, META)
 
     sums = zero_sums(LINEAR, META)
-    for index in tl.range(
-        share, tile_count(rows, META), tl.num_programs(1), num_stages=META.stages
-    ):
+    for index in tl.range(share, tile_count(rows, META), tile_step(1), num_stages=META.num_stages):
         tile = row_tile(index, rows, META)
         dz = load_rows(dz_ptr, tile, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
-        h = restore(saved_ptr, tile, k, site, HEAD, META).result[0]
+        h = restore(saved_ptr, tile, k, values, HEAD, META).result[0]
         sums = add_to_sums(sums, as_accumulator(dz, META), h, LINEAR, META)
 
     partial_ptr += (share.to(tl.int64) * tl.num_programs(2) + it) * LINEAR.gradient_size
@@ -65,12 +70,12 @@ class WeightGradient(BackwardLauncher):
         self, call: Call, configuration: Configuration, segment: Segment, iterations: int
     ) -> None:
         super().__init__(call, configuration, most_rows=64)
-        linear, head, arguments = segment.linears[0], segment.head, Arguments()
+        linear, head = segment.linears[0], segment.head
         if head.whole_rows:  # forward saved this Linear's operand, if the weight needs it
             column = max(head.saved_result, 0)
             operand = Boundary(head.width, head.stride, advance=head.advance, saved=column)
             linear = replace(linear, prologue=operand)
-        linear = arguments.linear(linear.chunked(self.tiling.columns, self.tiling.columns))
+        linear = linear.chunked(self.tiling.columns, self.tiling.columns)
         self._segment, self._iterations = replace(segment, linears=(linear,)), iterations
         self.size = linear.gradient_size * iterations
         self._blocks = linear.blocks
@@ -78,7 +83,7 @@ class WeightGradient(BackwardLauncher):
         self._dz_bytes = segment.reads % columns * call.dtype.itemsize  # for each row
         pointers = (call.dtype, call.dtype, torch.float32)
         work = Work(self.tiling.rows, (iterations > 1) / linear.blocks, lambda *_: 0)
-        self.prepare(weight_gradient_kernel, pointers, arguments, self._segment, work)
+        self.prepare(weight_gradient_kernel, pointers, self._segment, work)
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         partials = self.partials(at, gradients, self.size, self._blocks * self._iterations)

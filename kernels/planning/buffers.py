@@ -25,14 +25,15 @@ from fusedmlp.kernels.planning.specs import (
     ABSENT,
     Advance,
     Boundary,
-    ForwardPlan,
+    ForwardSpec,
     Linear,
     Loop,
+    Tile,
     chunk,
     column_tiles,
     find_loops,
     padded,
-    plans_of,
+    specs_of,
 )
 
 if TYPE_CHECKING:
@@ -79,18 +80,18 @@ class Training:
         return tuple(segment for loop in self.loops for segment in loop.body)
 
 
-def forward_plans(call: Call) -> tuple[list[Linear], Boundary]:
+def saving_specs(call: Call) -> tuple[list[Linear], Boundary]:
     """Each Linear and the output boundary, with the columns at which training saves."""
-    linears, output = plans_of(call.chain)
+    linears, output = specs_of(call.chain.layers)
     if not call.training:
         return linears, output
     *prologues, output = training_layout(call).boundaries
     return [replace(x, prologue=p) for x, p in zip(linears, prologues, strict=True)], output
 
 
-def forward_plan(call: Call, configuration: "Configuration") -> ForwardPlan:
+def forward_plan(call: Call, configuration: "Configuration") -> ForwardSpec:
     """Layers that repeat become a loop, so that compile time does not grow with depth."""
-    linears, output = forward_plans(call)
+    linears, output = saving_specs(call)
     tiling, half = configuration.forward, call.dtype.itemsize == 2
     # The chain's two ends pass through memory, one chunk at a time. A norm needs whole rows.
     tiles = [column_tiles(size, tiling.columns) for size in call.chain.sizes]
@@ -100,7 +101,7 @@ def forward_plan(call: Call, configuration: "Configuration") -> ForwardPlan:
     planes, offsets = 1 + configuration.split_fp32, [0]
     for index, linear in enumerate(linears):
         linear = replace(linear.before(tiles=tiles[index]), n_tiles=tiles[index + 1])
-        if tiling.weights == "packed" and (index or half):  # see products.input_dot
+        if tiling.weights == "packed" and (index or half):  # see matmul.input_dot
             linear = replace(linear, packed=offsets[-1])
         size = planes * linear.packed_plane + 4 * linear.n_span  # two fp32 vectors, in halves
         linears[index] = linear
@@ -113,13 +114,24 @@ def forward_plan(call: Call, configuration: "Configuration") -> ForwardPlan:
         whole = not body[0].prologue.heavy and body[0].block_k == body[0].block_n == WIDEST_HIDDEN
         quarters = whole and period == 1 and half and not tiling.staged and not call.chain.skips
         loops.append(Loop(_advancing(body, body, iterations, packed=packed), iterations, quarters))
-    return ForwardPlan(tuple(loops), replace(output, tiles=tiles[-1]), offsets[-1])
+    return ForwardSpec(tuple(loops), replace(output, tiles=tiles[-1]), offsets[-1])
 
 
-def resident_plan(call: Call) -> ForwardPlan:
-    linears, output = forward_plans(call)
+def resident_spec(call: Call) -> ForwardSpec:
+    linears, output = saving_specs(call)
     loops = tuple(Loop((each.chunked(WIDEST_HIDDEN, WIDEST_HIDDEN),)) for each in linears)
-    return ForwardPlan(loops, replace(output, tiles=loops[-1].body[0].n_tiles))
+    return ForwardSpec(loops, replace(output, tiles=loops[-1].body[0].n_tiles))
+
+
+def streamed_spec(call: Call, columns: int) -> ForwardSpec:
+    """The hidden layer is walked in chunks of `columns`, forward and backward."""
+    (up, down), output = saving_specs(call)
+    if call.training:
+        up, down = training_layout(call).segments[0].linears
+    hidden = (Tile(0, columns),)
+    up = replace(up.chunked(WIDEST_HIDDEN, columns), n_tiles=hidden)
+    down = down.chunked(columns, WIDEST_HIDDEN).before(tiles=hidden)
+    return ForwardSpec((Loop((up,)), Loop((down,))), replace(output, tiles=down.n_tiles))
 
 
 def _pattern(linear: Linear) -> object:
@@ -249,7 +261,7 @@ class _Sums:
 
 @lru_cache(maxsize=256)
 def training_layout(call: Call) -> Training:
-    linears, output = plans_of(call.chain)
+    linears, output = specs_of(call.chain.layers)
     boundaries = [*(linear.prologue for linear in linears), output]
     assert all(each.width <= WIDEST_HIDDEN for each in boundaries if each.whole_rows)
     cuts = [(range(2), True)] if call.streamed else _cut_segments(call)

@@ -1,10 +1,10 @@
 """Which calls have kernels for higher derivatives, and how a chain is laid over them.
 
-Each program of ops/higher_order.py has a scratch area of its own, in columns of all streams:
+Each program of ops/higher_order.py has a scratch area of its own, in columns of whole jets:
 
     | relay 0 | relay 1 | x | pre-activation 1 | ... | pre-activation L |
 
-The relays take turns in carrying streams that are wider than a tile from layer to layer.
+The relays take turns in carrying jets that are wider than a tile from layer to layer.
 """
 
 import itertools
@@ -16,11 +16,11 @@ from fusedmlp.kernels.planning.specs import (
     ABSENT,
     Advance,
     Boundary,
-    Linear,
+    Loop,
     chunk,
     entry_roles,
-    plans_of,
     row_stride,
+    specs_of,
 )
 
 HIGHEST_ORDER = 2
@@ -28,23 +28,20 @@ _MOST_LAYERS = 128  # a launch takes 4 KB of arguments, and a layer has up to th
 
 
 @dataclass(frozen=True)
-class Run:
-    """Equal layers, which one loop takes. The plans are those of the first."""
-
-    start: int  # its number in the chain
-    layers: int
-    linear: Linear
-    after: Boundary
-
-
-@dataclass(frozen=True)
 class Sweep:
-    runs: tuple[Run, ...]
-    output: Boundary
+    loops: tuple[Loop, ...]  # each of one Linear, with its epilogue
     relay_columns: int
     scratch_columns: int
     gradient_size: int
     gradient_stride: int  # of a row of partial sums
+
+    @property
+    def input(self) -> Boundary:
+        return self.loops[0].body[0].prologue
+
+    @property
+    def output(self) -> Boundary:
+        return self.loops[-1].body[0].epilogue
 
 
 def obstacle(call: Call) -> str | None:
@@ -76,10 +73,10 @@ def _columns(boundary: Boundary) -> int:
 
 
 def sweep_of(call: Call, block: int) -> Sweep:
-    linears, output = plans_of(call.chain)
+    linears, output = specs_of(call.chain.layers)
     boundaries = [
-        replace(each, tiles=chunk(each.width, block))
-        for each in (*(linear.prologue for linear in linears), output)
+        replace(each, index=index, tiles=chunk(each.width, block))
+        for index, each in enumerate((*(linear.prologue for linear in linears), output))
     ]
     relay = max((_columns(each) for each in boundaries if each.width > each.block), default=0)
     *saved, columns = itertools.accumulate(map(_columns, boundaries), initial=2 * relay)
@@ -89,7 +86,7 @@ def sweep_of(call: Call, block: int) -> Sweep:
         offsets[slot], size = size, size + elements
     gradients = call.chain.by_layer(offsets.get(slot, ABSENT) for slot in range(len(call.wanted)))
 
-    def planned(run: list[int]) -> Run:
+    def looped(run: list[int]) -> Loop:
         i = run[0]
         linear = replace(
             linears[i],
@@ -98,14 +95,15 @@ def sweep_of(call: Call, block: int) -> Sweep:
             dbias=gradients[i].get("bias", ABSENT),
         )
         entries = len(entry_roles(call.chain.layers[i]))
-        advance = Advance(entries, saved=_columns(boundaries[i]), gradient=linear.gradient_size)
+        advance = Advance(
+            entries, _columns(boundaries[i]), gradient=linear.gradient_size, choices=len(run)
+        )
         assert all(
             gradients[i + it][role] == gradients[i][role] + it * advance.gradient
             for it in range(len(run))
             for role in call.learned[i]
         )
         before, after = (replace(each, advance=advance) for each in boundaries[i : i + 2])
-        return Run(i, len(run), replace(linear, prologue=before), after)
+        return Loop((replace(linear, prologue=before, epilogue=after),), len(run))
 
-    runs = tuple(map(planned, _runs(call)))
-    return Sweep(runs, boundaries[-1], relay, columns, size, row_stride(size))
+    return Sweep(tuple(map(looped, _runs(call))), relay, columns, size, row_stride(size))

@@ -30,7 +30,7 @@ def candidates(call: Call, device: Device) -> list[Configuration]:
         return [Configuration(on_tensor_cores)]
 
     plain = Configuration(_tiling(32 if narrow else rows, 8))
-    if call.order == 2:  # splitting four streams takes more instructions than it saves
+    if call.order == 2:  # splitting four terms takes more instructions than it saves
         return [plain]
     split = Configuration(on_tensor_cores, split_fp32=True)
     # Narrow networks mostly wait for the host, and the plain kernel compiles sooner.

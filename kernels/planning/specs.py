@@ -4,21 +4,25 @@ A Linear is the product [M, K] × [K, N]: M rows, K input features, N output fea
 
 The kernels find a chain's parameters in one flat list of *entries*: for each layer the address
 of each slot, and then, if its activation has constants, their bits. A layer outside a loop gets
-its entries as arguments of the launch. In a loop it reads them from a table (table.py).
+its entries as arguments of the launch. In a loop it reads them from a table of addresses.
 """
 
 import hashlib
 import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fusedmlp.kernels.chain import Chain, Layer, Norm, Step
+from fusedmlp.kernels import activations, chain
+from fusedmlp.kernels.chain import Layer, Norm, Step
 
 ABSENT = -1
 CONSTANTS = "constants"
+# Triton's cache sees the fields of these records, but not their properties or the tables behind.
+_FILES = (__file__, activations.__file__, chain.__file__)
+_SOURCE = hashlib.sha256(b"".join(Path(each).read_bytes() for each in _FILES)).hexdigest()[:8]
 
 
 @dataclass(frozen=True)
@@ -33,10 +37,9 @@ class Meta:
     skip_dtype: Any
     scaled: bool  # fp32 that goes to the tensor cores as fp16 (jit/matmul.py)
     planes: int
-    stage: int  # the width of a stage (jit/linear.py), or 0
-    stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
-    # Triton's cache sees the fields of these records, but not the code of their properties.
-    source: str = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+    stage_width: int  # of a stage (jit/linear.py), or 0
+    num_stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
+    source: str = _SOURCE
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,14 @@ class Tile:
 
 @dataclass(frozen=True)
 class Advance:
-    """How far each iteration of a loop moves a plan's offsets. All are 0 outside a loop."""
+    """How far each iteration of a loop moves a spec's offsets. All are 0 outside a loop."""
 
     entry: int = 0
     saved: int = 0
     scratch: int = 0
     gradient: int = 0
     packed: int = 0
+    choices: int = 0  # the iterations, if all their entries are arguments and there is no table
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Boundary:
     # Its place in the chain and in a launch.
     first: bool = False
     last: bool = False
+    index: int = 0  # from 0 at the input. Only the kernel for higher derivatives asks
     tiles: tuple[Tile, ...] = ()
     advance: Advance = Advance()
     # Entries.
@@ -91,6 +96,10 @@ class Boundary:
     # Offsets in a row of partial sums.
     dscale: int = ABSENT
     dshift: int = ABSENT
+
+    @property
+    def definition(self) -> activations.Definition:
+        return activations.ACTIVATIONS[self.activation]
 
     @property
     def block(self) -> int:
@@ -119,6 +128,11 @@ class Linear:
     dbias: int = ABSENT
     packed: int = ABSENT  # its offset in the workspace (ops/pack.py)
     outermost: bool = False  # the chain's first or last, whose outer columns may be in any units
+    epilogue: Boundary | None = None  # the next boundary, in a kernel that ends a layer with it
+
+    @property
+    def advance(self) -> Advance:
+        return self.prologue.advance
 
     @property
     def inputs(self) -> int:
@@ -174,7 +188,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Loop:
-    """Linears in forward, or segments in backward, that run once or repeat."""
+    """Linears, or in backward segments, that run once or repeat."""
 
     body: tuple[Any, ...]
     iterations: int = 1
@@ -182,7 +196,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class ForwardPlan:
+class ForwardSpec:
     loops: tuple[Loop, ...]  # of Linears. The first and the last are one Linear each
     output: Boundary
     packed: int = 0  # elements of the workspace that hold weights
@@ -232,11 +246,16 @@ def entry_roles(layer: Layer) -> list[str]:
     return [*layer.shapes, CONSTANTS] if layer.activation.definition.constants else [*layer.shapes]
 
 
-def plans_of(chain: Chain) -> tuple[list[Linear], Boundary]:
+def entries_in(layers: Sequence[Layer]) -> list[str]:
+    """The role of each."""
+    return [role for layer in layers for role in entry_roles(layer)]
+
+
+def specs_of(layers: Sequence[Layer]) -> tuple[list[Linear], Boundary]:
     """Each Linear, and the boundary after the last: with their entries, but no tiles or offsets."""
     numbers, linears = itertools.count(), []
-    boundary = Boundary(chain.sizes[0], chain.sizes[0], first=True)
-    for layer in chain.layers:
+    boundary = Boundary(layers[0].inputs, layers[0].inputs, first=True)
+    for layer in layers:
         entry = {role: next(numbers) for role in entry_roles(layer)}
         linears.append(Linear(boundary, layer.outputs, entry["weight"], entry.get("bias", ABSENT)))
         boundary = Boundary(
@@ -275,30 +294,22 @@ def find_loops(keys: Sequence[Hashable], periods: Iterable[int]) -> Iterator[tup
         start += math.prod(best)
 
 
-class Arguments:
-    """Collects the entries that one launch takes as arguments, and renumbers plans to suit."""
+def with_arguments(spec: Any) -> tuple[Any, list[int]]:
+    """The entries outside its loops become a launch's arguments, and it is renumbered to suit."""
+    entries: list[int] = []
 
-    def __init__(self) -> None:
-        self.entries: list[int] = []
+    def renumbered(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return tuple(map(renumbered, part))
+        if not is_dataclass(part) or isinstance(part, Step | type):
+            return part
+        if isinstance(part, Linear | Boundary) and part.advance.entry:
+            return part
+        changes = {name: renumbered(getattr(part, name)) for name in part.__dataclass_fields__}
+        for role in ("scale", "shift", CONSTANTS, "weight", "bias"):
+            if changes.get(role, ABSENT) != ABSENT:
+                entries.append(changes[role])
+                changes[role] = len(entries) - 1
+        return replace(part, **changes)
 
-    def _taken(self, plan: Any, *roles: str) -> Any:
-        changes = {}
-        for role in roles:
-            if (entry := getattr(plan, role)) != ABSENT:
-                changes[role] = len(self.entries)
-                self.entries.append(entry)
-        return replace(plan, **changes)
-
-    def boundary(self, boundary: Boundary) -> Boundary:
-        looped = boundary.advance.entry
-        return boundary if looped else self._taken(boundary, "scale", "shift", CONSTANTS)
-
-    def linear(self, linear: Linear) -> Linear:
-        if linear.prologue.advance.entry:
-            return linear
-        linear = replace(linear, prologue=self.boundary(linear.prologue))
-        return self._taken(linear, "weight", "bias")
-
-    def forward(self, plan: ForwardPlan) -> ForwardPlan:
-        loops = tuple(replace(x, body=tuple(map(self.linear, x.body))) for x in plan.loops)
-        return replace(plan, loops=loops, output=self.boundary(plan.output))
+    return renumbered(spec), entries

@@ -24,7 +24,7 @@ class Tiling:
     block_k: int = 128  # the most that one product sums over
     unroll: int = 1  # forward: layers in one iteration of the loop over equal layers
     programs: int = 1  # for each multiprocessor, where a program takes several tiles
-    weights: str = "in place"  # forward: or "packed" (ops/pack.py), or "resident" (ops/resident.py)
+    weights: str = "in place"  # forward: or "packed" (ops/pack.py), or "resident" (ops/forward.py)
     staged: bool = False  # forward: activations pass through the L2 cache (jit/linear.py)
 
     def __str__(self) -> str:

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedmlp
 from fusedmlp.dispatch.backend import settings
-from fusedmlp.kernels.ops.higher_order import Pull
+from fusedmlp.kernels.ops.higher_order import HigherOrder
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.program import Program
 from fusedmlp.trust import race
@@ -66,13 +66,13 @@ def assert_as_eager(loss, model, x):
 @pytest.fixture
 def pulls(strict, unchecked, monkeypatch):
     """Each launch of the derivative kernel: its directions, and whether it was for parameters."""
-    seen, launch = [], Pull.__call__
+    seen, launch = [], HigherOrder.__call__
 
     def counted(self, tensors, asked, *rest):
         seen.append((len(tensors) - 2, asked[-1]))
         return launch(self, tensors, asked, *rest)
 
-    monkeypatch.setattr(Pull, "__call__", counted)
+    monkeypatch.setattr(HigherOrder, "__call__", counted)
     return seen
 
 

@@ -59,7 +59,7 @@ def offsets(linear, it=0):
 
 @given(calls, st.sampled_from([1, 2]))
 def test_both_passes_visit_each_layer_once(call, unroll):
-    expected = [offsets(linear) for linear in buffers.forward_plans(call)[0]]
+    expected = [offsets(linear) for linear in buffers.saving_specs(call)[0]]
     loops = forward_loops(call, unroll)
     assert [offsets(linear, it) for linear, it in unrolled(loops)] == expected
     segments = unrolled(buffers.training_layout(call).loops)
