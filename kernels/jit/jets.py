@@ -143,10 +143,9 @@ def chain_rule(
 
 @triton.jit
 def bends(z: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr) -> tl.tuple:
-    value, slope = value_and_slope(z[0], BOUNDARY.activation, values.constants, META)
-    return second_and_third(
-        z[0].to(tl.float32), value, slope, BOUNDARY.activation, values.constants
-    )
+    NAME: tl.constexpr = BOUNDARY.activation
+    value, slope = value_and_slope(z[0], NAME, values.constants, META)
+    return second_and_third(z[0].to(tl.float32), value, slope, NAME, values.constants)
 
 
 @triton.jit
