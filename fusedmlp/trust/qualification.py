@@ -2,8 +2,9 @@
 
 import itertools
 import multiprocessing
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from fusedmlp.execution.activations import DEFAULTS
 from fusedmlp.kernels.chain import ADD, SKIP, Activation, Call, Chain, Layer, Norm, uniform_call
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
-from fusedmlp.kernels.precompile import compilers, first_fault
+from fusedmlp.kernels.precompile import HANG_SECONDS, abandon, compilers, first_fault
 from fusedmlp.trust import isolation
 from fusedmlp.trust.checking import Mismatch, check
 from fusedmlp.trust.programs import offered
@@ -139,14 +140,33 @@ def every_configuration(call: Call, device: Device) -> list[Configuration]:
 
 def qualify(todo: Sequence[Case], device: Device, repeats: int) -> Iterator[Outcome]:
     """Nothing that was remembered counts. Under the interpreter, each case is also compiled."""
-    with compilers() as pool, closing(_Runner(device, repeats)) as runner:
-        builds = [pool.submit(first_fault, case.call, case.configuration, device) for case in todo]
-        for case, build in zip(todo, builds, strict=True):
-            try:
-                fault = build.result()
-            except Exception as error:
-                fault = f"{type(error).__name__}: {str(error)[-300:]}"
+    with closing(_faults(todo, device)) as faults, closing(_Runner(device, repeats)) as runner:
+        for case, fault in zip(todo, faults, strict=True):
             yield Outcome(case, "failed", fault) if fault else runner.run(case)
+
+
+def _faults(todo: Sequence[Case], device: Device) -> Generator[str | None, None, None]:
+    """What compiling shows of each case. One whose compiler hangs or dies stops no other."""
+    # A case has several kernels, and its worker may have to start first.
+    patience = 2 * HANG_SECONDS if device.kind == "gpu" else None
+    left, alone = deque(todo), False
+    while left:
+        with compilers() as pool:
+            now = [left[0]] if alone else list(left)
+            builds = [pool.submit(first_fault, x.call, x.configuration, device) for x in now]
+            for build in builds:
+                if not wait([build], patience).done:
+                    abandon(pool)
+                    alone = False
+                    left.popleft()
+                    yield f"it was not compiled within {patience} s"
+                    break
+                error = build.exception()
+                alone = isinstance(error, BrokenProcessPool) and not alone
+                if alone:  # any case in hand may have ended the pool
+                    break
+                left.popleft()
+                yield f"{type(error).__name__}: {str(error)[-300:]}" if error else build.result()
 
 
 class _Runner:
@@ -158,24 +178,34 @@ class _Runner:
         self._worker: ProcessPoolExecutor | None = None
 
     def run(self, case: Case) -> Outcome:
-        arguments = case, self._device, self._repeats
-        if self._apart and not self._worker:
-            self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         try:
-            outcome, lost = (
-                self._worker.submit(_run, *arguments).result() if self._worker else _run(*arguments)
+            outcome, lost = (self._in_worker if self._apart else _run)(
+                case, self._device, self._repeats
             )
         except BrokenProcessPool:
             outcome, lost = Outcome(case, "failed", "the process that ran it died"), True
+        except TimeoutError:
+            outcome, lost = Outcome(case, "failed", f"it hung for {HANG_SECONDS} s"), True
         if lost:
             self._apart = True
             self.close()
         return outcome
 
+    def _in_worker(self, case: Case, device: Device, repeats: int) -> tuple[Outcome, bool]:
+        if not self._worker:
+            self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            self._worker.submit(_start).result()
+        patience = HANG_SECONDS if device.kind == "gpu" else None
+        return self._worker.submit(_run, case, device, repeats).result(patience)
+
     def close(self) -> None:
         if self._worker:
-            self._worker.shutdown()
+            abandon(self._worker)
         self._worker = None
+
+
+def _start() -> None:
+    """Makes a worker import this file, which on a cold disk could pass for a hang."""
 
 
 def _run(case: Case, device: Device, repeats: int) -> tuple[Outcome, bool]:

@@ -1,9 +1,13 @@
 import contextlib
 import itertools
 import json
+import multiprocessing
 import os
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from multiprocessing.connection import wait
 from types import SimpleNamespace
 
 import pytest
@@ -111,6 +115,50 @@ def test_cases_after_a_crash_run_in_a_new_process():
     with contextlib.closing(runner):
         outcomes = [runner.run(kind(call, configuration)) for kind in (Fatal, qualification.Case)]
     assert [each.status for each in outcomes] == ["failed", "passed"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.newest_only
+def test_a_case_that_hangs_is_ended(monkeypatch):
+    class Endless(qualification.Case):
+        def __reduce__(self):
+            return time.sleep, (600,)
+
+    monkeypatch.setattr(qualification, "HANG_SECONDS", 0.2)
+    runner = qualification._Runner(replace(devices.absent(90), kind="gpu"), 1)
+    before = set(multiprocessing.active_children())
+    assert runner.run(Endless(None, None)).detail == "it hung for 0.2 s"
+    assert all(wait([x.sentinel], 60) for x in set(multiprocessing.active_children()) - before)
+
+
+def test_a_compiler_that_hangs_or_dies_fails_only_its_own_case(monkeypatch):
+    class Pool(contextlib.nullcontext):
+        def __enter__(self):
+            self.builds = []
+            return self
+
+        def submit(self, function, call, *rest):
+            self.builds.append(build := Future())
+            if call == "dies":  # and takes all that the pool has in hand with it
+                for each in self.builds:
+                    Future.__init__(each)
+                    each.set_exception(BrokenProcessPool("a worker died"))
+            elif call != "hangs":
+                build.set_result(None)
+            return build
+
+    abandoned = []
+    monkeypatch.setattr(qualification, "compilers", Pool)
+    monkeypatch.setattr(qualification, "abandon", abandoned.append)
+    monkeypatch.setattr(qualification, "HANG_SECONDS", 0.01)
+    todo = [qualification.Case(call, None) for call in ("good", "dies", "hangs", "good")]
+    assert list(qualification._faults(todo, replace(devices.absent(90), kind="gpu"))) == [
+        None,
+        "BrokenProcessPool: a worker died",
+        "it was not compiled within 0.02 s",
+        None,
+    ]
+    assert len(abandoned) == 1
 
 
 @pytest.mark.parametrize("arguments", [("--device", "cuda:99"), ("--repeats", "0")])
