@@ -18,6 +18,7 @@ _MOST_SAMPLES = 10_000
 _WARM_UP_CALLS = 3
 # After another variant's turn, a short call finds cold caches; for a long one they do not matter.
 _SHORT_CALL_SECONDS = 0.005
+_LONGEST_SET_UP_SECONDS = 0.2  # in a later call, such as one that is compared with float64
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ def _warm_up(call: Call, wait: Call, seconds: float) -> float:
     """Run until set-up is paid for, and return the seconds that a call then takes."""
     _wall_seconds(call, wait)  # may compile, so it says nothing about the rest
     costs = [_wall_seconds(call, wait)]
+    if _SHORT_CALL_SECONDS <= costs[0] < _LONGEST_SET_UP_SECONDS:
+        costs = [min(costs[0], _wall_seconds(call, wait))]
     if costs[0] < _SHORT_CALL_SECONDS:
         count = max(_WARM_UP_CALLS, min(_MOST_SAMPLES, int(seconds / costs[0])))
         costs = [_wall_seconds(call, wait) for _ in range(count)]

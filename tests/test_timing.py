@@ -70,6 +70,12 @@ def test_compiling_in_the_first_call_is_not_timed(machine):
     assert found.samples >= 49
 
 
+def test_one_slow_call_in_the_warm_up_costs_no_samples(machine):
+    costs = itertools.chain([30.0, 0.02], itertools.repeat(1e-4))
+    (found,) = time_calls([lambda: machine.call(next(costs))()], CPU, 0.1)
+    assert found.samples == pytest.approx(1000, abs=1)
+
+
 def test_a_machine_that_slows_down_slows_all_calls_alike(machine):
     def call():
         machine.now += 1e-4 * (1 + 5 * machine.now)
