@@ -49,7 +49,7 @@ def run_command(
 
     If it prints no line for `silence` seconds, it has hung, and is ended too.
     """
-    unset = ("TRITON_INTERPRET", "FUSEDMLP_BACKEND")
+    unset = ("TRITON_INTERPRET", "FUSEDMLP_BACKEND", "FUSEDMLP_FP32")
     inherited = {name: value for name, value in os.environ.items() if name not in unset}
     search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     python = {"PYTHONPATH": search, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}

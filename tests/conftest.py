@@ -20,6 +20,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
     os.environ.setdefault("TRITON_CACHE_MANAGER", "tests.triton_cache:Manager")
 os.environ.pop("FUSEDMLP_BACKEND", None)
+os.environ.pop("FUSEDMLP_FP32", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
