@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fusedmlp.counting.modules import count
     from fusedmlp.deployment.saved import load
     from fusedmlp.dispatch.backend import backend
-    from fusedmlp.explanation import explain
+    from fusedmlp.explanation.explaining import explain
     from fusedmlp.graph.compiling import compile
     from fusedmlp.kernels.activations import Exp, Sine, Squareplus
     from fusedmlp.nn.freezing import freeze
@@ -48,7 +48,7 @@ _HOMES = {
     "backend": "dispatch.backend",
     "compile": "graph.compiling",
     "count": "counting.modules",
-    "explain": "explanation",
+    "explain": "explanation.explaining",
     "freeze": "nn.freezing",
     "fuse": "nn.fusing",
     "load": "deployment.saved",

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ class Note:
 
 # By thread. While it is empty, which is nearly always, no call spends time on notes.
 recorders: dict[int, list[Note]] = {}
+graph_watchers: dict[int, AbstractContextManager[Any]] = {}  # entered while a compiled graph runs
 
 
 @contextmanager

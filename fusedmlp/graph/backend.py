@@ -1,15 +1,17 @@
 """The backends for Dynamo. All calls from this front end into dispatch are here."""
 
+import contextlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor, fx
 
 from fusedmlp.compat import finds_chains
-from fusedmlp.dispatch.reports import recorders
+from fusedmlp.dispatch.reports import graph_watchers, recorders
 from fusedmlp.dispatch.site import Site
 from fusedmlp.dispatch.tracing import emit_chain
-from fusedmlp.graph import compat, survey
+from fusedmlp.graph import compat
 from fusedmlp.graph.nodes import value
 from fusedmlp.graph.rewriting import Runner, restore_checkpoints, rewrite
 from fusedmlp.kernels.chain import Chain
@@ -31,7 +33,7 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     def run(*inputs: Any) -> Any:
         if not recorders:
             return forward(*inputs)
-        with survey.in_a_graph():
+        with graph_watchers.get(threading.get_ident()) or contextlib.nullcontext():
             return forward(*inputs)
 
     return run

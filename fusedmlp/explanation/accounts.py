@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from torch import fx, nn
 
 from fusedmlp.dispatch.cutting import SINGLE_LINEAR
+from fusedmlp.explanation.blockers import Blockers
+from fusedmlp.explanation.survey import Noted, Survey, Weight
 from fusedmlp.graph import spellings
-from fusedmlp.graph.blockers import Blockers
 from fusedmlp.graph.matching import Match, dense_layers, find_chains
 from fusedmlp.graph.nodes import value
-from fusedmlp.graph.survey import Noted, Survey, Weight
 
 _IN_NO_GRAPH = (
     "it is in no compiled graph: it is outside fusedmlp.compile, or Dynamo gave up on the function "

@@ -5,7 +5,6 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,47 +12,15 @@ from torch import nn
 
 from fusedmlp import compat
 from fusedmlp.dispatch.backend import standing_in
-from fusedmlp.dispatch.reports import recording
+from fusedmlp.dispatch.reports import graph_watchers, recording
 from fusedmlp.errors import InputError
-from fusedmlp.graph import accounts, survey
+from fusedmlp.explanation import ChainReport, Explanation, accounts
+from fusedmlp.explanation.restoring import left_as_found, shared
+from fusedmlp.explanation.survey import KERNEL_PATHS, Survey, identity
 from fusedmlp.graph.compat import compiling_only_for
-from fusedmlp.graph.survey import KERNEL_PATHS, Survey, identity
 from fusedmlp.kernels.planning import devices
-from fusedmlp.nn.restoring import left_as_found, shared
-from fusedmlp.shapes.shape import Shape
 
 _NOTHING: Any = object()
-
-
-@dataclass(frozen=True)
-class ChainReport:
-    layers: tuple[str, ...]  # the names of its Linear layers, where the model has names for them
-    sizes: tuple[int, ...]
-    path: str  # "triton", "interpreter", "cpu-blocked" or "torch"
-    reason: str
-
-    def __str__(self) -> str:
-        is_shape = len(self.sizes) > 1 and min(self.sizes) > 0
-        shape = str(Shape(self.sizes)) if is_shape else "-".join(map(str, self.sizes))
-        ends = " to ".join(dict.fromkeys(self.layers[:1] + self.layers[-1:]))
-        where = f" (layer{'s' * (len(self.layers) > 1)} {ends})" if ends else ""
-        return f"{shape}{where}: {self.path}, {self.reason}"
-
-
-@dataclass(frozen=True, repr=False)
-class Explanation:
-    chains: tuple[ChainReport, ...]
-    fused_layers: int
-    total_layers: int
-
-    @property
-    def path(self) -> str:
-        """Every path that was taken, joined by "+"."""
-        return "+".join(dict.fromkeys(chain.path for chain in self.chains)) or "torch"
-
-    def __repr__(self) -> str:
-        count = f"{self.fused_layers} of {self.total_layers} layers fused"
-        return "\n".join([count, *map(str, self.chains)])
 
 
 def explain(
@@ -147,14 +114,14 @@ def _compiling(graphs: Survey | None) -> Iterator[list[object]]:
     thread = threading.get_ident()
     _met[thread] = []
     if graphs:
-        survey.of_graphs[thread] = graphs
+        graph_watchers[thread] = graphs
     stance = shared("stance", lambda: compiling_only_for(_may_compile))
     try:
         with stance if compat.dynamo_is_loaded() else nullcontext():
             yield _met[thread]
     finally:
         _met.pop(thread, None)
-        survey.of_graphs.pop(thread, None)
+        graph_watchers.pop(thread, None)
 
 
 def _may_compile(backend: object) -> bool:
@@ -164,4 +131,4 @@ def _may_compile(backend: object) -> bool:
     if not hasattr(backend, "finds_chains"):
         return False
     _met[thread].append(backend)
-    return thread in survey.of_graphs
+    return thread in graph_watchers

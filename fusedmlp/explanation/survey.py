@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
@@ -21,8 +20,6 @@ from fusedmlp.graph.nodes import VALUE, operation, value
 
 KERNEL_PATHS = ("triton", "interpreter")
 _LAUNCHERS = ("fusedmlp.kernels", "fusedmlp.execution.autograd", "fusedmlp.execution.derivatives")
-
-of_graphs: dict[int, "Survey"] = {}  # by thread: watches compiled graphs while they run
 
 
 @dataclass(frozen=True)
@@ -185,12 +182,6 @@ class Survey(TorchFunctionMode):
 
 
 HARMLESS_MODES.add(Survey)
-
-
-@contextlib.contextmanager
-def in_a_graph() -> Iterator[None]:
-    with of_graphs.get(threading.get_ident()) or contextlib.nullcontext():
-        yield
 
 
 def _launching(noted: list[Noted]) -> bool:
