@@ -196,10 +196,13 @@ def has_hooks(tensor: Tensor) -> bool:
     """Whether a hook waits for the gradient of this leaf, or of one that it was computed from."""
     if tensor.grad_fn is None:
         return bool(tensor._backward_hooks)
-    nodes: list[Any] = [tensor.grad_fn]
-    for node in nodes:
-        nodes += [each for each, _ in node.next_functions if each and each not in nodes]
-    return any(node.variable._backward_hooks for node in nodes if hasattr(node, "variable"))
+    seen: set[Any] = set()
+    waiting: list[Any] = [tensor.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return any(node.variable._backward_hooks for node in seen if hasattr(node, "variable"))
 
 
 def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:

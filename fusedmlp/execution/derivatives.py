@@ -5,6 +5,7 @@ backward pass. The gradient of its results is `_pull` again, so one autograd nod
 order, and the user's calls of `autograd.grad(..., create_graph=True)` need no change.
 """
 
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from fusedmlp import compat
 from fusedmlp.execution.autograd import FusedChain, fits_kernels, pack, through_torch, unpack
 from fusedmlp.execution.orders import Orders
+from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning.buffers import training_layout
 
@@ -32,6 +34,13 @@ def differentiable(
     call = program.call
     if not call.input_gradient:
         return FusedChain.apply((program, orders), x, *parameters)
+    # A hook on these would be called with None after a loss on derivatives alone.
+    if hooked := [slot for slot in _offsets(call.generic) if compat.has_hooks(parameters[slot])]:
+        *others, last = parameters
+        if hooked != [len(others)] or not any(call.wanted[:-1]) or call.chain.layers[-1].steps:
+            return Reference(call.chain.layers).like_kernels(call, x, parameters)
+        y = differentiable(program, orders, x, [*others, last.detach()])
+        return y + (last - last.detach()).to(y.dtype)
     of_value, of_derivatives = Gate.apply(call, *parameters) if any(call.wanted) else (None, None)
     return GatedChain.apply((program, orders, parameters, of_derivatives), x, of_value)
 
@@ -71,10 +80,22 @@ def _shared_out(call: Call, of_value: Tensor | None, of_derivatives: Tensor | No
     if (flat := _sum(of_value, of_derivatives)) is None:
         return [None] * len(call.wanted)
     gradients = unpack(call, flat.to(call.parameter_dtype))
-    last = call.generic.chain.layers[-1]
-    if of_value is None and last.bias and not last.steps:
-        gradients[-1] = None  # no derivative depends on it, and optimizers tell None from zero
+    for slot in _offsets(call.generic) if of_value is None else ():
+        gradients[slot] = None  # optimizers tell None from zero
     return gradients
+
+
+@lru_cache(maxsize=256)
+def _offsets(call: Call) -> tuple[int, ...]:
+    """The slots that are only added after the last bend, so that no derivative depends on them."""
+    found: list[int] = []
+    for index, layer in enumerate(call.chain.layers):
+        slots = dict(zip(layer.shapes, itertools.count(call.chain.span(index, index).start)))
+        found += [slots["bias"]] if layer.bias else []
+        for step in layer.steps:
+            if step.reads_input:
+                found = [slots["shift"]] if "shift" in step.shapes(0) else []
+    return tuple(found)
 
 
 def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
