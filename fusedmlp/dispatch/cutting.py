@@ -20,6 +20,7 @@ from fusedmlp.kernels.chain import (
 # In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
 _MOST_UNROLLED = 12
 SINGLE_LINEAR = "a single Linear has nothing to be fused with"
+TOO_WIDE = f"the kernels take hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
     if sizes[-1] > WIDEST_HIDDEN and layers[-1].whole_rows:
         refusal = Refusal(f"the kernels take norms and skips up to a width of {WIDEST_HIDDEN}")
     elif wide or max(sizes[0], sizes[-1]) > WIDEST_END:
-        limits = f"hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
-        refusal = Refusal(f"the kernels take {limits}")
+        refusal = Refusal(TOO_WIDE)
     else:
         refusal = Refusal(SINGLE_LINEAR)
     pieces, done = [], 0

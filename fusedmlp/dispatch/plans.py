@@ -61,6 +61,11 @@ class Step:
         return replace(self, reason="; ".join([self.reason, *self.orders.summary()]))
 
     @property
+    def tiles(self) -> str:
+        own = [str(self.program.configuration)] if self.program else []
+        return "; ".join(own + (self.orders.tiles() if self.orders else []))
+
+    @property
     def path(self) -> str:
         if self.program is None:
             return "torch"

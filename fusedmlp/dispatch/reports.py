@@ -12,11 +12,13 @@ from fusedmlp import compat
 from fusedmlp.dispatch.backend import settings
 
 
-@dataclass(frozen=True)
+@dataclass
 class Note:
     layers: Sequence[Any]  # each a weight or a Linear
     path: str
     reason: str
+    tiles: str = ""
+    launching: bool = False  # whether what runs now is part of launching its kernel
 
 
 # By thread. While it is empty, which is nearly always, no call spends time on notes.
@@ -42,9 +44,20 @@ def listening() -> bool:
     return bool(recorders) or settings.now.strict
 
 
-def note(layers: Sequence[Any], path: str, reason: str, *, excused: bool = False) -> None:
+def listening_here() -> bool:
+    return threading.get_ident() in recorders
+
+
+def note_launching(now: bool) -> None:
+    if notes := recorders.get(threading.get_ident()):
+        notes[-1].launching = now
+
+
+def note(
+    layers: Sequence[Any], path: str, reason: str, tiles: str = "", *, excused: bool = False
+) -> None:
     if (notes := recorders.get(threading.get_ident())) is not None:
-        notes.append(Note(layers, path, reason))
+        notes.append(Note(layers, path, reason, tiles))
     elif path == "torch" and settings.now.strict and not excused:
         raise strict_error(reason)
 

@@ -12,7 +12,7 @@ from fusedmlp import compat
 from fusedmlp.dispatch import planning
 from fusedmlp.dispatch.backend import State, settings
 from fusedmlp.dispatch.plans import Step, all_torch, make_plan, programs_for
-from fusedmlp.dispatch.reports import is_traced, note, recorders
+from fusedmlp.dispatch.reports import is_traced, listening_here, note, note_launching, recorders
 from fusedmlp.errors import Refusal
 from fusedmlp.execution import blocked
 from fusedmlp.execution.activations import apply
@@ -61,12 +61,14 @@ class Site:
 
     def run(self, x: Any, parameters: Sequence[Tensor]) -> Tensor:
         """For any input, in any state but under torch.compile, which tracing.py serves."""
-        if reason := compat.observer() or (
-            type(x) not in ORDINARY and "the input is no ordinary tensor"
-        ):
-            note(self._reference.weights(parameters), "torch", reason, excused=is_traced(x))
-            return self._reference(x, parameters)
-        return self(x, parameters)
+        if not (reason := compat.observer()):
+            if type(x) in ORDINARY:
+                return self(x, parameters)
+            if compat.only_labels(type(x)):
+                return compat.under_labels(lambda plain: self(plain, parameters), x)
+            reason = "the input is no ordinary tensor"
+        note(self._reference.weights(parameters), "torch", reason, excused=is_traced(x))
+        return self._reference(x, parameters)
 
     def __call__(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         """`x` is ORDINARY, and nothing observes the call. Every line here costs latency."""
@@ -118,8 +120,9 @@ class Site:
         ):
             reason = f"blocks of {rows:,} rows stay in the CPU's cache"
             note(reference.weights(parameters), "cpu-blocked", reason)
-            return blocked.run_blocked(reference, x, parameters, rows)
-        if recorders:
+            if not listening_here():  # `explain` would write down hundreds of blocks, all alike
+                return blocked.run_blocked(reference, x, parameters, rows)
+        elif recorders:
             note(reference.weights(parameters), "torch", str(programs_for(x.device, state)))
         return reference(x, parameters, in_place=not torch.is_grad_enabled())
 
@@ -167,17 +170,21 @@ def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor
             step = step.as_it_stands()
         program = step.program
         if recorders or (program is None and settings.now.strict):
-            excused = step.reason is _NO_ROWS.reason
-            note(step.reference.weights(own), step.path, step.reason, excused=excused)
+            weights, excused = step.reference.weights(own), step.reason is _NO_ROWS.reason
+            note(weights, step.path, step.reason, step.tiles, excused=excused)
         # An absent device writes no output, and `explain` must not hand that to the user's code.
         if program is None or (recorders and program.device.kind == "absent"):
             x = step.reference(x, own)
             continue
         x = _kernel_input(program.call, x, callers=step.start == 0)
+        if recorders:
+            note_launching(True)
         if step.orders:
             x = differentiable(program, step.orders, x, own)
         else:
             x = program.forward(x, own)[0]
+        if recorders:
+            note_launching(False)
         x = apply(step.after, x)
     return x
 

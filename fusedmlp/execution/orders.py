@@ -60,10 +60,14 @@ class Orders:
     def _described(self, order: int) -> str:
         found = self._found[order]
         if not isinstance(found, Refusal):
-            return f"derivatives of order {order} are fused [{found.configuration}]"
+            return f"derivatives of order {order} are fused"
         if order == _BEYOND:
             return found.reason
         return f"derivatives of order {order} are not fused: {found}"
+
+    def tiles(self) -> list[str]:
+        fused = [(k, each) for k, each in self._found.items() if not isinstance(each, Refusal)]
+        return [f"order {order}: {each.configuration}" for order, each in sorted(fused) if order]
 
     def summary(self) -> list[str]:
         """For `explain`."""

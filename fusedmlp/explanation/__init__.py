@@ -1,8 +1,11 @@
 """What `explain` returns. Pickles name these classes by this module."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from fusedmlp.shapes.shape import Shape
+
+KERNEL_PATHS = ("triton", "interpreter")
 
 
 @dataclass(frozen=True)
@@ -11,6 +14,7 @@ class ChainReport:
     sizes: tuple[int, ...]
     path: str  # "triton", "interpreter", "cpu-blocked" or "torch"
     reason: str
+    tiles: str = ""  # of its kernels
 
     def __str__(self) -> str:
         is_shape = len(self.sizes) > 1 and min(self.sizes) > 0
@@ -25,6 +29,12 @@ class Explanation:
     chains: tuple[ChainReport, ...]
     fused_layers: int
     total_layers: int
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release kept no counts."""
+        own = [(len(chain.sizes) - 1, chain.path in KERNEL_PATHS) for chain in state["chains"]]
+        fused, total = sum(count for count, kernel in own if kernel), sum(n for n, _ in own)
+        self.__dict__.update({"fused_layers": fused, "total_layers": total, **state})
 
     @property
     def path(self) -> str:

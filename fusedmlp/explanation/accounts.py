@@ -3,20 +3,17 @@
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import fx, nn
 
-from fusedmlp.dispatch.cutting import SINGLE_LINEAR
+from fusedmlp.dispatch.cutting import SINGLE_LINEAR, TOO_WIDE, fused_layers
 from fusedmlp.explanation.blockers import Blockers
 from fusedmlp.explanation.survey import Noted, Survey, Weight
-from fusedmlp.graph import spellings
+from fusedmlp.graph import spellings, stops
 from fusedmlp.graph.matching import Match, dense_layers, find_chains
 from fusedmlp.graph.nodes import value
-
-_IN_NO_GRAPH = (
-    "it is in no compiled graph: it is outside fusedmlp.compile, or Dynamo gave up on the function "
-    "that calls it (TORCH_LOGS=graph_breaks says why)"
-)
+from fusedmlp.kernels.chain import Layer
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class Account:
     sizes: tuple[int, ...]
     path: str
     reason: str
+    tiles: str
     count: int  # of its layers that no earlier account has
 
 
@@ -42,7 +40,7 @@ def accounts_of(eager: Survey, graphs: Survey | None) -> list[Account]:
         if new := {weight.key for weight in each.weights} - counted:
             counted |= new
             reason = layers.with_blocker(each, compiled)
-            account = Account(each.weights, each.sizes, each.path, reason, len(new))
+            account = Account(each.weights, each.sizes, each.path, reason, each.tiles, len(new))
             found.append((layers.time(each), account))
     return [account for _, account in sorted(found, key=lambda pair: pair[0])]
 
@@ -92,14 +90,14 @@ class _Layers:
         """The layers that never reached dispatch, in the runs that the matcher would join."""
         # Something that watches the call has said why, without naming layers.
         excuses = [each.reason for each in self._survey.noted if not each.weights]
-        excuses += [_IN_NO_GRAPH] * compiled
         for match in self._matches:
             rows = [[layer.nodes[0]] for layer in match.layers]
             rows += [[head.nodes[0] for head in match.heads]] if match.heads else []
             weights = [[each for node in row for each in self._weights[node]] for row in rows]
             for done, run in itertools.groupby(weights, lambda own: own[0].key in counted):
                 if not done:
-                    yield Noted.of(list(run), "torch", excuses[0] if excuses else _remedy(match))
+                    why = _why_untraced(match) if compiled else _remedy(match)
+                    yield Noted.of(list(run), "torch", excuses[0] if excuses else why)
         for node, own in self._weights.items():
             if node not in self._match_of:
                 yield Noted.of([own], "torch", _why_unmatched(node))
@@ -118,16 +116,39 @@ class _Layers:
         return self._why_alone(match, blocker, compiled) if match else noted.reason
 
     def _why_alone(self, match: Match, blocker: str, compiled: bool) -> str:
+        if self._is_too_wide(match.layers[0].nodes[0]):
+            return TOO_WIDE
         beside = (match.x, *match.layers[-1].result.users)
         if len(match.layers + match.heads) > 1 or any(each.meta.get("kernel") for each in beside):
             if compiled:
-                return "a graph break or a write in place parts it from the layer beside it"
+                cause = f" at {stop}" if (stop := _stop(match)) else " or a write in place"
+                return f"a graph break{cause} parts it from the layer beside it"
             return "fuse cannot join it to the layer beside it: call fusedmlp.compile"
         if blocker:
             return f"it is parted from the next layer by {blocker}"
         if blocker := self._blockers.before(match.x):
             return f"{blocker}, and no layer follows it"
         return SINGLE_LINEAR
+
+    def _is_too_wide(self, layer: fx.Node) -> bool:
+        """Whether it would join none of its neighbours, even with nothing between them."""
+        before, after = self._blockers.neighbours(layer)
+        pairs = [*((each, layer) for each in before), *((layer, each) for each in after)]
+        sizes: list[Any] = [[self._weights[node][0].shape[::-1] for node in two] for two in pairs]
+        sizes = [pair for pair in sizes if all(len(each) == 2 for each in pair)]
+        bare, dtype = [Layer(0, 0)] * 2, value(layer).dtype
+        return bool(sizes) and not any(fused_layers(bare, pair, dtype) for pair in sizes)
+
+
+def _stop(match: Match) -> str:
+    meta = match.layers[0].nodes[0].meta
+    return stops.nearest(meta["modules"], meta["lines"])
+
+
+def _why_untraced(match: Match) -> str:
+    if stop := _stop(match):
+        return f"its function runs as plain Python, because of {stop}"
+    return "it is in no compiled graph: it is called outside fusedmlp.compile"
 
 
 def _remedy(match: Match) -> str:

@@ -1,11 +1,12 @@
 """Naming what stands between two dense layers, in a graph that a Survey wrote down."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from torch import fx, nn
 
 from fusedmlp.graph import nodes, spellings
-from fusedmlp.graph.nodes import operation
+from fusedmlp.graph.nodes import operation, value
+from fusedmlp.kernels.chain import WIDEST_HIDDEN
 
 # What these compute depends on the mode, and in eval mode the remedy differs.
 _MODAL = ("BatchNorm", "Dropout", "InstanceNorm")
@@ -20,6 +21,19 @@ class Blockers:
             is_layer = node in layers or node.meta.get("kernel")
             if is_layer or not self._before_a_layer.isdisjoint(node.users):
                 self._before_a_layer.add(node)
+
+    def neighbours(self, layer: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The nearest layers before it, and those after it."""
+
+        def nearest(beside: Callable[[fx.Node], Iterable[fx.Node]]) -> list[fx.Node]:
+            found, waiting = dict[fx.Node, None](), list(beside(layer))
+            while waiting:
+                if (node := waiting.pop()) not in found:
+                    found[node] = None
+                    waiting += () if node in self._layers else beside(node)
+            return [node for node in found if node in self._layers]
+
+        return nearest(lambda node: node.all_input_nodes), nearest(lambda node: node.users)
 
     def after(self, results: Iterable[fx.Node]) -> str:
         """What keeps a chain with these results from the next layer. Empty if there is none."""
@@ -58,6 +72,8 @@ class Blockers:
     def _name(self, node: fx.Node) -> str:
         if node in self._layers:
             return "a Linear"
+        if operation(node) in ("layer_norm", "rms_norm") and value(node).shape[-1] > WIDEST_HIDDEN:
+            return f"a norm over more than {WIDEST_HIDDEN} features"
         for module in node.meta.get("modules", [])[:1]:
             if not any(module.children()) and not _has_a_matrix(module):
                 name = type(module).__name__

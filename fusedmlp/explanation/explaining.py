@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from fusedmlp import compat
 from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.dispatch.reports import graph_watchers, recording
 from fusedmlp.errors import InputError
-from fusedmlp.explanation import ChainReport, Explanation, accounts
+from fusedmlp.explanation import KERNEL_PATHS, ChainReport, Explanation, accounts
 from fusedmlp.explanation.restoring import left_as_found, shared
-from fusedmlp.explanation.survey import KERNEL_PATHS, Survey, identity
+from fusedmlp.explanation.survey import Survey, identity
 from fusedmlp.graph.compat import compiling_only_for
 from fusedmlp.kernels.planning import devices
 
@@ -29,7 +30,7 @@ def explain(
     """Call `model(x, *more)` in the present grad mode, autocast state and backend, and report.
 
     With `gpu`, such as "sm_90", CPU tensors are planned for as if they were on that card.
-    Buffers, inputs and the random state are left as they were.
+    Buffers, inputs and the random state are left as they were, but lazy layers draw their weights.
     """
     if not callable(model):
         raise TypeError(f"explain takes a module or another callable, not {type(model).__name__}")
@@ -45,7 +46,9 @@ def explain(
     for account in accounts.accounts_of(eager, graphs if met else None):
         known = (names.get(weight.parameter) for weight in account.weights)
         layers = tuple(filter(None, known))
-        chains.append(ChainReport(layers, account.sizes, account.path, account.reason))
+        chains.append(
+            ChainReport(layers, account.sizes, account.path, account.reason, account.tiles)
+        )
         fused += account.count * (account.path in KERNEL_PATHS)
         total += account.count
     return Explanation(tuple(chains), fused, total)
@@ -63,26 +66,37 @@ class _Call:
         inner = getattr(function, "__wrapped__", function)
         owners = [getattr(each, "__self__", each) for each in (function, inner, *self.inputs)]
         self._models = {id(each): each for each in owners if isinstance(each, nn.Module)}
-        self._kept = ExitStack()
+        self._kept, self._lazy = ExitStack(), list[Any]()
 
     def run(self, watcher: AbstractContextManager[Any]) -> None:
-        with self._kept:
+        with ExitStack() as afterwards, self._kept:
             for model in (nn.Module(), *self._models.values()):
-                self._kept.enter_context(left_as_found(model, self.inputs))
+                self._leave_as_found(model, self.inputs)
             with watcher:
                 self._function(*self._arguments, **self._options)
+            # Or the next lazy layer would draw the very weights that these have drawn.
+            if not all(map(is_lazy, self._lazy)):
+                afterwards.callback(torch.set_rng_state, torch.get_rng_state())
+                if torch.cuda.is_initialized():
+                    states = torch.cuda.get_rng_state_all()
+                    afterwards.callback(torch.cuda.set_rng_state_all, states)
+            self._lazy.clear()
 
     def keep(self, model: nn.Module) -> None:
         if id(model) not in self._models:
             self._models[id(model)] = model
-            self._kept.enter_context(left_as_found(model, []))
+            self._leave_as_found(model, [])
+
+    def _leave_as_found(self, model: nn.Module, inputs: list[Any]) -> None:
+        self._lazy += filter(is_lazy, model.parameters())
+        self._kept.enter_context(left_as_found(model, inputs))
 
     def names(self) -> dict[Hashable, str]:
         """Of layers, by their parameters."""
         names: dict[Hashable, str] = {}
         for model in self._models.values():
             for name, parameter in itertools.chain(model.named_parameters(), model.named_buffers()):
-                if not nn.parameter.is_lazy(parameter):
+                if not is_lazy(parameter):
                     names.setdefault(identity(parameter), _layer_name(name))
         return names
 

@@ -18,9 +18,6 @@ from fusedmlp.dispatch.reports import Note
 from fusedmlp.graph import compat, spellings
 from fusedmlp.graph.nodes import VALUE, operation, value
 
-KERNEL_PATHS = ("triton", "interpreter")
-_LAUNCHERS = ("fusedmlp.kernels", "fusedmlp.execution.autograd", "fusedmlp.execution.derivatives")
-
 
 @dataclass(frozen=True)
 class Weight:
@@ -38,6 +35,7 @@ class Noted:
     path: str
     reason: str
     time: int
+    tiles: str = ""
     results: list[fx.Node] = field(default_factory=list)  # what its kernel may have written
 
     @classmethod
@@ -70,7 +68,10 @@ def identity(tensor: Tensor) -> Hashable:
 
 
 class Survey(TorchFunctionMode):
-    """A node's meta has its "time", its innermost "modules", and whether a "kernel" made it."""
+    """A node's meta has its "time", its innermost "modules", and whether a "kernel" made it.
+
+    A product's also has the "lines" that led to it.
+    """
 
     def __init__(self, notes: list[Note], on_module: Callable[[nn.Module], None]) -> None:
         super().__init__()
@@ -92,8 +93,7 @@ class Survey(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        # A large batch on a CPU goes through its chain in hundreds of blocks, all alike.
-        if torch.compiler.is_compiling() or _inside("fusedmlp.execution.blocked"):
+        if torch.compiler.is_compiling():
             return function(*args, **kwargs)
         called = map(compat.called_module, _frames())
         modules = [module for module in called if module is not None]
@@ -105,7 +105,7 @@ class Survey(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         made = result if isinstance(result, (tuple, list)) else [result]
         tensors = [each for each in made if isinstance(each, Tensor) and not is_lazy(each)]
-        if tensors or name == "__setitem__" or (name == "data_ptr" and _launching(self.noted)):
+        if tensors or name == "__setitem__" or (name == "data_ptr" and self._launching()):
             if name == "__get__":
                 function, given = getattr, ((*given[0], function.__self__.__name__), {})
             self._add(function, given, tensors, modules)
@@ -119,10 +119,14 @@ class Survey(TorchFunctionMode):
         origin = self._origins.get(node)
         return [Weight(origin.key, shape, origin.parameter) if origin else Weight(node, shape)]
 
+    def _launching(self) -> bool:
+        return bool(self.noted) and self._notes[-1].launching
+
     def _read_notes(self) -> None:
         for note in self._notes[self._read :]:
             layers = [self._weights_of(each) for each in note.layers]
             self.noted.append(Noted.of(layers, note.path, note.reason, len(self.graph.nodes)))
+            self.noted[-1].tiles = note.tiles
         self._read = len(self._notes)
 
     def _weights_of(self, layer: Any) -> list[Weight]:
@@ -153,10 +157,12 @@ class Survey(TorchFunctionMode):
         if modes != self._modes:  # the matcher moves nothing past a node that it does not know
             self._modes = modes
             self.graph.call_function(contextlib.nullcontext)
-        in_kernel = _launching(self.noted)
+        in_kernel = self._launching()
         for tensor in tensors or [None]:
             node = self.graph.create_node("call_function", function, given[0], given[1], "step")
             node.meta.update(time=len(self.graph.nodes), modules=modules[:2], kernel=in_kernel)
+            if spellings.any_product(node):
+                node.meta["lines"] = [(frame.f_code, frame.f_lineno) for frame in _frames()]
             if tensor is None:
                 continue
             earlier = self._nodes.get(tensor)
@@ -182,15 +188,6 @@ class Survey(TorchFunctionMode):
 
 
 HARMLESS_MODES.add(Survey)
-
-
-def _launching(noted: list[Noted]) -> bool:
-    """Whether the present operation is part of launching the kernel of the last note."""
-    return bool(noted) and noted[-1].path in KERNEL_PATHS and _inside(*_LAUNCHERS)
-
-
-def _inside(*packages: str) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame in _frames())
 
 
 def _frames() -> Iterator[FrameType]:

@@ -145,8 +145,9 @@ class _Attempts:
         while getattr(error.__context__, "gb_type", None):  # such as what broke inside a loop
             error = error.__context__
         what = getattr(error, "gb_type", None) or "Dynamo cannot trace it"
-        stops.note(code, line or code.co_firstlineno, getattr(error, "real_stack", ()), what)
-        self._tally.note_stop(code, self._frame.f_locals.get("self"))
+        owner, stack = self._frame.f_locals.get("self"), getattr(error, "real_stack", ())
+        stops.note(code, line or code.co_firstlineno, owner, stack, what)
+        self._tally.note_stop(code, owner)
 
     def _keep(self, name: str) -> None:
         try:

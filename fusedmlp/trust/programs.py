@@ -115,12 +115,12 @@ class Programs:
     def standing(self, program: "Program", rows: int) -> str:
         """Why a program that `get` gave may run, for people."""
         if self.device.kind == "absent":
-            return f"is the first choice for {self.device.name} [{program.configuration}]"
+            return f"is the first choice for {self.device.name}"
         known = self._known(program.call, rows)
         if not known or repr(program.configuration) not in known:
-            return f"passed its check [{program.configuration}]"
+            return "passed its check"
         in_graphs = ", but PyTorch is faster in a CUDA graph" if known.replayed == _TORCH else ""
-        return f"won the race [{program.configuration}]{in_graphs}"
+        return f"won the race{in_graphs}"
 
     def capturing(self) -> bool:
         index = self.device.index

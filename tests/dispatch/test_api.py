@@ -184,7 +184,7 @@ def test_every_configuration_on_offer_can_be_pinned(strict):
         offered = tuning.configurations(fused, x)
         for configuration in offered:
             with tuning.pinned(configuration):
-                assert str(configuration) in str(fusedmlp.explain(fused, x))
+                assert fusedmlp.explain(fused, x).chains[0].tiles == str(configuration)
     assert len(strict) == len(offered) == 3
 
 

@@ -1,6 +1,9 @@
 """`explain` on any callable, compiled or not."""
 
 import copy
+import pickle
+import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -162,3 +165,36 @@ def test_bad_arguments():
         fusedmlp.explain(network(), randn(4, 5), gpu="H100")
     with pytest.raises(TypeError, match="callable"):
         fusedmlp.explain("model.pt", randn(4, 5))
+
+
+@pytest.mark.parametrize("between", [lambda: nn.LayerNorm(4096), lambda: nn.BatchNorm1d(4096)])
+def test_the_width_is_named_where_nothing_else_would_help(between):
+    layers = [nn.Linear(5, 4096), between(), nn.Mish(), nn.Linear(4096, 300)]
+    found = lines(fusedmlp.compile(nn.Sequential(*layers)), torch.randn(4, 5), gpu="sm_90")
+    assert found[0] == "0 of 2 layers fused"
+    assert all("torch, the kernels take" in line for line in found[1:])
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="plans for an absent card")
+def test_the_line_that_stops_a_trace_is_named():
+    def function(x):
+        for layer in (a, b, c):
+            x = layer(x).tanh() * random.choice([1, 1])
+        return x
+
+    found = lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")
+    place = f"test_explanation.py:{function.__code__.co_firstlineno + 2} `x = layer(x)"
+    assert found[0] == "0 of 3 layers fused" and place in found[1]
+
+
+def test_tiles_are_kept_out_of_the_printed_form():
+    found = fusedmlp.explain(fusedmlp.fuse(network().cpu()), torch.randn(4, 5), gpu="sm_90")
+    assert "×" in found.chains[0].tiles and found.chains[0].tiles not in str(found)
+
+
+@pytest.mark.parametrize("release", ["7d12dbf", "8959dfd"])
+def test_a_result_that_a_release_pickled(release):
+    file = Path(__file__).parent / "samples" / f"explained-{release}.pickle"
+    found = pickle.loads(file.read_bytes())
+    assert (found.path, found.chains[0].tiles) == ("interpreter", "")
+    assert str(found).startswith("2 of 2 layers fused\n5-16-3 (layers 0 to 2): interpreter, passed")

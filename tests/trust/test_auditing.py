@@ -285,8 +285,8 @@ def test_losses_on_derivatives_follow_the_switch(strict, unchecked):
     fused, x = fused_copy(network((5, 40, 3), nn.Tanh)), randn(4, 5).requires_grad_()
     fused[2].weight.data[:, ::2] = 0
     torch.autograd.grad(fused(x).sum(), x, create_graph=True)
-    report = str(fusedmlp.explain(fused, x))
-    assert "derivatives of order 1 are fused" in report and "split" not in report
+    tiles = fusedmlp.explain(fused, x).chains[0].tiles
+    assert "order 1:" in tiles and "split" not in tiles
 
 
 def test_derivatives_are_not_split_where_nothing_is_compared(strict, unchecked, monkeypatch):
@@ -299,8 +299,8 @@ def test_derivatives_are_not_split_where_nothing_is_compared(strict, unchecked, 
     monkeypatch.setattr(Programs, "get", plain_wins)
     fused, x = fused_copy(network((5, 40, 3), nn.Tanh)), randn(4, 5).requires_grad_()
     torch.autograd.grad(fused(x).sum(), x, create_graph=True)
-    report = str(fusedmlp.explain(fused, x))
-    assert "derivatives of order 1 are fused" in report and "split" not in report
+    tiles = fusedmlp.explain(fused, x).chains[0].tiles
+    assert "order 1:" in tiles and "split" not in tiles
 
 
 @torch.no_grad()
