@@ -54,23 +54,31 @@ def test_stable_baselines_ppo(strict, tmp_path):
     assert_same(*map(torch.from_numpy, actions))
 
 
+def sac_after_training(compiled, width, steps):
+    """Its weights before and after, and the products that PyTorch ran in the last step."""
+    import stable_baselines3 as sb3
+
+    agent = sb3.SAC(
+        "MlpPolicy", "Pendulum-v1", buffer_size=64, batch_size=32, seed=0, device="cpu",
+        policy_kwargs={"optimizer_class": torch.optim.SGD, "net_arch": [width, width]},
+        learning_rate=0.01, learning_starts=64,
+    ).learn(64)  # fmt: skip
+    start = copy.deepcopy(list(agent.policy.parameters()))
+    if compiled:
+        fusedmlp.compile(agent.policy, inplace=True)
+    agent.train(steps - 1, 32)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        agent.train(1, 32)
+    products = sum(each.name in ("aten::mm", "aten::addmm") for each in profile.events())
+    return start, [each.detach() for each in agent.policy.parameters()], products
+
+
 @pytest.mark.exhaustive
-def test_stable_baselines_sac(strict):
-    sb3 = pytest.importorskip("stable_baselines3")
-    policy = sb3.SAC(
-        "MlpPolicy", "Pendulum-v1", buffer_size=8, device=DEVICE,
-        policy_kwargs={"net_arch": [16, 16]},
-    ).policy  # fmt: skip
-
-    def actor_loss(seen):
-        actions, log_probability = policy.actor.action_log_prob(seen)
-        return log_probability[:, None] - torch.minimum(*policy.critic(seen, actions))
-
-    seen, outcomes = randn(4, 3), []
-    for function in (fusedmlp.compile(actor_loss), actor_loss):
-        torch.manual_seed(1)
-        loss = function(seen)
-        outcomes.append([loss, *torch.autograd.grad(loss.sum(), list(policy.actor.parameters()))])
-    assert_same(*outcomes)
-    assert strict.count("forward") == strict.count("backward") == 3
-    assert fusedmlp.explain(fusedmlp.compile(actor_loss), seen).fused_layers == 10
+@pytest.mark.newest_only
+def test_stable_baselines_sac_trains_on_compiled_kernels(emulate):
+    pytest.importorskip("stable_baselines3")
+    _, ours, left = emulate(89, sac_after_training, True, 32, 10)
+    start, eager, products = sac_after_training(False, 32, 10)
+    assert left == 0 and products > 40
+    assert not any(map(torch.equal, start, eager))
+    assert_same(ours, eager)

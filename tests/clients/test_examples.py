@@ -36,3 +36,11 @@ def test_burgers(tmp_path):
     fused, unfused = map(float, re.findall(r"relative error ([\d.]+)%", printed))
     assert unfused < 5 and fused == pytest.approx(unfused, rel=0.2)
     assert Image.open(out).size == (1320, 396)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.newest_only
+def test_sac():
+    pytest.importorskip("stable_baselines3")
+    printed = run_python(ROOT / "examples" / "sac.py", "--steps", 110, "--width", 16)
+    assert "10 of 10 layers fused" in printed and "after 110 steps" in printed
