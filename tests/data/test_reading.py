@@ -9,6 +9,7 @@ import pickle
 import sys
 import tracemalloc
 import zipfile
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from hypothesis import strategies as st
 
 from fusedmlp.data import table
 from fusedmlp.data.loading import load_data
-from fusedmlp.data.reading import sources
+from fusedmlp.data.reading import formats, sources
 from fusedmlp.errors import InputError
 
 VALUES = np.random.default_rng(0).normal(size=(40, 3)) * [1, 1000, 1]
@@ -92,6 +93,7 @@ SAME = {
     "index": FRAME.to_csv(),
     "shuffled index": FRAME.set_axis(range(40, 0, -1)).to_csv(),
     "index saved twice": FRAME.reset_index(names="Unnamed: 0").to_csv(),
+    "code fence": f"```csv\n{CLEAN}```\n",
     "named index": FRAME.to_csv(index_label="ID"),
     "R's row names": FRAME.to_csv(index_label=False),
     "all at once": ("Title\n\n" + FRAME.to_csv(sep=";", decimal=","))
@@ -190,6 +192,25 @@ def test_a_small_file_that_stands_for_a_vast_table_is_refused_early(load, tmp_pa
         file := io.BytesIO(), {"descr": "<U100000", "fortran_order": False, "shape": (30_000,)}
     )
     refuse(zipped(**{"x.npy": file.getvalue()}), "GB of text")
+
+
+@pytest.mark.parametrize("coding", ["PLAIN", "DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY"])
+def test_parquet_text_is_read_and_sized_in_any_coding(load, monkeypatch, coding):
+    table = pa.Table.from_pandas(FRAME.assign(s=["u" * 999, "v"] * 20))
+    options = {"use_dictionary": False, "column_encoding": {"s": coding}, "row_group_size": 16}
+    pyarrow.parquet.write_table(table, file := io.BytesIO(), **options)
+    sizes = []
+    monkeypatch.setattr(formats, "check_bytes", lambda source, size: sizes.append(size))
+    assert load(file.getvalue()).x[:2, -1].tolist() == [0, 1]
+    assert 20_000 <= sizes[-1] < 21_000
+
+
+def test_a_workbook_is_sized_by_every_use_of_a_shared_text(load, monkeypatch):
+    pytest.importorskip("openpyxl")
+    FRAME.assign(s="u" * 1000).to_excel(file := io.BytesIO())
+    monkeypatch.setattr(formats, "check_bytes", partial(formats.check_bytes, most=30_000))
+    with pytest.raises(InputError, match="holds more than"):
+        load(file.getvalue())
 
 
 def test_all_problems_come_in_one_message(load):

@@ -1,10 +1,10 @@
 """Parquet, .npz, Excel and JSON files, each turned into a Table. Nothing is ever unpickled."""
 
+import itertools
 import json
 import math
 import warnings
 import zipfile
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import IO, Any
@@ -31,23 +31,24 @@ def read_parquet(source: str, file: IO[bytes]) -> Table:
     check_size(source, sum(chunk.num_values for chunk in chunks), 1)
     worded = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
     check_bytes(source, sum(chunk.total_uncompressed_size for chunk in worded))
-    if paths := sorted({chunk.path_in_schema for chunk in worded}):
-        coded = pyarrow.parquet.ParquetFile(file, read_dictionary=paths)
-        parts = (coded.read_row_group(group, paths) for group in range(metadata.num_row_groups))
-        check_bytes(source, sum(_text_bytes(one) for part in parts for one in part.columns))
+    paths, size = {chunk.path_in_schema for chunk in worded}, 0
+    # Arrow cannot keep text coded where it is stored as differences.
+    deltas = {one.path_in_schema for one in worded if any("DELTA" in e for e in one.encodings)}
+    coded = pyarrow.parquet.ParquetFile(file, read_dictionary=list(paths - deltas))
+    for group in range(metadata.num_row_groups if paths else 0):
+        for batch in coded.iter_batches(2**10 if deltas else 2**20, [group], list(paths)):
+            check_bytes(source, size := size + sum(map(_text_bytes, batch.columns)))
     exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}  # a gap would make floats
     frame = pyarrow.parquet.read_table(file).to_pandas(types_mapper=exact.get, date_as_object=False)
     return objects.from_frame(frame, source)
 
 
 def _text_bytes(values: Any) -> int:
-    if isinstance(values, pa.ChunkedArray):
-        return sum(map(_text_bytes, values.chunks))
     if isinstance(values, pa.DictionaryArray):
         return pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
     if isinstance(values, pa.StructArray):
         return sum(map(_text_bytes, values.flatten()))
-    return _text_bytes(values.values) if hasattr(values, "values") else 0  # lists and maps
+    return _text_bytes(values.values) if hasattr(values, "values") else int(values.nbytes)
 
 
 def read_npz(source: str, archive: zipfile.ZipFile) -> Table:
@@ -115,19 +116,21 @@ def read_workbook(source: str, file: IO[bytes], form: Form) -> Table:
 def _read_sheet(source: str, sheet: Any, form: Form) -> Table:
     """Its text shows where the table is. The cells then keep their types."""
     sheet.reset_dimensions()  # what a file says of its size is often wrong, and can be vast
-    rows: dict[int, list[Any]] = {}
-
-    def records() -> Iterator[layout.Record]:
-        width = 0
-        for line, row in enumerate(map(list, sheet.iter_rows(values_only=True)), start=1):
-            while row and not cell_text(row[-1]).strip():
-                row.pop()
-            if row:
-                rows[line], width = row, max(width, len(row))  # it does not store empty cells
-                check_size(source, len(rows), width)
-                yield layout.Record(line, [*map(cell_text, row), *[""] * (width - len(row))])
-
-    table = layout.build_table(source, records(), form)
+    rows, width, size = {}, 0, 0
+    for line, row in enumerate(map(list, sheet.iter_rows(values_only=True)), start=1):
+        while row and not cell_text(row[-1]).strip():  # it does not store empty cells
+            row.pop()
+        if row:
+            rows[line], width = row, max(width, len(row))
+            size += sum(len(cell) for cell in row if isinstance(cell, str))  # each stored once
+            check_size(source, len(rows), width)
+            check_bytes(source, size)
+    widths = itertools.accumulate(map(len, rows.values()), max)
+    records = (
+        layout.Record(line, [*map(cell_text, row), *[""] * (wide - len(row))])
+        for (line, row), wide in zip(rows.items(), widths, strict=True)
+    )
+    table = layout.build_table(source, records, form)
     assert table.lines is not None
     width = len(table.names)
     cells = [(rows[line] + [None] * width)[:width] for line in table.lines]

@@ -79,7 +79,7 @@ def build_table(
             if len(cells) != width:
                 long.append(record.line)
                 continue
-        remark = width > 2 and not any(cells[1:]) and re.search(r"^#|\w\W* \w", cells[0])
+        remark = width > 2 and not any(cells[1:]) and re.search(r"^(#|```)|\w\W* \w", cells[0])
         if (remark and not is_figures(cells[0])) or (header and cells == header.cells):
             skipped.append(record.line)
             continue

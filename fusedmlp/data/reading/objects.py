@@ -46,7 +46,8 @@ def from_records(records: Any, source: str) -> Table:
         nested_last = sorted(record.items(), key=lambda item: isinstance(item[1], dict))
         rows.append(row := dict(_flat(nested_last, source)))
         names |= dict.fromkeys(row)
-        check_size(source, len(records), len(names))
+        check_size(source, 1, len(names))
+    check_size(source, len(rows), len(names))
     columns = {name: _column([row.get(name) for row in rows]) for name in names}
     return from_frame(pd.DataFrame(columns, range(len(rows))), source)
 
