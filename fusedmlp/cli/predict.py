@@ -19,6 +19,7 @@ from fusedmlp.wording import plural
 
 if TYPE_CHECKING:
     import numpy as np
+    import pandas as pd
 
     from fusedmlp.deployment.saved import Saved
 
@@ -55,7 +56,6 @@ def predict(
     json: JsonFlag = False,
 ) -> None:
     """Predict a label or a value for each row of a file, with a saved model."""
-    from fusedmlp.data.cells import cell_text
     from fusedmlp.deployment.folder import prepare_output
     from fusedmlp.deployment.saved import load
 
@@ -68,7 +68,7 @@ def predict(
         prepare_output(out, folder, overwrite=overwrite)
     table, x, doubts = saved.read(file, encoding=encoding, decimal=decimal, dates=dates)
     places = table.positions(keep or (), "--keep")
-    kept = [(table.name(place), [*map(cell_text, table.frame[place].array)]) for place in places]
+    kept = [(table.name(place), _as_text(table.frame[place])) for place in places]
     outputs, targets = saved.outputs(x), saved.report["data"]["target_names"]
     answers = [one.tolist() for one in saved.answers(outputs)]
     chances = _probabilities(saved, outputs) if probabilities else []
@@ -94,13 +94,21 @@ def predict(
         print(_csv(columns), end="")
 
 
+def _as_text(column: "pd.Series") -> list[str]:
+    from fusedmlp.data.cells import cell_text
+
+    if column.dtype.kind == "M":  # so that dates get no time of day
+        column = column.astype(str).where(column.notna())
+    return list(map(cell_text, column.array))
+
+
 def _probabilities(saved: "Saved", outputs: "np.ndarray") -> Columns:
     import torch
 
-    data, columns = saved.report["data"], []
-    for name, (start, stop) in zip(data["target_names"], data["target_outputs"], strict=True):
-        shares = torch.from_numpy(outputs[:, start:stop]).softmax(dim=1).T.tolist()
-        labels = saved.report["classes"][start:stop]
+    columns = []
+    for name, (_, places) in zip(saved.report["data"]["target_names"], saved.heads, strict=True):
+        shares = torch.from_numpy(outputs[:, places]).softmax(dim=1).T.tolist()
+        labels = saved.report["classes"][places]
         columns += [(f"P({name}={label})", own) for label, own in zip(labels, shares, strict=True)]
     return columns
 

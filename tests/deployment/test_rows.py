@@ -5,7 +5,7 @@ import io
 import json
 import pickle
 import warnings
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -162,6 +162,9 @@ def test_kept_cells_are_exact(cli, mixed, tmp_path):
         pyarrow.parquet.write_table(table.append_column("x", x), tmp_path / "a.parquet")
         assert kept("a.parquet", "id,s") == {"id": right["id"], "s": right["s"]}
         assert kept("a.parquet", "x")["x"][:2] == ["1.125", "0.1" if x[1].is_valid else ""]
+    days = pa.array([date(2024, 1, 31), None, None])
+    pyarrow.parquet.write_table(table.append_column("x", days), tmp_path / "a.parquet")
+    assert kept("a.parquet", "x") == {"x": ["2024-01-31", "", ""]}
     ROWS[:3].assign(**right).to_csv(tmp_path / "a.csv")
     records = [
         ROW | {"id": i, "x": x, "s": s}
