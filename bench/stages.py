@@ -17,6 +17,7 @@ import fusedmlp
 from bench import STARTED_AT, host_time, targets, tuning
 from bench.journal import GIVEN_UP, HOST_RECORDS, HUNG, RECORDS, STARTED
 from bench.processes import show_life
+from bench.targets import default_cases
 from bench.warming import compile_ahead
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import Configuration
@@ -34,7 +35,7 @@ from fusedmlp.latency.records import (
     read_run,
     write_run,
 )
-from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases
+from fusedmlp.latency.sweeps import DEFAULT_ROWS
 from fusedmlp.latency.variants import Builder, Variant, eager, fused, in_graph
 from fusedmlp.latency.workload import Step, Workload, build_workload
 from fusedmlp.reports.bench_table import conditions, rows_label

@@ -7,7 +7,8 @@ from bench.journal import STARTED
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.records import FIRST_ORDER_MODES, Result
 from fusedmlp.latency.residual import residual_shape
-from fusedmlp.latency.sweeps import real_cases, uniform
+from fusedmlp.latency.sweeps import Sweeps, real_cases
+from fusedmlp.shapes.family import uniform
 
 _DEEP, _WIDE, _PAPER = uniform(32, 64, 16, 4), uniform(32, 128, 8, 4), uniform(64, 64, 11, 64)
 DEEP_INFERENCE = Case(_DEEP, 2**20, "float16", sweep="targets")
@@ -199,3 +200,9 @@ def targets_table(outcomes: Iterable[tuple[Target, Outcome]]) -> str:
         ["Case", "Target", "Measured", ""],
         [[t.subject, t.goal, outcome.measured, words[outcome.met]] for t, outcome in outcomes],
     )
+
+
+def default_cases(dtype: str, rows: Sequence[int]) -> list[Case]:
+    """Inference in every generated sweep, with widths exact and rounded for tensor cores."""
+    shapes, _ = Sweeps(round_to=16).shapes(("parameters", "depth", "width"))
+    return [Case(shape, count, dtype, sweep=sweep) for sweep, shape in shapes for count in rows]

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import pytest
 
+from bench.targets import default_cases
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.records import FIRST_ORDER_MODES
-from fusedmlp.latency.sweeps import DEFAULT_ROWS, default_cases, real_cases
+from fusedmlp.latency.sweeps import DEFAULT_ROWS, real_cases
 
 pytestmark = [
     pytest.mark.benchmark(max_time=0.2),

@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every terminal has × and µ
     if arguments[0] in COMMANDS and (
-        arguments[0] not in _ONLY_COUNTING or "--measure" in arguments
+        arguments[0] not in _ONLY_COUNTING or "--measure" in arguments or "--train" in arguments
     ):
         resources.limit_threads()
     app = _build(arguments[:1] if arguments[0] in COMMANDS else COMMANDS)

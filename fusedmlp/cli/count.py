@@ -2,26 +2,21 @@
 
 from typing import Annotated
 
-import typer
-
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, typed_shape
+from fusedmlp.cli.run_options import argument
 from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.count_text import count_record, print_checkpoint, print_shape
 from fusedmlp.shapes.tally import dense_chain, tally_shape
 
 CONTEXT_SETTINGS = SHAPE_SETTINGS
+_WORDS = (
+    "Sizes such as 40-1024-1024-250 or 32-64x16-4; or a safetensors file, a saved state_dict, or "
+    "a folder that holds one."
+)
 
 
 def count(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="SHAPE|CHECKPOINT",
-            help="Sizes such as 40-1024-1024-250 or 32-64x16-4; or a safetensors file, "
-            "a saved state_dict, or a folder that holds one.",
-            show_default=False,
-        ),
-    ] = None,
+    words: Annotated[list[str] | None, argument("SHAPE|CHECKPOINT", _WORDS)] = None,
     bias: BiasFlag = True,
     as_json: JsonFlag = False,
 ) -> None:

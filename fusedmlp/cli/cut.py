@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from fusedmlp.cli.counting_arguments import SHAPE_SETTINGS, BiasFlag, joined, shape_or_checkpoint
+from fusedmlp.cli.run_options import argument
 from fusedmlp.errors import InputError
 from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.cut_text import plan_record, print_plan
@@ -13,25 +14,13 @@ from fusedmlp.shapes.resizing import plan_cut, plan_growth
 
 CONTEXT_SETTINGS = SHAPE_SETTINGS
 _EXAMPLE = "fusedmlp cut 40-1024-1024-250 --to 50%"
+_WORDS = "Sizes such as 40-1024-1024-250 or 32-64x16-4, or the checkpoint of an MLP."
+_TO = "A share such as 50% or a count such as 700k. Above the size, it shows what growing costs."
 
 
 def cut(
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="SHAPE|CHECKPOINT",
-            help="Sizes such as 40-1024-1024-250 or 32-64x16-4, or the checkpoint of an MLP.",
-            show_default=False,
-        ),
-    ] = None,
-    to: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TARGET",
-            help="A share such as 50% or a count such as 700k. "
-            "Above the current size, it shows what growing costs.",
-        ),
-    ] = None,
+    words: Annotated[list[str] | None, argument("SHAPE|CHECKPOINT", _WORDS)] = None,
+    to: Annotated[str | None, typer.Option(metavar="TARGET", help=_TO)] = None,
     bias: BiasFlag = True,
     as_json: JsonFlag = False,
 ) -> None:

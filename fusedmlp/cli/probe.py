@@ -1,18 +1,10 @@
 """`fusedmlp probe`: how smooth a target is, from a Chebyshev fit."""
 
-import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.cli.run_options import with_options
 from fusedmlp.reports.console import JsonFlag, print_json
-from fusedmlp.reports.counting import bar, say, show_table
-from fusedmlp.wording import plural
-
-if TYPE_CHECKING:
-    from fusedmlp.selection.study.smoothness import Smoothness
-
-_DECADES = 12  # that a full bar spans
 
 
 @with_options(options.TABLE, without=("test", "group", "time"))
@@ -24,37 +16,10 @@ def probe(
 ) -> None:
     """Test how smooth a target is, by how fast polynomial fits converge to it."""
     from fusedmlp.data.options import TableOptions
+    from fusedmlp.reports.probe_text import print_probe, probe_record
     from fusedmlp.selection.datasets import open_dataset
     from fusedmlp.selection.study.smoothness import probe_smoothness
 
     dataset = open_dataset(data, function, TableOptions(**shared))
     result = probe_smoothness(dataset)
-    if json:
-        described = {"source": dataset.source, "rows": len(dataset.x), "inputs": dataset.inputs}
-        head = {"format": "fusedmlp-probe", "format_version": 1, "data": described}
-        print_json({**head, **result.to_json(), "notes": dataset.notes})
-        return
-    sizes = f"{plural(len(dataset.x), 'row')}, {plural(dataset.inputs, 'input')}"
-    fitted = f"; fitted on {result.samples:,}" if result.samples else ""
-    say(f"{dataset.source}: {sizes}{fitted}", *dataset.notes, "")
-    for one in result.targets:
-        if one.residuals:
-            _show(one, named=len(result.targets) > 1)
-    say(f"Verdict: {result.verdict} ({result.reason}).")
-    if result.samples:
-        say("This orders the search of `fusedmlp select`. Only training shows if depth pays.")
-
-
-def _show(one: "Smoothness", *, named: bool) -> None:
-    if named:
-        say(f"{one.target!r}: {one.verdict}")
-    rows = []
-    for degree, residual in enumerate(one.residuals):
-        ratio = f"{one.tail_ratios[degree]:.1e}" if degree < len(one.tail_ratios) else "-"
-        height = max(_DECADES + math.log10(max(min(residual, 1), 1e-300)), 0)
-        rows.append(
-            [str(degree), ratio, f"{residual:.1e}", bar(round(height * 100), _DECADES * 100)]
-        )
-    show_table([">degree m", ">tail ratio r_m", ">residual e_m", "e_m, log scale"], rows)
-    top = len(one.residuals) - 1
-    say(f"Residual decay q = e_{top} / e_{top // 2} = {one.decay:.2g}", *[""] * named)
+    print_json(probe_record(dataset, result)) if json else print_probe(dataset, result)

@@ -16,6 +16,10 @@ def option(panel: str, metavar: str, text: str, default: str | bool = True) -> A
     return typer.Option(metavar=metavar, help=text, show_default=default, rich_help_panel=panel)
 
 
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, show_default=False)
+
+
 def flag(panel: str, name: str, text: str) -> Any:
     return typer.Option(name, help=text, rich_help_panel=panel)
 
@@ -46,35 +50,25 @@ def text_option(panel: str, metavar: str, text: str, default: str | bool = True)
     return Annotated[str | None, option(panel, metavar, text, default)]
 
 
+def texts(panel: str, **options: tuple[Any, ...]) -> Shared:
+    """Options that are None unless typed: each with its metavar, its help and any default shown."""
+    return {name: (text_option(panel, *described), None) for name, described in options.items()}
+
+
+DTYPE = "NAME", "float32, float16 or bfloat16.", "float32"
+DEVICE = "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one"
+_RUNTIME = "What to time: torch, or onnx for ONNX Runtime on the CPU."
+_OVERWRITE = "Replace an earlier result in that folder."
 RUN: Shared = {
-    "rows": (text_option("Deployment", "N", "Rows in a call.", "256"), None),
-    "dtype": (text_option("Deployment", "NAME", "float32, float16 or bfloat16.", "float32"), None),
-    "device": (
-        text_option("Deployment", "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one"),
-        None,
-    ),
-    "runtime": (
-        text_option(
-            "Deployment", "NAME", "What to time: torch, or onnx for ONNX Runtime on the CPU."
-        ),
-        "torch",
-    ),
+    **texts("Deployment", rows=("N", "Rows in a call.", "256"), dtype=DTYPE, device=DEVICE),
+    "runtime": (text_option("Deployment", "NAME", _RUNTIME), "torch"),
     "steps": (text_option("Training", "N", "Steps in a candidate's full run."), str(Recipe.steps)),
     "batch_size": (text_option("Training", "N", "Rows in a step."), str(Recipe.batch_size)),
     "seed": (Annotated[int, option("Training", "N", "Fixes the split and the batches.")], 0),
-    "ray": (text_option("Training", "ADDRESS", "Train on Ray: local, auto or HOST:PORT."), None),
-    "time_budget": (
-        text_option("Training", "TIME", "Finish within this time, such as 10min."),
-        None,
+    **texts("Training", ray=("ADDRESS", "Train on Ray: local, auto or HOST:PORT.")),
+    **texts("Training", time_budget=("TIME", "Finish within this time, such as 10min.")),
+    **texts(
+        "Output", out=("FOLDER", "Save here, and resume from here.", "a new folder in results/")
     ),
-    "out": (
-        text_option(
-            "Output", "FOLDER", "Save here, and resume from here.", "a new folder in results/"
-        ),
-        None,
-    ),
-    "overwrite": (
-        Annotated[bool, flag("Output", "--overwrite", "Replace an earlier result in that folder.")],
-        False,
-    ),
+    "overwrite": (Annotated[bool, flag("Output", "--overwrite", _OVERWRITE)], False),
 }

@@ -10,52 +10,38 @@ from fusedmlp.cli import data_options as options
 from fusedmlp.cli import run_options as run
 from fusedmlp.reports.console import JsonFlag, warn
 
+_MODEL = "The state_dict of an MLP, or a folder that `select` saved."
+_DATA = "Rows of inputs, as `select` reads them. Labels may be absent."
+_TO = "A share (50%), a count (700k), a size (2MB) or a latency (200us)."
+_ACTIVATIONS = run.texts(
+    "Model",
+    activation=("NAME", "Between the layers, such as tanh or leaky_relu:0.2.", "relu"),
+    output_activation=("NAME", "After the last layer, such as sigmoid.", "none"),
+)
 
-@run.with_options({}, {**options.TABLE, **run.RUN}, without=("categories", "as_numbers"))
+
+@run.with_options({}, {**_ACTIVATIONS, **options.TABLE, **run.RUN}, ("categories", "as_numbers"))
 def shrink(
-    model: Annotated[
-        Path,
-        typer.Argument(
-            metavar="CHECKPOINT", help="The state_dict of an MLP, or a folder that `select` saved."
-        ),
-    ],
-    data: Annotated[
-        Path,
-        typer.Argument(
-            metavar="DATA", help="Rows of inputs, as `select` reads them. Labels may be absent."
-        ),
-    ],
-    to: Annotated[
-        str,
-        typer.Option(
-            metavar="BUDGET",
-            help="A share (50%), a count (700k), a size (2MB) or a latency (200us).",
-        ),
-    ],
-    activation: Annotated[
-        str | None,
-        run.option("Model", "NAME", "Between the layers, such as tanh or leaky_relu:0.2.", "relu"),
-    ] = None,
-    output_activation: Annotated[
-        str | None, run.option("Model", "NAME", "After the last layer, such as sigmoid.", "none")
-    ] = None,
+    model: Annotated[Path, run.argument("CHECKPOINT", _MODEL)],
+    data: Annotated[Path, run.argument("DATA", _DATA)],
+    to: Annotated[str, typer.Option(metavar="BUDGET", help=_TO)],
     json: JsonFlag = False,
     **shared: Any,
 ) -> None:
     """Make a trained MLP smaller, and measure what that costs in quality."""
-    given = {name: value for name, value in locals().items() if name not in ("json", "shared")}
-
     from fusedmlp.cli.select_output import run_and_show
     from fusedmlp.reports.shrink_text import print_report
     from fusedmlp.selection.result import NewFolder
     from fusedmlp.selection.shrinking import api
 
-    given |= {**shared, "out": shared["out"] or NewFolder("shrink")}
+    given = {**shared, "to": to, "out": shared["out"] or NewFolder("shrink")}
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")
             run_and_show(
-                lambda progress: api.shrink(**given, progress=progress), json, print_report
+                lambda progress: api.shrink(model, data, **given, progress=progress),
+                json,
+                print_report,
             )
     except KeyboardInterrupt:
         warn("error: interrupted; the same command resumes from the finished trials")

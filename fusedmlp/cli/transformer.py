@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fusedmlp.cli.run_options import argument
 from fusedmlp.errors import InputError
 from fusedmlp.reports import transformer_text as report
 from fusedmlp.reports.console import JsonFlag, print_json
@@ -24,15 +25,11 @@ _BUDGET_EXAMPLE = "--params 800k --vocab 8192 --positions 128"
 _A_BUDGET = f"a budget, as in {_BUDGET_EXAMPLE}"
 _VOCABULARY = 8192  # of shapes that are timed or trained, where none is given
 _MEASURED_CONTEXT, _TRAINED_CONTEXT = 128, 32
-_SIZES = (
-    "layers",
-    "width",
-    "vocabulary",
-    "positions",
-    "heads",
-    "kv_heads",
-    "head_width",
-    "mlp_width",
+_IN_A_LAYER = ("heads", "kv_heads", "head_width", "mlp_width")
+_SIZES = ("layers", "width", "vocabulary", "positions", *_IN_A_LAYER)
+_MODEL = (
+    "A published model such as gpt2-small or llama3-8b, or a Hugging Face config.json. Options "
+    "change it. With no arguments, lists the published models."
 )
 _REQUIRED = {"layers": "--layers", "width": "--width", "vocabulary": "--vocab"}
 
@@ -45,15 +42,7 @@ _number = partial(_option, "N")
 
 
 def transformer(
-    model: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="MODEL",
-            help="A published model such as gpt2-small or llama3-8b, or a Hugging Face "
-            "config.json. Options change it. With no arguments, lists the published models.",
-            show_default=False,
-        ),
-    ] = None,
+    model: Annotated[list[str] | None, argument("MODEL", _MODEL)] = None,
     layers: Annotated[str | None, _number("Layers, L.")] = None,
     width: Annotated[str | None, _number("Model width, d.")] = None,
     vocabulary: Annotated[
@@ -105,7 +94,7 @@ def transformer(
 ) -> None:
     """Count a transformer exactly, and time or train shapes of equal size."""
     typed = {name: value for name, value in locals().items() if value is not None}
-    fields = {name: _size(name, typed[name]) for name in _SIZES if name in typed}
+    fields: dict[str, Any] = {name: _size(name, typed[name]) for name in _SIZES if name in typed}
     fields |= {name: typed[name] for name in ("gated", "tied") if name in typed}
     runs = measure or train is not None
     for options, needed, cause in (

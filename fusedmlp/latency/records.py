@@ -108,8 +108,13 @@ class Result:
         return Shape(self.sizes, self.bias)
 
     @property
+    def failure(self) -> str | None:
+        """Its kind. A record stores an error as a fixed code, and after a colon any details."""
+        return self.error and self.error.partition(": ")[0]
+
+    @property
     def out_of_memory(self) -> bool:
-        return (self.error or "").startswith(OUT_OF_MEMORY)
+        return self.failure == OUT_OF_MEMORY
 
     @property
     def is_fault(self) -> bool:

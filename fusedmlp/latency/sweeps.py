@@ -59,12 +59,6 @@ class Sweeps:
         return shapes, [notes[depth] for depth in sorted(notes)]
 
 
-def default_cases(dtype: str, rows: Sequence[int]) -> list[Case]:
-    """Inference in every generated sweep, with widths exact and rounded for tensor cores."""
-    shapes, _ = Sweeps(round_to=16).shapes(("parameters", "depth", "width"))
-    return [Case(shape, count, dtype, sweep=sweep) for sweep, shape in shapes for count in rows]
-
-
 @dataclass(frozen=True)
 class _Network:
     source: str

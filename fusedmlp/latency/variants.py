@@ -41,7 +41,7 @@ def path_of(model: nn.Module, workload: Workload, *, captured: bool = False) -> 
     x = workload.inputs[0].detach().requires_grad_(workload.case.order > 0)
     with workload.autocast(), as_in_a_capture() if captured else nullcontext():
         path = fusedmlp.explain(model, x).path
-    if "interpreter" in path:
+    if "interpreter" in path.split("+"):
         raise InputError(
             "the kernels would run in Triton's interpreter, whose time means nothing: "
             "unset TRITON_INTERPRET or FUSEDMLP_BACKEND"

@@ -85,7 +85,7 @@ def print_results(run: Run) -> None:
         # Rich would cut digits off to fit a narrow terminal. A long line is the lesser harm.
         table.width = screen.measure(table, options=screen.options.update_width(10_000)).maximum
         screen.print(table, crop=False)
-        explained = [result for result in results if ": " in (result.error or "")]
+        explained = [result for result in results if result.error != result.failure]
         for alike in grouped(explained, lambda result: (case_of(result), result.error)).values():
             where = f"{network_label(alike[0])}, {rows_label(alike[0].rows)}"
             names = " and ".join(map(implementation_label, alike))
@@ -108,7 +108,7 @@ def first_failure(run: Run) -> str | None:
 def _table(results: Sequence[Result]) -> Table:
     ratios = speed_ups(results)
     cells: dict[str, Cell] = {
-        "median": lambda r: r.error.partition(": ")[0] if r.error else duration(median(r)),
+        "median": lambda r: r.failure or duration(median(r)),
         "±": _spread,
         "p99": lambda r: duration(r.p99_us) if r.p99_us else None,
         "device": lambda r: duration(r.device_us) if r.device_us else None,

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from fusedmlp.shapes.transformer import Totals
+
 
 @dataclass(frozen=True, kw_only=True)
-class BuiltTransformer:
+class BuiltTransformer(Totals):
     """It reads like a Transformer, but its sizes cannot be changed."""
 
     architecture: str  # the class in `transformers`
@@ -18,21 +20,3 @@ class BuiltTransformer:
     experts_per_token: int | None = None
     active_parameters: int | None  # None for experts whose routing could not be read
     flop_per_token: int | None  # None unless a token passes once through one stack of layers
-
-    @property
-    def matrices(self) -> int:
-        return self.attention + self.mlp
-
-    @property
-    def parameters(self) -> int:
-        return self.matrices + self.embedding + self.other
-
-    @property
-    def rule_of_thumb(self) -> int:
-        """12·L·d²."""
-        return 12 * self.layers * self.width**2
-
-    @property
-    def aspect_ratio(self) -> float:
-        """d / L."""
-        return self.width / self.layers

@@ -28,8 +28,31 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
+class Totals:
+    """What follows from a model's depth, width and parts, however those were counted."""
+
+    @property
+    def matrices(self: Any) -> int:
+        """Attention and MLP weights: what 12·L·d² estimates."""
+        return self.attention + self.mlp
+
+    @property
+    def parameters(self: Any) -> int:
+        return self.matrices + self.embedding + self.other
+
+    @property
+    def rule_of_thumb(self: Any) -> int:
+        """12·L·d²."""
+        return 12 * self.layers * self.width**2
+
+    @property
+    def aspect_ratio(self: Any) -> float:
+        """d / L."""
+        return self.width / self.layers
+
+
 @dataclass(frozen=True)
-class Transformer:
+class Transformer(Totals):
     """A stack of attention and MLP blocks. The defaults are GPT-2's design."""
 
     layers: int
@@ -84,11 +107,6 @@ class Transformer:
         return self.mlp_width or (-(-8 * self.width // 3) if self.gated else 4 * self.width)
 
     @property
-    def rule_of_thumb(self) -> int:
-        """12·L·d²."""
-        return 12 * self.layers * self.width**2
-
-    @property
     def attention(self) -> int:
         """The query, key, value and output matrices."""
         queries, keys = self.attention_widths
@@ -98,11 +116,6 @@ class Transformer:
     def mlp(self) -> int:
         """The MLPs' matrices: two in each layer, or three when gated."""
         return self.layers * (2 + self.gated) * self.width * self.hidden_units
-
-    @property
-    def matrices(self) -> int:
-        """Attention and MLP weights: what 12·L·d² estimates."""
-        return self.attention + self.mlp
 
     @property
     def embedding(self) -> int:
@@ -118,15 +131,6 @@ class Transformer:
         biases += self.mlp_bias * ((1 + self.gated) * self.hidden_units + self.width)
         norms = (2 * self.layers + 1) * (1 + self.norm_bias) * self.width
         return self.layers * biases + norms + self.pooler * (self.width + 1) * self.width
-
-    @property
-    def parameters(self) -> int:
-        return self.matrices + self.embedding + self.other
-
-    @property
-    def aspect_ratio(self) -> float:
-        """d / L."""
-        return self.width / self.layers
 
     @property
     def active_parameters(self) -> int:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import fusedmlp
+from bench.targets import default_cases
 from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.errors import InputError
 from fusedmlp.kernels.planning import devices
@@ -15,7 +16,7 @@ from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.measure import heats, measure_cases, measure_shapes
 from fusedmlp.latency.memory import peak_bytes
 from fusedmlp.latency.records import DERIVATIVE_MODES, MODES
-from fusedmlp.latency.sweeps import default_cases, real_cases
+from fusedmlp.latency.sweeps import real_cases
 from fusedmlp.latency.variants import Variant, eager, fused
 from fusedmlp.latency.workload import build_workload
 from fusedmlp.shapes.shape import Shape

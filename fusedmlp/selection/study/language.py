@@ -103,8 +103,8 @@ def _initialised(network: Network, model: Transformer) -> Network:
         for module in network.modules():
             if isinstance(module, nn.Embedding) or module is network.head:
                 module.weight.normal_(std=0.02)
-        for block in network.blocks:
-            for parameter in (*block.out.parameters(), *block.down.parameters()):
+        for name, parameter in network.blocks.named_parameters():
+            if name.split(".")[1] in ("out", "down"):
                 parameter.div_(math.sqrt(2 * model.layers))
     return network
 
