@@ -12,6 +12,7 @@ from fusedmlp.kernels.activations import ACTIVATIONS, Definition
 WIDEST_HIDDEN = 256  # held on chip
 WIDEST_END = 1024  # inputs and outputs, which are read and written in chunks
 _STREAMED_END_BYTES = 256  # of a row of the input or output, where the hidden layer is streamed
+ROWS = -1  # in a slot's shape: as many as the call has
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 Value = TypeVar("Value")
@@ -98,7 +99,77 @@ class Add(Step):
     reads_input = False
 
 
+@dataclass(frozen=True)
+class Affine(Step):
+    """A factor and a shift for each column. With `eps`, it is BatchNorm in eval mode."""
+
+    scale: bool = True
+    shift: bool = True
+    eps: float | None = None
+
+    kind = "affine"
+
+    def shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        present = {"scale": self.scale, "shift": self.shift}
+        present |= {"mean": self.eps is not None, "variance": self.eps is not None}
+        return {role: (width,) for role in present if present[role]}
+
+
+@dataclass(frozen=True)
+class Operand(Step):
+    """Takes a tensor from outside the chain, which travels among the parameters.
+
+    That has the dtype of the products, and any shape that broadcasts to the layer's result.
+    """
+
+    def shapes(self, width: int) -> dict[str, tuple[int, ...]]:
+        return {self.kind: (ROWS, width)}
+
+
+@dataclass(frozen=True)
+class Times(Operand):
+    kind = "factor"
+
+
+@dataclass(frozen=True)
+class Mask(Operand):
+    """Times what dropout makes of ones. It has no gradient."""
+
+    kind = "mask"
+    reads_input = False
+
+
+@dataclass(frozen=True)
+class Plus(Operand):
+    kind = "term"
+    reads_input = False
+
+
+@dataclass(frozen=True)
+class Gain(Step):
+    """Times a number that cannot move into a weight, as in (h + block(h)) / √2."""
+
+    by: float
+
+    kind = "gain"
+    reads_input = False
+
+
+@dataclass(frozen=True)
+class Offset(Step):
+    """Plus a number, straight after an activation."""
+
+    by: float
+
+    kind = "offset"
+    whole_rows = heavy = reads_input = False
+    has_jets = True
+
+
 IDENTITY, RELU, SKIP, ADD = Activation(), Activation("relu"), Skip(), Add()
+TIMES, MASK, PLUS = Times(), Mask(), Plus()
+OPERANDS = (TIMES.kind, MASK.kind, PLUS.kind)  # their roles
+NEVER_LEARNED = (MASK.kind, "mean", "variance")
 
 
 def may_follow(steps: tuple[Step, ...], step: Step) -> bool:
@@ -109,6 +180,10 @@ def may_follow(steps: tuple[Step, ...], step: Step) -> bool:
     """
     if steps and any(isinstance(x, Activation) and x.definition.overflows for x in (*steps, step)):
         return False
+    if isinstance(step, Offset) and not (steps and isinstance(steps[-1], Activation)):
+        return False
+    if isinstance(step, (Norm, Affine)):  # they have the same roles
+        return not any(isinstance(each, (Norm, Affine)) for each in steps)
     return all(each.kind != step.kind for each in steps)
 
 
@@ -146,6 +221,20 @@ class Layer:
     @property
     def heavy(self) -> bool:
         return any(step.heavy for step in self.steps)
+
+    @property
+    def ends_in_operand(self) -> bool:
+        """With no sum or norm after it. At the end of a chain, such a step is best left to PyTorch.
+
+        It would save one launch, add one to backward, and cost the kernels for higher derivatives.
+        """
+        found = False
+        for step in self.steps:
+            if isinstance(step, (Add, Norm)) or (isinstance(step, Affine) and step.eps is not None):
+                found = False
+            elif isinstance(step, (Operand, Affine, Gain)):
+                found = True
+        return found
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -193,6 +282,11 @@ class Chain:
         )
 
     @cached_property
+    def operands(self) -> tuple[int, ...]:
+        """The slots that have a value for each row."""
+        return tuple(at for at, slot in enumerate(self.parameters) if slot.role in OPERANDS)
+
+    @cached_property
     def skips(self) -> tuple[tuple[int, int], ...]:
         """(the layer that sets a value aside, the layer that adds it). No cut may part the two."""
         sources = [index for index, layer in enumerate(self.layers) if SKIP in layer.steps]
@@ -225,7 +319,7 @@ class Call:
     wanted: tuple[bool, ...]  # for each slot, whether its gradient is asked for
     fp32_output: bool = False  # as CUDA's autocast makes it after a norm
     order: int = 0  # of the derivatives with respect to the input that a loss depends on
-    segment_layers: int = 2  # the most in a segment of backward. Only layout.segmented sets it
+    segment_layers: int = 2  # the most in a segment of backward. Only buffers.segmented sets it
     full_range: bool = False  # fp32 products may not be scaled into fp16
 
     def __hash__(self) -> int:
@@ -244,10 +338,10 @@ class Call:
     def skip_dtype(self) -> torch.dtype:
         """Autocast runs norms in fp32, and so a skip that carries a norm's result."""
         normalised = any(
-            step in (SKIP, ADD)
+            SKIP in layer.steps[at:] or ADD in layer.steps[at:]
             for layer in self.chain.layers
-            if layer.norm
-            for step in layer.steps[layer.steps.index(layer.norm) :]
+            for at, step in enumerate(layer.steps)
+            if isinstance(step, Norm | Affine)
         )
         return torch.float32 if normalised and self.parameter_dtype != self.dtype else self.dtype
 
@@ -310,3 +404,11 @@ def uniform_call(
         tuple(Layer(m, n, bias, () if after == IDENTITY else (after,)) for m, n, after in layers)
     )
     return Call(chain, dtype, dtype, dtype, tf32, training, (training,) * len(chain.parameters))
+
+
+def call_with_steps(width: int, dtype: torch.dtype, hidden: Iterable[tuple[Step, ...]]) -> Call:
+    """Hidden layers with these steps and then a head, in training."""
+    layers = [Layer(width if at else 9, width, steps=own) for at, own in enumerate(hidden)]
+    chain = Chain((*layers, Layer(width, 3)))
+    wanted = tuple(slot.role not in NEVER_LEARNED for slot in chain.parameters)
+    return Call(chain, dtype, dtype, dtype, False, True, wanted)

@@ -85,6 +85,7 @@ class Program:
         self._inputs, self._outputs = call.chain.sizes[0], call.chain.sizes[-1]
         self._tile, self._index = configuration.forward.rows, device.index
         self._output_dtype = call.output_dtype
+        self._operands = [(at, call.chain.parameters[at].shape[1]) for at in call.chain.operands]
         self._forward_programs = device.multiprocessors * configuration.forward.programs
         self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
         self._write_table: TableWriter | None = None
@@ -173,7 +174,7 @@ class Program:
         A check passes few `programs`, so that each meets several tiles of a small input.
         """
         with self._on_device():
-            x, parameters = operand(x), [operand(parameter) for parameter in parameters]
+            x, parameters = operand(x), self._laid_out(x, parameters)
             rows, stream = x.numel() // self._inputs, self._stream()
             binding = self._bind(tuple(map(_address, parameters)), stream, remember)
             y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
@@ -195,16 +196,22 @@ class Program:
     ) -> tuple[Tensor, Tensor]:
         """The input's gradient (empty unless asked for) and the parameters', flat.
 
-        That one is in the parameters' dtype or, without `rounded`, in fp32.
+        That one is in the parameters' dtype or, without `rounded`, in fp32. If operands have
+        gradients, the first result is the scratch buffer that holds them, followed by the input's.
         """
         with self._on_device():
             x, saved, given = operand(x), operand(saved), operand(dy)
-            parameters = [operand(parameter) for parameter in parameters]
+            parameters = self._laid_out(x, parameters)
             rows, stream = x.numel() // self._inputs, self._stream()
             binding = self._bind(tuple(map(_address, parameters)), stream, remember)
-            dx = x.new_empty(x.shape if self.call.input_gradient else 0)
             dy = given if self._ends_in_linear else saved.new_empty(given.shape)
-            scratch = saved.new_empty(rows * self._training.scratch_columns)
+            size = rows * self._training.scratch_columns
+            if self._training.operands:
+                first = scratch = saved.new_empty(size + x.numel())
+                dx = scratch[size:]
+            else:
+                first = dx = x.new_empty(x.shape if self.call.input_gradient else 0)
+                scratch = saved.new_empty(size)
             flat = saved.new_empty(sum(self._sizes), dtype=torch.float32)
             at = Buffers(
                 x.data_ptr(), given.data_ptr(), dy.data_ptr(), dx.data_ptr(), saved.data_ptr(),
@@ -215,7 +222,15 @@ class Program:
             steps = list(zip(self._backward, parts, strict=True))
             for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
                 launcher(at, part)
-            return dx, flat.to(self.call.parameter_dtype) if rounded else flat
+            return first, flat.to(self.call.parameter_dtype) if rounded else flat
+
+    def _laid_out(self, x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """Contiguous and aligned, and each operand with a row for every row of `x`."""
+        if self._operands:
+            parameters = list(parameters)
+            for at, width in self._operands:
+                parameters[at] = parameters[at].expand(*x.shape[:-1], width)
+        return [operand(parameter) for parameter in parameters]
 
     def _bind(self, addresses: tuple[int, ...], stream: int, remember: bool) -> Binding:
         # A table is a function of its addresses, so it cannot go stale. It belongs to the stream

@@ -80,8 +80,11 @@ def _backward_results(
     x: Tensor, parameters: Sequence[Tensor], saved: Tensor, dy: Tensor, description: str
 ) -> tuple[Tensor, Tensor]:
     call = decode(description)
-    size = sum(size for _, size in training_layout(call.generic).gradients)
+    layout = training_layout(call.generic)
+    size = sum(size for _, size in layout.gradients)
     dx = x.new_empty(x.shape if call.input_gradient else 0)
+    if layout.operands:
+        dx = x.new_empty(x.numel() // x.shape[-1] * layout.scratch_columns + x.numel())
     return dx, x.new_zeros(size, dtype=call.parameter_dtype)
 
 

@@ -12,12 +12,18 @@ from fusedmlp.errors import Refusal
 from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.chain import (
     DTYPES,
+    NEVER_LEARNED,
+    OPERANDS,
     Activation,
     Add,
+    Affine,
     Call,
     Chain,
+    Gain,
     Layer,
     Norm,
+    Offset,
+    Operand,
     Skip,
 )
 
@@ -60,11 +66,17 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
     x, parameters, autocast, grad_mode = facts
     if any(each.device != x.device for each in parameters):
         return Refusal("the input and the parameters are on different devices")
-    dtypes = {each.dtype for each in parameters}
+    roles = [(slot.role, each) for slot, each in zip(chain.parameters, parameters, strict=True)]
+    dtypes = {each.dtype for role, each in roles if role not in OPERANDS}
     if unknown := {x.dtype, *dtypes} - set(DTYPES):
         return Refusal(f"the kernels do not compute in {str(unknown.pop()).removeprefix('torch.')}")
     if len(dtypes) > 1 or (autocast is None and dtypes != {x.dtype}):
         return Refusal("the input and the parameters do not share one dtype")
+    for role, each in roles:
+        if role in OPERANDS and each.dtype != (autocast or x.dtype):
+            return Refusal(f"a {role} has another dtype than the products")
+        if role in NEVER_LEARNED and each.requires_grad:
+            return Refusal(f"a {role} requires a gradient")
 
     layers, size = [], x.shape[-1] if x.shape else 0
     shapes = chain.by_layer(each.shape for each in parameters)
@@ -89,12 +101,15 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
         tf32=dtype == torch.float32 and compat.uses_tf32(),
         input_gradient=grad_mode and x.requires_grad,
         wanted=tuple(grad_mode and each.requires_grad for each in parameters),
-        fp32_output=dtype != torch.float32 and bool(autocast) and _widened(layers, x.device.type),
+        fp32_output=dtype != torch.float32 and bool(autocast) and widened(layers, x.device.type),
     )
 
 
-def _widened(layers: Sequence[Layer], device_type: str) -> bool:
-    """Whether autocast has the last layer's steps end in fp32. For one activation, see cutting."""
+def widened(layers: Sequence[Layer], device_type: str) -> bool:
+    """Whether autocast has the last layer's steps end in fp32. For one activation, see cutting.
+
+    An fp32 vector widens what it is applied to, so no front end lets a chain end in that.
+    """
     wide = wide_skip = False
     for layer in layers:
         wide = False
@@ -107,19 +122,24 @@ def _widened(layers: Sequence[Layer], device_type: str) -> bool:
                 wide |= compat.autocast_widens(f"{step.name}_norm", device_type)
             elif isinstance(step, Activation):
                 wide |= step.definition.widened and compat.autocast_widens(step.name, device_type)
-            else:
+            elif not isinstance(step, Affine | Operand | Gain | Offset):
                 raise TypeError(f"unknown step {step!r}")
     return wide and layers[-1].in_fp32
 
 
 def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | None:
     for role, shape in layer.shapes.items():
-        if shapes[role] != shape:
+        broadcasts = role in OPERANDS and shapes[role][-1:] in ((), (1,), shape[1:])
+        if shapes[role] != shape and not broadcasts:
             return Refusal(f"a {role} has the shape {list(shapes[role])}, not {list(shape)}")
     if not (layer.inputs and layer.outputs):
         return Refusal("a layer has no inputs or no outputs")
-    if layer.norm and not LEAST_EPS <= layer.norm.eps < 1e30:
-        return Refusal(f"a norm has eps={layer.norm.eps}, which the kernels do not take")
+    for step in layer.steps:
+        eps = step.eps if isinstance(step, Norm | Affine) else None
+        if eps is not None and not LEAST_EPS <= eps < 1e30:
+            return Refusal(f"a norm has eps={eps}, which the kernels do not take")
+        if isinstance(step, Gain | Offset) and step.by and not 1e-30 < abs(step.by) < 1e30:
+            return Refusal(f"the constant {step.by} is out of range")
     activation = layer.activation
     constants = activation.a, activation.b
     if not (

@@ -17,7 +17,7 @@ from fusedmlp.dispatch.reports import strict_error
 from fusedmlp.dispatch.site import ORDINARY
 from fusedmlp.execution.activations import apply
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Chain
+from fusedmlp.kernels.chain import OPERANDS, Chain
 from fusedmlp.trust.programs import ROW_BOUNDS
 
 
@@ -52,12 +52,17 @@ def emit_chain(chain: Chain, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         shape = tuple([guard_scalar(size) for size in sizes])
         return shape, tensor.dtype, tensor.device, tensor.requires_grad
 
+    roles = [role for layer in chain.layers for role in layer.shapes]
+    fixed = [
+        (each, each.shape[-1:] if role in OPERANDS else each.shape)
+        for role, each in zip(roles, parameters, strict=True)
+    ]
     rows = 1
     for size in x.shape[:-1]:
         rows *= size
     steps = _plan(
         encoding.flattened(chain),
-        tuple([facts(x, x.shape[-1:])] + [facts(each, each.shape) for each in parameters]),
+        tuple([facts(x, x.shape[-1:])] + [facts(*each) for each in fixed]),
         guard_scalar(rows) if has_static_value(rows) else ROW_BOUNDS[-2] + 1,
         planning.autocast_dtype(x.device.type),
         torch.is_grad_enabled(),

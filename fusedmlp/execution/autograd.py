@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedmlp import compat
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.chain import OPERANDS, Call
 from fusedmlp.kernels.planning.buffers import training_layout
 
 if TYPE_CHECKING:
@@ -28,7 +28,10 @@ def _shapes(call: Call) -> list[tuple[int, ...]]:
 
 @lru_cache(maxsize=256)
 def _parameter_facts(call: Call, device: torch.device) -> list[tuple[Any, ...]]:
-    return [(shape, call.parameter_dtype, device) for shape in _shapes(call)]
+    return [
+        (slot.shape, call.dtype if slot.role in OPERANDS else call.parameter_dtype, device)
+        for slot in call.chain.parameters
+    ]
 
 
 def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
@@ -61,7 +64,15 @@ def through_kernels(
     """Gradients of the input and then the parameters. `tensors` is (saved, x, *parameters)."""
     saved, x, *parameters = tensors
     dx, flat = backward(x, parameters, saved, dy)
-    return [dx if call.input_gradient else None, *unpack(call, flat)]
+    gradients = unpack(call, flat)
+    if call.chain.operands and (layout := training_layout(call.generic)).operands:
+        scratch, rows = dx, x.numel() // x.shape[-1]
+        dx = scratch[rows * layout.scratch_columns :].view(x.shape)
+        for at, column in layout.operands:
+            width = call.chain.parameters[at].shape[1]
+            own = scratch[rows * column : rows * (column + width)].view(*x.shape[:-1], width)
+            gradients[at] = own.sum_to_size(parameters[at].shape)
+    return [dx if call.input_gradient else None, *gradients]
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -117,13 +128,14 @@ def fits_kernels(call: Call, tensors: Sequence[Tensor], parameters: Sequence[Ten
     shape, dtype, device = _facts(upstream)
     like_x = (*shape[:-1], call.chain.sizes[0]), call.dtype, device
     expected = [like_x] * (1 + len(directions)) + _parameter_facts(call.generic, device)
-    return (
-        dtype == call.output_dtype and list(map(_facts, (x, *directions, *parameters))) == expected
-    )
+    found = list(map(_facts, (x, *directions, *parameters)))
+    for at in call.chain.operands:  # a program rejects one that does not broadcast
+        found[1 + at] = expected[1 + at][0], *found[1 + at][1:]
+    return dtype == call.output_dtype and found == expected
 
 
 class FusedChain(torch.autograd.Function):
-    """For an input without a gradient; derivatives.py has the other case.
+    """For an input without a gradient, or a chain with operands; derivatives.py has the rest.
 
     In the older style, as one with `setup_context` costs several times as much per call.
     """
@@ -140,17 +152,21 @@ class FusedChain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *compat.hidden_from_dynamo(_gradients)(ctx, dy)
+        return None, *compat.hidden_from_dynamo(_gradients)(ctx, dy)
 
 
 def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
-    program, (saved, x, *parameters) = ctx.program, ctx.saved_tensors
+    call, tensors = ctx.program.call, ctx.saved_tensors
+    _, x, *parameters = tensors
     if dy is None:
-        return [None] * len(parameters)
-    if torch.is_grad_enabled():
+        return [None] * (1 + len(parameters))
+    if not torch.is_grad_enabled():
+        if fits_kernels(call, (x, dy), parameters):
+            return through_kernels(call, ctx.program.backward, tensors, dy)
+    elif call.chain.operands:
+        ctx.orders.program(1)  # there is none, and it notes why
+    else:
         ctx.orders.note_no_kernel()
-    elif fits_kernels(program.call, (x, dy), parameters):
-        return unpack(program.call, program.backward(x, parameters, saved, dy)[1])
-    return through_torch(program.call, (x, dy), parameters, (False, False, *program.call.wanted))[
-        2:
-    ]
+    asked = call.input_gradient, False, *call.wanted
+    dx, _upstream, *rest = through_torch(call, (x, dy), parameters, asked)
+    return [dx, *rest]

@@ -9,7 +9,20 @@ from torch.nn import functional as F
 
 from fusedmlp import compat
 from fusedmlp.execution.activations import apply
-from fusedmlp.kernels.chain import Activation, Add, Call, Layer, Norm, Skip
+from fusedmlp.kernels.chain import (
+    Activation,
+    Add,
+    Affine,
+    Call,
+    Gain,
+    Layer,
+    Mask,
+    Norm,
+    Offset,
+    Plus,
+    Skip,
+    Times,
+)
 
 # Stands for RMSNorm's `eps=None`, which PyTorch settles by the dtype of each call.
 DEFAULT_EPS = -1.0
@@ -50,6 +63,12 @@ class Reference:
                     pre_activation, x = x, apply(step, x)
                 elif isinstance(step, Norm):
                     x = _normalised(step, x, {role: parameters[index[role]] for role in index})
+                elif isinstance(step, Affine):
+                    x = _affine(step, x, {role: parameters[index[role]] for role in index})
+                elif isinstance(step, (Times, Mask, Gain)):
+                    x = x * (step.by if isinstance(step, Gain) else parameters[index[step.kind]])
+                elif isinstance(step, (Plus, Offset)):
+                    x = x + (step.by if isinstance(step, Offset) else parameters[index[step.kind]])
                 elif isinstance(step, Skip):
                     skip = x
                 elif isinstance(step, Add):
@@ -72,6 +91,15 @@ class Reference:
         dtype = call.dtype if casts else None
         with torch.autocast(x.device.type, dtype, casts, cache_enabled=False):
             return self(x, parameters).to(call.output_dtype)
+
+
+def _affine(step: Affine, x: Tensor, own: dict[str, Tensor]) -> Tensor:
+    if step.eps is None:
+        x = x * own["scale"] if step.scale else x
+        return x + own["shift"] if step.shift else x
+    rows, statistics = x.reshape(-1, x.size(-1)), (own["mean"].detach(), own["variance"].detach())
+    y = F.batch_norm(rows, *statistics, own.get("scale"), own.get("shift"), False, 0.0, step.eps)
+    return y.view(x.shape)
 
 
 def _normalised(norm: Norm, x: Tensor, own: dict[str, Tensor]) -> Tensor:

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusedmlp.execution.autograd import unpack
+from fusedmlp.execution.autograd import through_kernels
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.chain import OPERANDS, Call
 from fusedmlp.trust.samples import (
     Sample,
     integer_sample,
@@ -37,7 +38,7 @@ class Mismatch:
 class _Result:
     y: Tensor
     dx: Tensor | None
-    gradients: list[Tensor]  # those asked for, one flat tensor per layer
+    gradients: list[Tensor]  # those asked for, one tensor per layer and per operand
     z: Sequence[Tensor] = ()  # pre-activations
     dz: Sequence[Tensor] = ()
 
@@ -93,6 +94,7 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
 def per_layer(call: Call, gradients: Sequence[Tensor | None]) -> list[Tensor]:
     grouped = []
     for own in call.chain.by_layer(gradients):
+        grouped += [part for role in OPERANDS if (part := own.pop(role, None)) is not None]
         if parts := [part.flatten() for part in own.values() if part is not None]:
             grouped.append(torch.cat(parts))
     return grouped
@@ -104,10 +106,10 @@ def _run_kernels(program: "Program", sample: Sample, programs: int | None) -> _R
         y, saved = program.forward(sample.x, sample.parameters, remember=False, programs=programs)
         if not call.training:
             return _Result(y, None, [])
-        dx, flat = program.backward(
-            sample.x, sample.parameters, saved, sample.dy, remember=False, programs=programs
-        )
-    return _Result(y, dx if call.input_gradient else None, per_layer(call, unpack(call, flat)))
+        backward = partial(program.backward, remember=False, programs=programs)
+        tensors = saved, sample.x, *sample.parameters
+        dx, *gradients = through_kernels(call, backward, tensors, sample.dy)
+    return _Result(y, dx, per_layer(call, gradients))
 
 
 def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
@@ -119,7 +121,7 @@ def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
     h = Reference(call.chain.layers)(x, parameters, pre_activations=z)
     if not call.training:
         return _Result(h, None, [], z)
-    dx, *rest = torch.autograd.grad(h, [x, *parameters, *z], sample.dy.to(dtype))
+    dx, *rest = torch.autograd.grad(h, [x, *parameters, *z], sample.dy.to(dtype), allow_unused=True)
     wanted = [g if asked else None for g, asked in zip(rest, call.wanted, strict=False)]
     return _Result(
         h.detach(),
@@ -146,8 +148,7 @@ def _difference(result: _Result, expected: _Result) -> str | None:
 def _only(sample: Sample, usable: Tensor) -> Sample:
     """The same number of rows, with usable ones standing in for the rest."""
     good = usable.nonzero()[:, 0]
-    chosen = good[torch.arange(len(usable), device=good.device) % len(good)]
-    return replace(sample, x=sample.x[chosen], dy=sample.dy[chosen])
+    return sample.of_rows(good[torch.arange(len(usable), device=good.device) % len(good)])
 
 
 def _check_integers(

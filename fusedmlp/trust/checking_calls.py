@@ -5,6 +5,7 @@ loses bits. That shows only in a result that does not depend on the large value.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from fusedmlp.execution.autograd import through_kernels
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call
 
@@ -47,14 +49,15 @@ def imprecision(program: "Program", x: Tensor, parameters: Sequence[Tensor], see
     neither units, nor cancellation, nor a ReLU that rounding flips need a rule of their own.
     """
     call, generator = program.call, torch.Generator(x.device).manual_seed(seed)
-    x = _some_rows(call, x, generator).to(call.input_dtype)
-    parameters = [each.detach().clone() for each in parameters]  # no longer inference tensors
+    x, parameters = _some_rows(call, x, parameters, generator)
     dy = _upstream(len(x), call.chain.sizes[-1], generator)
 
     y, saved = program.forward(x, parameters, remember=False)
     found = {"the output": y}
     if call.input_gradient:
-        dx, _ = program.backward(x, parameters, saved, dy, remember=False)
+        backward = partial(program.backward, remember=False)
+        dx, *_ = through_kernels(call, backward, (saved, x, *parameters), dy)
+        assert dx is not None
         found["the input's gradient"] = dx
 
     exact = _by_torch(call, x, parameters, dy, torch.float64)
@@ -74,14 +77,21 @@ def imprecision(program: "Program", x: Tensor, parameters: Sequence[Tensor], see
     return ""
 
 
-def _some_rows(call: Call, x: Tensor, generator: torch.Generator) -> Tensor:
+def _some_rows(
+    call: Call, x: Tensor, parameters: Sequence[Tensor], generator: torch.Generator
+) -> tuple[Tensor, list[Tensor]]:
     """One from each equal share of the rows, and the one with the largest value."""
-    x = x.detach().reshape(-1, x.shape[-1])
+    leading, x = x.shape[:-1], x.detach().reshape(-1, x.shape[-1])
     count = min(len(x), _MOST_ROWS, max(1, _MOST_VALUES // sum(call.chain.sizes)))
     offsets = torch.randint(len(x), (count,), generator=generator, device=x.device)
     chosen = (torch.arange(count, device=x.device) * len(x) + offsets) // count
     largest = torch.linalg.vector_norm(x, torch.inf, 1).nan_to_num(0, 0).argmax(0, keepdim=True)
-    return x[torch.cat([chosen, largest])].nan_to_num(0, 0, 0)
+    chosen, own = torch.cat([chosen, largest]), [each.detach() for each in parameters]
+    for at in call.chain.operands:
+        width = call.chain.parameters[at].shape[1]
+        own[at] = own[at].expand(*leading, width).reshape(-1, width)[chosen].nan_to_num(0, 0, 0)
+    # The copies are no inference tensors.
+    return x[chosen].nan_to_num(0, 0, 0).to(call.input_dtype), [each.clone() for each in own]
 
 
 def _upstream(rows: int, outputs: int, generator: torch.Generator) -> Tensor:

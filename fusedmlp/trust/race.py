@@ -77,8 +77,8 @@ def times(
     call, place = programs[0].call, programs[0].device.tensors
     rows = min(rows, _MOST_ROWS)
     sample = random_sample(call, min(rows, 4096), place)
-    repeated = torch.arange(rows, device=place) % len(sample.x)
-    x, dy = sample.x[repeated], sample.dy[repeated]
+    sample = sample.of_rows(torch.arange(rows, device=place) % len(sample.x))
+    x, dy = sample.x, sample.dy
     parameters, reference = list(sample.parameters), Reference(call.chain.layers)
     asked = zip((x, *parameters), (call.input_gradient, *call.wanted), strict=True)
     leaves = [tensor.requires_grad_() for tensor, wanted in asked if wanted]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels.chain import ADD, RELU, Call, Layer
+from fusedmlp.kernels.chain import ADD, OPERANDS, RELU, Call, Layer
 
 ByRole = dict[str, Tensor]
 _LARGE_MEAN = 32.0  # in standard deviations. Half precision would round too much of a row away.
@@ -19,6 +19,11 @@ class Sample:
     x: Tensor
     parameters: Sequence[Tensor]
     dy: Tensor
+    operands: Sequence[int] = ()  # the parameters that have rows
+
+    def of_rows(self, chosen: Tensor) -> "Sample":
+        own = [p[chosen] if at in self.operands else p for at, p in enumerate(self.parameters)]
+        return Sample(self.x[chosen], own, self.dy[chosen], self.operands)
 
 
 def _fenced(tensor: Tensor) -> Tensor:
@@ -36,10 +41,13 @@ def _sample(
 
     drawn = [draw(layer) for layer in call.chain.layers]
     parameters = [
-        _fenced(placed(drawn[slot.layer][slot.role], call.parameter_dtype))
-        for slot in call.chain.parameters
+        _fenced(
+            placed(drawn[index][role], call.dtype if role in OPERANDS else call.parameter_dtype)
+        )
+        for index, role, _ in call.chain.parameters
     ]
-    return Sample(placed(x, call.input_dtype), parameters, placed(dy, call.output_dtype))
+    x, dy = placed(x, call.input_dtype), placed(dy, call.output_dtype)
+    return Sample(x, parameters, dy, call.chain.operands)
 
 
 def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) -> Sample:
@@ -57,8 +65,13 @@ def random_sample(call: Call, rows: int, device: torch.device, seed: int = 0) ->
         if layer.activation.name == "sine":  # or the chain is chaotic, and any result passes
             drawn = {role: each / max(1, abs(layer.activation.a)) for role, each in drawn.items()}
         # Values near 1 suit any other role, whether it multiplies or is added.
-        others = {role: shape for role, shape in layer.shapes.items() if role not in drawn}
-        return drawn | {role: 1 + 0.2 * normal(*shape) for role, shape in others.items()}
+        for role, shape in layer.shapes.items():
+            if role not in drawn:
+                noise = 0.2 * normal(*((rows, *shape[1:]) if role in OPERANDS else shape))
+                drawn[role] = noise if role == "mean" else (1 + noise).abs()
+        if "mask" in drawn:
+            drawn["mask"] = (drawn["mask"] > 0.75) / 0.9
+        return drawn
 
     # The gradient has a mean, so that sums over rows do not cancel down to their rounding errors.
     # With many rows it is smaller, or those sums would overflow in fp16.

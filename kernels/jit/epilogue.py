@@ -1,7 +1,7 @@
 """All that happens between two products, and its adjoint. Every kernel goes through these.
 
 A product's result is first rounded as nn.Linear rounds it, which gives the *pre-activation*. With
-an activation alone, the next operand follows in that dtype. Norms and skips run in fp32.
+an activation alone, the next operand follows in that dtype. All other steps run in fp32.
 """
 
 from typing import NamedTuple
@@ -19,9 +19,15 @@ from fusedmlp.kernels.jit.memory import (
     clip,
     entry,
     load_rows,
+    static,
     store_rows,
 )
-from fusedmlp.kernels.jit.norms import normalise, normalise_backward
+from fusedmlp.kernels.jit.norms import (
+    affine_step,
+    affine_step_backward,
+    normalise,
+    normalise_backward,
+)
 
 
 class StepValues(NamedTuple):
@@ -31,6 +37,10 @@ class StepValues(NamedTuple):
     scale_ptr: tl.tensor
     shift_ptr: tl.tensor
     it: tl.tensor
+    statistics: tl.tuple  # the pointers of BatchNorm's mean and variance
+    factor_ptr: tl.tensor
+    mask_ptr: tl.tensor
+    term_ptr: tl.tensor
 
 
 class Passed(NamedTuple):
@@ -52,8 +62,17 @@ def step_values(
         bits = tl.cast(entry(parameters, it, BOUNDARY.constants, ADVANCE), tl.int64)
     a = bits.to(tl.int32).to(tl.float32, bitcast=True)
     b = (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True)
-    scale_ptr = address(parameters, it, BOUNDARY.scale, ADVANCE, META)
-    return StepValues((a, b), scale_ptr, address(parameters, it, BOUNDARY.shift, ADVANCE, META), it)
+    mean_ptr = address(parameters, it, BOUNDARY.mean, ADVANCE, META)
+    return StepValues(
+        (a, b),
+        address(parameters, it, BOUNDARY.scale, ADVANCE, META),
+        address(parameters, it, BOUNDARY.shift, ADVANCE, META),
+        it,
+        (mean_ptr, address(parameters, it, BOUNDARY.variance, ADVANCE, META)),
+        address(parameters, it, BOUNDARY.factor, ADVANCE, META, True),
+        address(parameters, it, BOUNDARY.mask, ADVANCE, META, True),
+        address(parameters, it, BOUNDARY.term, ADVANCE, META, True),
+    )
 
 
 @triton.jit
@@ -97,6 +116,32 @@ def added(tiles: tl.tuple, skip: tl.tuple, META: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def with_operand(
+    tiles: tl.tuple, ptr: tl.tensor, rows: Rows, TIMES: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tl.tuple:
+    WIDTH: tl.constexpr = BOUNDARY.width
+    result: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        other = load_rows(ptr, rows, BOUNDARY.tiles[i].start, tiles[i].shape[1], WIDTH, WIDTH)
+        if TIMES:
+            result += (tiles[i] * other.to(tl.float32),)
+        else:
+            result += (tiles[i] + other.to(tl.float32),)
+    return result
+
+
+@triton.jit
+def with_number(tiles: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(tiles)):
+        if STEP.kind == "gain":
+            result += (tiles[i] * STEP.by,)
+        else:
+            result += (tiles[i] + STEP.by,)
+    return result
+
+
+@triton.jit
 def epilogue(
     pre: tl.tuple,
     skip: tl.tuple,
@@ -104,6 +149,7 @@ def epilogue(
     BOUNDARY: tl.constexpr,
     META: tl.constexpr,
     SUMMED: tl.constexpr = False,
+    rows: Rows | None = None,  # for operands
 ) -> Passed:
     """With SUMMED, `skip` is the sum that the forward pass saved, and "add" just takes it."""
     value = converted(pre, tl.float32 if BOUNDARY.in_fp32 else META.dtype)
@@ -113,6 +159,16 @@ def epilogue(
             value = activated(value, values, BOUNDARY, META)
         elif BOUNDARY.steps[s].kind == "norm":
             value = normalise(value, values.scale_ptr, values.shift_ptr, BOUNDARY, META)
+        elif BOUNDARY.steps[s].kind == "affine":
+            value = affine_step(value, values, static(BOUNDARY.steps[s]), BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "factor":
+            value = with_operand(value, values.factor_ptr, rows, True, BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "mask":
+            value = with_operand(value, values.mask_ptr, rows, True, BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "term":
+            value = with_operand(value, values.term_ptr, rows, False, BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "gain" or BOUNDARY.steps[s].kind == "offset":
+            value = with_number(value, static(BOUNDARY.steps[s]))
         elif BOUNDARY.steps[s].kind == "skip":
             if not SUMMED:
                 skip = converted(value, META.skip_dtype)
@@ -168,7 +224,7 @@ def saving_epilogue(
     for i in tl.static_range(len(acc)):
         pre += (preactivation(acc[i], first + BOUNDARY.tiles[i].start, BOUNDARY, META),)
     save(saved_ptr, pre, rows, first, values, BOUNDARY.saved, BOUNDARY)
-    passed = epilogue(pre, skip, values, BOUNDARY, META)
+    passed = epilogue(pre, skip, values, BOUNDARY, META, False, rows)
     for s in tl.static_range(len(BOUNDARY.steps)):
         if BOUNDARY.steps[s].kind == "add":
             save(saved_ptr, passed.inputs[s + 1], rows, first, values, BOUNDARY.saved_sum, BOUNDARY)
@@ -200,7 +256,7 @@ def restore(
     if BOUNDARY.saved >= 0 and BOUNDARY.saved_sum >= 0:
         ptr = saved_at(saved_ptr, rows, values, BOUNDARY.saved_sum, BOUNDARY)
         total = load_rows(ptr, rows, first, BLOCK, STRIDE, STRIDE)
-    return epilogue((pre,), (total,), values, BOUNDARY, META, True)
+    return epilogue((pre,), (total,), values, BOUNDARY, META, True, rows)
 
 
 @triton.jit
@@ -216,6 +272,20 @@ def skip_gradient_at(
     if META.skip_dtype == tl.float32:
         ptr = tl.multiple_of(ptr.to(tl.pointer_type(tl.float32)), 16)
     return ptr
+
+
+@triton.jit
+def store_operand_gradient(
+    scratch_ptr: tl.tensor,
+    grad: tl.tensor,
+    rows: Rows,
+    values: StepValues,
+    COLUMN: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> None:
+    if COLUMN >= 0:
+        ptr = at_column(scratch_ptr, rows.total, COLUMN + values.it * BOUNDARY.advance.scratch)
+        store_rows(ptr, grad, rows, 0, BOUNDARY.width, BOUNDARY.width)
 
 
 @triton.jit
@@ -240,10 +310,25 @@ def epilogue_backward(
             grad, norm_sums = normalise_backward(
                 grad, value, values.scale_ptr, norm_sums, BOUNDARY, META
             )
+        elif BOUNDARY.steps[s].kind == "affine":
+            grad, norm_sums = affine_step_backward(
+                grad, value, values, norm_sums, static(BOUNDARY.steps[s]), BOUNDARY
+            )
+        elif BOUNDARY.steps[s].kind == "factor":
+            store_operand_gradient(
+                scratch_ptr, grad * value, rows, values, BOUNDARY.dfactor, BOUNDARY
+            )
+            grad = with_operand((grad,), values.factor_ptr, rows, True, BOUNDARY)[0]
+        elif BOUNDARY.steps[s].kind == "mask":
+            grad = with_operand((grad,), values.mask_ptr, rows, True, BOUNDARY)[0]
+        elif BOUNDARY.steps[s].kind == "term":
+            store_operand_gradient(scratch_ptr, grad, rows, values, BOUNDARY.dterm, BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "gain":
+            grad = with_number((grad,), static(BOUNDARY.steps[s]))[0]
         elif BOUNDARY.steps[s].kind == "skip":
             ptr = skip_gradient_at(scratch_ptr, rows, values, BOUNDARY.skip_read, BOUNDARY, META)
             grad += load_rows(ptr, rows, 0, BOUNDARY.block, STRIDE, STRIDE)
-        else:
+        elif BOUNDARY.steps[s].kind != "offset":
             tl.static_assert(BOUNDARY.steps[s].kind == "add", "unknown step")
             if BOUNDARY.skip_write >= 0:
                 ptr = skip_gradient_at(

@@ -154,6 +154,8 @@ def activate_jet(
 ) -> tl.tuple:
     """The jet after an activation, in fp32."""
     h = chain_rule(z, z[1:], values, BOUNDARY, META)
+    if BOUNDARY.offset != 0:
+        h = (h[0] + BOUNDARY.offset,) + h[1:]
     if len(z) == 4 and BOUNDARY.definition.curved:
         second, _ = bends(z, values, BOUNDARY, META)
         h = (h[0], h[1], h[2], h[3] + second * z[1] * z[2])

@@ -146,13 +146,14 @@ def address(
     ENTRY: tl.constexpr,
     ADVANCE: tl.constexpr,
     META: tl.constexpr,
+    OPERAND: tl.constexpr = False,
 ) -> tl.tensor:
     """A parameter's pointer. One that is absent gets a placeholder, which nothing may read."""
     if ENTRY < 0:
         return parameters.table_ptr
     elif ADVANCE.entry and not ADVANCE.choices:
-        ptr = entry(parameters, it, ENTRY, ADVANCE).to(tl.pointer_type(META.parameter_dtype))
-        return tl.multiple_of(ptr, 16)
+        DTYPE: tl.constexpr = META.dtype if OPERAND else META.parameter_dtype
+        return tl.multiple_of(entry(parameters, it, ENTRY, ADVANCE).to(tl.pointer_type(DTYPE)), 16)
     else:
         return entry(parameters, it, ENTRY, ADVANCE)
 

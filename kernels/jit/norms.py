@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm, in fp32, over rows that are a tuple of column tiles."""
+"""Norms and affine steps, in fp32, over rows that are a tuple of column tiles."""
 
 import triton
 import triton.language as tl
@@ -47,6 +47,35 @@ def affine(ptr: tl.tensor, I: tl.constexpr, BOUNDARY: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def scaled_and_shifted(
+    y: tl.tensor,
+    scale_ptr: tl.tensor,
+    shift_ptr: tl.tensor,
+    I: tl.constexpr,  # noqa: E741
+    BOUNDARY: tl.constexpr,
+) -> tl.tensor:
+    if BOUNDARY.scale >= 0:
+        y *= affine(scale_ptr, I, BOUNDARY)
+    if BOUNDARY.shift >= 0:
+        y += affine(shift_ptr, I, BOUNDARY)
+    return y
+
+
+@triton.jit
+def scaled_and_shifted_backward(
+    grad: tl.tensor, x_hat: tl.tensor, scale_ptr: tl.tensor, sums: tl.tuple, BOUNDARY: tl.constexpr
+) -> tl.tuple:
+    dscale, dshift = sums
+    if BOUNDARY.dscale >= 0:
+        dscale += tl.sum(grad * x_hat, 0)
+    if BOUNDARY.dshift >= 0:
+        dshift += tl.sum(grad, 0)
+    if BOUNDARY.scale >= 0:
+        grad *= affine(scale_ptr, 0, BOUNDARY)
+    return grad, (dscale, dshift)
+
+
+@triton.jit
 def normalise(
     x: tl.tuple,
     scale_ptr: tl.tensor,
@@ -57,12 +86,7 @@ def normalise(
     centred, rstd = standardise(x, BOUNDARY, META)
     result: tl.tuple = ()
     for i in tl.static_range(len(x)):
-        y = centred[i] * rstd
-        if BOUNDARY.scale >= 0:
-            y *= affine(scale_ptr, i, BOUNDARY)
-        if BOUNDARY.shift >= 0:
-            y += affine(shift_ptr, i, BOUNDARY)
-        result += (y,)
+        result += (scaled_and_shifted(centred[i] * rstd, scale_ptr, shift_ptr, i, BOUNDARY),)
     return result
 
 
@@ -78,17 +102,52 @@ def normalise_backward(
     """For rows in one tile: the gradient of x, and `sums` with this tile's dscale and dshift."""
     centred, rstd = standardise((x,), BOUNDARY, META)
     x_hat, grad = centred[0] * rstd, clip(grad, 0, BOUNDARY.width)
-    dscale, dshift = sums
-    if BOUNDARY.dscale >= 0:
-        dscale += tl.sum(grad * x_hat, 0)
-    if BOUNDARY.dshift >= 0:
-        dshift += tl.sum(grad, 0)
-    if BOUNDARY.scale >= 0:
-        grad *= affine(scale_ptr, 0, BOUNDARY)
+    grad, sums = scaled_and_shifted_backward(grad, x_hat, scale_ptr, sums, BOUNDARY)
     along = x_hat * row_mean((grad * x_hat,), BOUNDARY)
     if BOUNDARY.norm.name == "layer":
         along += row_mean((grad,), BOUNDARY)
-    return clip((grad - along) * rstd, 0, BOUNDARY.width), (dscale, dshift)
+    return clip((grad - along) * rstd, 0, BOUNDARY.width), sums
+
+
+@triton.jit
+def by_statistics(
+    x: tl.tensor,
+    statistics: tl.tuple,  # the pointers of the mean and the variance
+    I: tl.constexpr,  # noqa: E741
+    STEP: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> tl.tuple:
+    """Tile I as BatchNorm standardises it, and the slope of that."""
+    if BOUNDARY.mean >= 0:
+        rstd = tl.rsqrt(affine(statistics[1], I, BOUNDARY) + STEP.eps)
+        return (x - affine(statistics[0], I, BOUNDARY)) * rstd, rstd
+    else:
+        return x, 1.0
+
+
+@triton.jit
+def affine_step(
+    x: tl.tuple, values: tl.tuple, STEP: tl.constexpr, BOUNDARY: tl.constexpr
+) -> tl.tuple:
+    result: tl.tuple = ()
+    for i in tl.static_range(len(x)):
+        y = by_statistics(x[i], values.statistics, i, STEP, BOUNDARY)[0]
+        result += (scaled_and_shifted(y, values.scale_ptr, values.shift_ptr, i, BOUNDARY),)
+    return result
+
+
+@triton.jit
+def affine_step_backward(
+    grad: tl.tensor,
+    x: tl.tensor,
+    values: tl.tuple,
+    sums: tl.tuple,
+    STEP: tl.constexpr,
+    BOUNDARY: tl.constexpr,
+) -> tl.tuple:
+    x_hat, slope = by_statistics(x, values.statistics, 0, STEP, BOUNDARY)
+    grad, sums = scaled_and_shifted_backward(grad, x_hat, values.scale_ptr, sums, BOUNDARY)
+    return grad * slope, sums
 
 
 @triton.jit

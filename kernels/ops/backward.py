@@ -147,7 +147,7 @@ def segment_on_chip(
                 i,
                 META,
             )
-            h, inputs = h + (passed.result[0],), inputs + (passed.inputs,)
+            h, inputs = h + (passed.result[0].to(META.dtype),), inputs + (passed.inputs,)
 
         N: tl.constexpr = SEGMENT.linears[COUNT - 1].block_n
         dz = load_rows(ptrs.dy, rows, 0, N, SEGMENT.read_columns, SEGMENT.read_stride)

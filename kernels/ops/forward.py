@@ -99,7 +99,7 @@ def loop_by_quarters(
         weight = load_weight(w_ptr, 0, quarter % 4 * 64, 256, 64, LINEAR, META, True)
         if quarter % 4 == 0:
             h, _ = input_of((acc,), (), context, quarter // 4, LINEAR, META)
-            left, right = halves(h[0])
+            left, right = halves(h[0].to(META.dtype))
             a, b = halves(left)
             c, d = halves(right)
             acc = start_from_bias(b_ptr, 0, 256, LINEAR, META)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.chain import OPERANDS, Call
 from fusedmlp.kernels.launch import INTEGER, Launch, Work
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import CONSTANTS, Meta, entries_in, padded, with_arguments
@@ -103,7 +103,8 @@ class Launcher:
     ) -> None:
         spec, self.entries = with_arguments(spec) if entries is None else (spec, entries)
         roles, dtype = entries_in(self.call.chain.layers), self.call.parameter_dtype
-        arguments = tuple(INTEGER if roles[each] == CONSTANTS else dtype for each in self.entries)
+        others = {CONSTANTS: INTEGER, **dict.fromkeys(OPERANDS, self.call.dtype)}
+        arguments = tuple(others.get(roles[each], dtype) for each in self.entries)
         signature, tiling = (*leading, torch.int64, arguments, INTEGER), self.tiling
         self.launch = Launch(
             kernel, signature, (spec, self.meta), tiling.warps, tiling.stages, work

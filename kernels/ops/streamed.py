@@ -87,7 +87,7 @@ def streamed_forward_kernel(
     y = start_from_bias(weight_and_bias(parameters, 0, DOWN, META)[1], 0, DOWN.block_n, DOWN, META)
     for n in range(0, UP.outputs, UP.block_n):
         pre, _up, down = hidden_chunk(x, parameters, n, SPEC, META)
-        h = epilogue((pre,), (), values, HIDDEN, META).result[0]
+        h = epilogue((pre,), (), values, HIDDEN, META).result[0].to(META.dtype)
         y = settled(dot(h, tl.trans(down), y, META))
     context = Context(parameters, saved_ptr, workspace_ptr, tile)
     store_output(y_ptr, (y,), (), context, 0, static(SPEC.output), META)
@@ -156,7 +156,7 @@ def streamed_parameter_gradient_kernel(
         pre = masked(pre, tile.mask)
         dz = hidden_gradient(dot(dy, down, None, META), pre, tile, values, HIDDEN, META)
         up_sums = add_to_sums(up_sums, dz, x, UP, META)
-        h = epilogue((pre,), (), values, HIDDEN, META).result[0]
+        h = epilogue((pre,), (), values, HIDDEN, META).result[0].to(META.dtype)
         down_sums = add_to_sums(down_sums, dy, h, DOWN, META)
 
     partial_ptr += tile_id(1).to(tl.int64) * (UP.gradient_size + DOWN.gradient_size)

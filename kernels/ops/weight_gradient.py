@@ -56,7 +56,7 @@ def weight_gradient_kernel(
     for index in tl.range(share, tile_count(rows, META), tile_step(1), num_stages=META.num_stages):
         tile = row_tile(index, rows, META)
         dz = load_rows(dz_ptr, tile, n, N, SEGMENT.read_columns, SEGMENT.read_stride)
-        h = restore(saved_ptr, tile, k, values, HEAD, META).result[0]
+        h = restore(saved_ptr, tile, k, values, HEAD, META).result[0].to(META.dtype)
         sums = add_to_sums(sums, as_accumulator(dz, META), h, LINEAR, META)
 
     partial_ptr += (share.to(tl.int64) * tl.num_programs(2) + it) * LINEAR.gradient_size

@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from fusedmlp.kernels.chain import ADD, SKIP, WIDEST_HIDDEN, Call
+from fusedmlp.kernels.chain import ADD, OPERANDS, SKIP, WIDEST_HIDDEN, Call
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import (
     ABSENT,
@@ -74,6 +74,7 @@ class Training:
     scratch_columns: int
     held: int  # elements of the flat gradient that the backward kernel sums. They come first
     gradients: tuple[tuple[int, int], ...]  # (slot, elements) in the flat gradient's order
+    operands: tuple[tuple[int, int], ...]  # (slot, scratch column) of their gradients
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -138,7 +139,9 @@ def _pattern(linear: Linear) -> object:
     """What two layers must share to be iterations of one loop: all but where they start."""
     own = linear.prologue
     offsets = (own.scale, own.shift, own.saved, own.saved_sum, own.saved_result, linear.bias)
-    present = [each != ABSENT for each in (*offsets, own.dscale, own.dshift)]
+    present = [
+        each != ABSENT for each in (*offsets, own.dscale, own.dshift, own.dfactor, own.dterm)
+    ]
     return own.width, linear.outputs, own.steps, *present
 
 
@@ -218,14 +221,15 @@ def _with_scratch(
 ) -> tuple[dict[int, tuple[int, int]], int]:
     """The (column, stride) of the gradient at each segment's start, and the count of columns."""
     starts = [layers.start for layers, _ in cuts]
-    if all(on_chip for _, on_chip in cuts[1:-1]) and not call.chain.skips:
+    outlives = call.chain.skips or any(call.wanted[slot] for slot in call.chain.operands)
+    if all(on_chip for _, on_chip in cuts[1:-1]) and not outlives:
         # Two slots take turns, modulo the buffer. Programs advance at their own pace, so both
         # have one stride: a row must never land on another program's.
         slot = max((boundaries[start].stride for start in starts[1:]), default=0)
         slots = {start: (place * slot, slot) for place, start in enumerate(starts)}
         return slots, slot * min(2, len(cuts) - 1)
 
-    # A later kernel needs the gradients, or a skip's outlives a segment: each has its own slot.
+    # A later kernel needs the gradients, or one outlives its segment: each has its own slot.
     slots, columns, source = {0: (0, 0)}, 0, ABSENT
     for index in [*filter(None, starts), len(boundaries) - 1]:
         own = boundaries[index]
@@ -236,6 +240,10 @@ def _with_scratch(
         if SKIP in own.steps:
             own, source = replace(own, skip_read=columns), columns
             columns += own.stride * (call.skip_dtype.itemsize // call.dtype.itemsize)
+        for role in call.learned[index - 1]:
+            if role in OPERANDS:
+                own = replace(own, **{f"d{role}": columns})  # type: ignore[arg-type]
+                columns += own.stride
         boundaries[index] = own
     return slots, columns
 
@@ -305,9 +313,13 @@ def training_layout(call: Call) -> Training:
     offsets = last_norm.offsets(len(linears) - 1, "scale", "shift")
     boundaries[-1] = replace(boundaries[-1], **offsets)  # type: ignore[arg-type]
     gradients = (*held.gradients, *later.gradients, *last_norm.gradients)
-    return Training(
-        tuple(boundaries), tuple(loops), saved_columns, scratch_columns, held.size, gradients
+    operands = tuple(
+        (at, getattr(boundaries[slot.layer + 1], f"d{slot.role}"))
+        for at, slot in enumerate(call.chain.parameters)
+        if slot.role in OPERANDS and call.wanted[at]
     )
+    sizes = saved_columns, scratch_columns, held.size
+    return Training(tuple(boundaries), tuple(loops), *sizes, gradients, operands)
 
 
 def _segment_pattern(segment: Segment) -> object:

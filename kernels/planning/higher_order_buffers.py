@@ -49,7 +49,7 @@ def obstacle(call: Call) -> str | None:
     if call.order > HIGHEST_ORDER:
         return "third derivatives, and derivatives of a parameter's gradient, have no kernels"
     if not all(step.has_jets for layer in call.chain.layers for step in layer.steps):
-        return "norms and skips have no kernels for higher derivatives"
+        return "norms, skips and operands have no kernels for higher derivatives"
     if max(call.chain.sizes[1:-1], default=0) > WIDEST_HIDDEN:
         return f"higher derivatives have kernels for hidden layers up to {WIDEST_HIDDEN}"
     if len(call.chain.layers) > _MOST_LAYERS:
@@ -60,7 +60,7 @@ def obstacle(call: Call) -> str | None:
 def _runs(call: Call) -> list[list[int]]:
     """Layers that one loop can take."""
     layers = call.chain.layers
-    before = ["identity", *(layer.activation.name for layer in layers)]
+    before = [(), *(layer.generic.steps for layer in layers)]
 
     def pattern(i: int) -> object:
         return layers[i].shapes, before[i], before[i + 1], call.learned[i], i + 1 == len(layers)

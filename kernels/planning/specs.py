@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from fusedmlp.kernels import activations, chain
-from fusedmlp.kernels.chain import Layer, Norm, Step
+from fusedmlp.kernels.chain import OPERANDS, Layer, Norm, Offset, Step
 
 ABSENT = -1
 CONSTANTS = "constants"
+STEP_ROLES = ("scale", "shift", "mean", "variance", *OPERANDS, CONSTANTS)  # a Boundary's entries
 # Triton's cache sees the fields of these records, but not their properties or the tables behind.
 _FILES = (__file__, activations.__file__, chain.__file__)
 _SOURCE = hashlib.sha256(b"".join(Path(each).read_bytes() for each in _FILES)).hexdigest()[:8]
@@ -85,6 +86,11 @@ class Boundary:
     # Entries.
     scale: int = ABSENT
     shift: int = ABSENT
+    mean: int = ABSENT
+    variance: int = ABSENT
+    factor: int = ABSENT
+    mask: int = ABSENT
+    term: int = ABSENT
     constants: int = ABSENT
     # Columns of the saved buffer.
     saved: int = ABSENT  # the pre-activation
@@ -93,6 +99,9 @@ class Boundary:
     # Columns of the scratch buffer, for the gradient of the value that is set aside.
     skip_read: int = ABSENT
     skip_write: int = ABSENT
+    # And for the gradients of operands, whose rows have no padding.
+    dfactor: int = ABSENT
+    dterm: int = ABSENT
     # Offsets in a row of partial sums.
     dscale: int = ABSENT
     dshift: int = ABSENT
@@ -100,6 +109,10 @@ class Boundary:
     @property
     def definition(self) -> activations.Definition:
         return activations.ACTIVATIONS[self.activation]
+
+    @property
+    def offset(self) -> float:
+        return sum(step.by for step in self.steps if isinstance(step, Offset))
 
     @property
     def block(self) -> int:
@@ -170,7 +183,7 @@ class Linear:
 
     @property
     def entries(self) -> int:
-        own = (self.prologue.scale, self.prologue.shift, self.prologue.constants, self.bias)
+        own = (*(getattr(self.prologue, role) for role in STEP_ROLES), self.bias)
         return 1 + sum(entry != ABSENT for entry in own)
 
     @property
@@ -267,9 +280,7 @@ def specs_of(layers: Sequence[Layer]) -> tuple[list[Linear], Boundary]:
             layer.whole_rows,
             layer.in_fp32,
             layer.heavy,
-            scale=entry.get("scale", ABSENT),
-            shift=entry.get("shift", ABSENT),
-            constants=entry.get(CONSTANTS, ABSENT),
+            **{role: entry[role] for role in STEP_ROLES if role in entry},  # type: ignore[arg-type]
         )
     for end in (0, -1):
         linears[end] = replace(linears[end], outermost=True)
@@ -306,7 +317,7 @@ def with_arguments(spec: Any) -> tuple[Any, list[int]]:
         if isinstance(part, Linear | Boundary) and part.advance.entry:
             return part
         changes = {name: renumbered(getattr(part, name)) for name in part.__dataclass_fields__}
-        for role in ("scale", "shift", CONSTANTS, "weight", "bias"):
+        for role in (*STEP_ROLES, "weight", "bias"):
             if changes.get(role, ABSENT) != ABSENT:
                 entries.append(changes[role])
                 changes[role] = len(entries) - 1

@@ -48,7 +48,10 @@ def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configurat
     """The likeliest winner first. With `few_rows`, each has a forward pass of one launch."""
     half, call = call.dtype.itemsize == 2, segmented(call, device)
     many, few = (_half_forward if half else _fp32_forward)(call, device)
-    forwards = few if few_rows else list(dict.fromkeys(many or few))
+    forwards = few if few_rows else many or few
+    if call.chain.operands:  # a pipeline would load them ahead too, and overflow shared memory
+        forwards = [each if each.staged else replace(each, stages=1) for each in forwards]
+    forwards = list(dict.fromkeys(forwards))
     found = [Configuration(each, split_fp32=not (half or call.tf32)) for each in forwards]
     if call.training:
         backwards = _half_backward(call, device) if half else [_fp32_backward(call, device)]

@@ -13,7 +13,23 @@ import torch
 
 from fusedmlp.dispatch import backend
 from fusedmlp.execution import activations
-from fusedmlp.kernels.chain import IDENTITY, Activation, Call, Chain, Layer, uniform_call
+from fusedmlp.kernels.chain import (
+    IDENTITY,
+    MASK,
+    PLUS,
+    TIMES,
+    Activation,
+    Affine,
+    Call,
+    Chain,
+    Gain,
+    Layer,
+    Norm,
+    Offset,
+    Step,
+    call_with_steps,
+    uniform_call,
+)
 from fusedmlp.kernels.derivative_program import program_of
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.higher_order_buffers import obstacle
@@ -145,11 +161,35 @@ def random_case(device: Device, seed: int) -> Case:
     )
 
 
+def random_case_with_operands(device: Device, seed: int) -> Case:
+    """The same for layers that take tensors from outside the chain."""
+    draw = random.Random(seed)
+
+    def some_steps() -> tuple[Step, ...]:
+        affine = draw.choice([Affine(eps=1e-3), Affine(False, False, 1e-5), Affine(shift=False)])
+        kinds = [TIMES, MASK, PLUS, Gain(0.6), draw.choice([affine, affine, Norm("layer", 1e-5)])]
+        steps = draw.sample(kinds, draw.randint(0, 3))
+        activation = [ACTIVATIONS[draw.choice(["relu", "tanh", "silu"])], Offset(-0.3)]
+        at = draw.randint(0, len(steps))
+        return (*steps[:at], *activation[: draw.randint(1, 2)], *steps[at:])
+
+    repeated = [some_steps()] * draw.randint(3, 5)
+    hidden = draw.choice([repeated, [some_steps() for _ in range(draw.randint(2, 3))]])
+    width = draw.choice([draw.randint(8, 64), 64, draw.randint(65, 256)])
+    call = call_with_steps(width, torch.float32, hidden).part(0, len(hidden) + draw.randint(0, 1))
+    asked = draw.choice([[True], [True], [True, False], [False]])
+    wanted = tuple(each and draw.choice(asked) for each in call.wanted)
+    call = replace(call, wanted=wanted, input_gradient=draw.random() < 0.4)
+    dtype = draw.choice(["float16", "bfloat16", "float32", "tf32"])
+    call = _computed_in(call, dtype, autocast="16" in dtype and draw.random() < 0.5)
+    return Case(call, draw.choice(every_configuration(call, device)))
+
+
 def describe(outcome: Outcome) -> str:
     call = outcome.case.call
     layers = call.chain.layers
     words = [str(Shape(call.chain.sizes)), layers[0].activation.name]
-    words += ["blocks"] * any(layer.heavy for layer in layers)
+    words += sorted({step.kind for layer in layers for step in layer.steps} - {"activation"})
     words += ["no bias"] * (not any(layer.bias for layer in layers))
     words += ["tf32" if call.tf32 else str(call.dtype).removeprefix("torch.")]
     words += ["autocast"] * (call.parameter_dtype != call.dtype)
