@@ -20,7 +20,7 @@ from fusedmlp.selection.units import parse_seconds
 _DEPTHS = "1,2,4,8,16,32,64"
 _NOT_IN_A_STUDY = (
     *("data", "inputs", "outputs", "rows", "profile", *options.TABLE),
-    *("max_latency", "max_p99", "max_memory", "max_error", "min_accuracy"),
+    *("max_latency", "max_p99", "max_memory", "max_error", "min_accuracy", "min_score", "metric"),
 )
 
 
@@ -50,10 +50,17 @@ def select(
         str | None, run.option("Limits", "SIZE", "Weights, input and activations, such as 2MB.")
     ] = None,
     max_error: Annotated[
-        str | None, run.option("Limits", "X", "The validation RMSE, or the error rate of classes.")
+        str | None, run.option("Limits", "X", "The validation error, in the metric.")
     ] = None,
     min_accuracy: Annotated[
         str | None, run.option("Limits", "SHARE", "The validation accuracy, such as 95%.")
+    ] = None,
+    min_score: Annotated[
+        str | None, run.option("Limits", "X", "The validation AUC, with --metric auc.")
+    ] = None,
+    metric: Annotated[
+        str | None,
+        run.option("Limits", "NAME", "Rank and limit by auc, log-loss or mae.", "accuracy or rmse"),
     ] = None,
     pick: Annotated[
         str, run.option("Limits", "RULE", "best, or fastest: the fastest within the quality limit.")

@@ -2,7 +2,7 @@
 
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -11,8 +11,8 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
 from fusedmlp.reports.console import visible
-from fusedmlp.reports.select_text import Record, conditions
-from fusedmlp.selection.scoring.quality import ERROR_RATE, show_error
+from fusedmlp.reports.select_text import Record, conditions, held_out_scores
+from fusedmlp.selection.scoring.quality import AUC, SHARES, show_error
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import duration
 
@@ -27,7 +27,12 @@ def draw(report: Record) -> bytes:
     height = "error" if metric else "parameters"
     points = [one for one in report["candidates"] if one["median_us"] and one[height] is not None]
     figure = Figure(figsize=(9, 5.6), dpi=130, layout="constrained")
-    axes = figure.subplots()
+    if scores := held_out_scores(report):
+        figure.set_figwidth(11.5)
+        axes, beside = figure.subplots(1, 2, width_ratios=[2.6, 1])
+        _draw_scores(beside, scores, metric)
+    else:
+        axes = figure.subplots()
 
     def series(chosen: Sequence[Record], label: str, style: str, **look: object) -> None:
         if chosen:
@@ -50,12 +55,13 @@ def draw(report: Record) -> bytes:
         axes.axvline(limit, color=_ORANGE, linestyle=":", label="latency limit")
 
     axes.set_xscale("log")
-    # Error rates can be zero, which a log scale cannot show.
-    if metric != ERROR_RATE and min(min(one["errors"] or [1]) for one in points) > 0:
-        axes.set_yscale("log")
     axes.margins(0.1)
     label_ticks(axes.xaxis, duration)
-    label_ticks(axes.yaxis, (lambda v: show_error(v, metric)) if metric else "{:,.0f}".format)
+    if metric:
+        _scale_errors(axes, metric, min(min(one["errors"]) for one in points))
+    else:
+        axes.set_yscale("log")
+        label_ticks(axes.yaxis, "{:,.0f}".format)
     axes.set_xlabel("median latency of a call")
     axes.set_ylabel(f"validation {metric}" if metric else "parameters (quality was not measured)")
     axes.grid(alpha=0.25)
@@ -69,6 +75,30 @@ def draw(report: Record) -> bytes:
         _name_points(axes, [*pick, *(one for one in [*full, *short] if one not in pick)], height)
         figure.savefig(picture, format="png")
     return picture.getvalue()
+
+
+def _draw_scores(axes: Axes, scores: Mapping[str, Record], metric: str) -> None:
+    """In a panel of their own: they are of other rows, and a constant is far from the rest."""
+    for place, one in enumerate(scores.values()):
+        colour, marker, size = (_GREY, "s", 6) if place else (_ORANGE, "*", 14)
+        axes.vlines(place, *one["interval"], color=colour)
+        axes.plot(place, one["error"], marker, color=colour, markersize=size)
+        value, spot = show_error(one["error"], metric), (place, one["error"])
+        axes.annotate(value, spot, (8, -3), textcoords="offset points", fontsize=7.5)
+    names = ["the pick", *(name.replace(" ", "\n") for name in list(scores)[1:])]
+    axes.set_xticks(range(len(names)), names, fontsize="small")
+    axes.set(xlim=(-0.4, len(names) - 0.2), ylabel=f"test {metric}")
+    axes.set_title("against the baselines, with 95% intervals", fontsize="small")
+    axes.grid(alpha=0.25, axis="y")
+    _scale_errors(axes, metric, min(one["interval"][0] for one in scores.values()))
+
+
+def _scale_errors(axes: Axes, metric: str, least: float) -> None:
+    if metric not in SHARES and least > 0:  # a log scale cannot show zero
+        axes.set_yscale("log")
+    label_ticks(axes.yaxis, lambda error: show_error(error, metric))
+    if metric == AUC:
+        axes.invert_yaxis()
 
 
 def _title(report: Record) -> str:

@@ -8,7 +8,7 @@ from fusedmlp.data.splitting import RANDOM
 from fusedmlp.data.table import listing
 from fusedmlp.latency.records import Environment
 from fusedmlp.reports.counting import say, show_table
-from fusedmlp.selection.scoring.quality import show_error, show_spread
+from fusedmlp.selection.scoring.quality import AUC, ERROR_RATE, SHARES, show_error, show_spread
 from fusedmlp.selection.study.smoothness import UNKNOWN
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import byte_size, duration, plural
@@ -26,11 +26,11 @@ def print_report(report: Record) -> None:
     say("")
     _print_table(report)
     say(*_scatter(report), *report["notes"])
-    if choice := report["choice"]:
+    if report["choice"]:
         say("", f"Pick: {report['reason']}")
-        if choice["test"] and choice["test"]["error"] is not None:
-            say(_test_line(report), "")
-            _print_baselines(report)
+    if scores := held_out_scores(report):
+        say(_test_line(report), "")
+        _print_scores(scores, report["metric"])
 
 
 def conditions(report: Record) -> str:
@@ -126,24 +126,25 @@ def _test_line(report: Record) -> str:
     return f"Test: {scores}, in {report['model']['dtype']}, on {rows} that the choice never saw."
 
 
-def _print_baselines(report: Record) -> None:
-    """In accuracy where there are classes, as the line above it is."""
-    scores = {
-        str(Shape(report["choice"]["sizes"])): report["choice"]["test"],
-        **report["baselines"],
-    }
-    metric = report["metric"]
-    value, ends = ("accuracy", "accuracy_interval") if report["classes"] else ("error", "interval")
-    rows = [
-        [
-            name.replace("_", " "),
-            show_error(one[value], metric),
-            " to ".join(show_error(end, metric) for end in one[ends]),
-        ]
-        for name, one in scores.items()
-        if one["error"] is not None
-    ]
-    show_table(["model", f">test {value if report['classes'] else metric}", "95% interval"], rows)
+def held_out_scores(report: Record) -> dict[str, Record]:
+    """Of the pick and the baselines, by name. Empty unless the pick was scored."""
+    if not (choice := report["choice"]) or not choice["test"] or choice["test"]["error"] is None:
+        return {}
+    scores = {str(Shape(choice["sizes"])): choice["test"], **report["baselines"]}
+    return {name.replace("_", " "): one for name, one in scores.items() if one["error"] is not None}
+
+
+def _print_scores(scores: Mapping[str, Record], metric: str) -> None:
+    """An error rate is shown as accuracy, as in the line above it."""
+    flipped = metric == ERROR_RATE
+    ranked = metric != AUC and all(one.get("auc") is not None for one in scores.values())
+    rows = []
+    for name, one in scores.items():
+        values = [one["error"], *sorted(one["interval"], reverse=metric in SHARES)]
+        value, *ends = (show_error(1 - each if flipped else each, metric) for each in values)
+        rows.append([name, value, " to ".join(ends), f"{one['auc']:.3f}" if ranked else ""])
+    title = f">test {'accuracy' if flipped else metric}"
+    show_table(["model", title, "95% interval", ">AUC" if ranked else ""], rows)
 
 
 def _scatter(report: Record) -> list[str]:

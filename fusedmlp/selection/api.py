@@ -12,9 +12,10 @@ from fusedmlp.errors import InputError
 from fusedmlp.selection import settings
 from fusedmlp.selection.datasets import open_dataset, refuse_table_options
 from fusedmlp.selection.deadline import Progress
+from fusedmlp.selection.hints import hints
 from fusedmlp.selection.objective import Evaluation, Objective, Training
 from fusedmlp.selection.pipeline import run_selection
-from fusedmlp.selection.request import read_request
+from fusedmlp.selection.request import read_quality_limit, read_request
 from fusedmlp.selection.result import NewFolder, Selection
 from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe, count, optional
@@ -52,7 +53,8 @@ def select(
     max_memory: str | int | None = None,
     max_error: str | float | None = None,
     min_accuracy: str | float | None = None,
-    min_score: float | None = None,
+    min_score: str | float | None = None,
+    metric: str | None = None,
     pick: str = "best",
     rows: int | str | None = None,
     dtype: str | torch.dtype | None = None,
@@ -94,14 +96,16 @@ def select(
         refuse_table_options(request.table)
     else:
         dataset = open_dataset(data, function, request.table, sizes, domain, request.recipe.seed)
-        problem, sizes = Problem.of(dataset), (dataset.inputs, dataset.outputs)
+        if data is not None and not callable(data):
+            dataset = replace(dataset, notes=(*dataset.notes, *hints(dataset, request.table)))
+        problem, sizes = Problem.of(dataset, metric), (dataset.inputs, dataset.outputs)
     if evaluate is not None:
         objective: Objective = Evaluation(*sizes, problem, evaluate)
     else:
         objective = Objective(*sizes, None) if problem is None else Training(*sizes, problem)
-    if ray is not None and not isinstance(objective, Training):
-        raise InputError("--ray spreads the selector's own training, and this run has none")
-    measured = "evaluate" if evaluate is not None else problem and problem.data.task
-    limit = settings.read_quality_limit(measured, max_error, min_accuracy, min_score)
+    for flag, value in (("--ray", ray), ("--metric", metric)):
+        if value is not None and not isinstance(objective, Training):
+            raise InputError(f"{flag} is for the selector's own training, and this run has none")
+    limit = read_quality_limit(objective.metric, max_error, min_accuracy, min_score)
     pick = settings.read_pick(pick, limit)
     return run_selection(objective, replace(request, error_limit=limit, pick=pick))

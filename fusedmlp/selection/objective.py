@@ -42,8 +42,13 @@ class Objective:
 
     def identity(self) -> dict[str, Any]:
         """What must not change between a run and its resumption, beside the options."""
-        data = self.problem and self.problem.data.digest()
-        return {"data": data, "evaluate": None, "inputs": self.inputs, "outputs": self.outputs}
+        return {
+            "data": self.problem and self.problem.data.digest(),
+            "metric": self.problem and self.problem.asked,
+            "evaluate": None,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+        }
 
     def probe(self) -> Probe | None:
         return self.problem and probe_smoothness(self.problem.data, self.problem.split.train)
@@ -98,7 +103,7 @@ class Training(Objective):
     def baselines(
         self, request: Request, deadline: Deadline, notes: list[str]
     ) -> dict[str, np.ndarray]:
-        """What other kinds of model answer on the test rows."""
+        """What other kinds of model output for the test rows."""
         request.progress("Baselines", 0, 1)
         answers = baseline_answers(self.problem, request.recipe.seed, deadline, notes)
         request.progress("Baselines", 1, 1)
@@ -108,11 +113,14 @@ class Training(Objective):
         self, shapes: Sequence[Shape], request: Request, journal: Journal, deadline: Deadline
     ) -> dict[Shape, Standing]:
         trainer = self.trainer(request)
-        if request.pick == "fastest":  # a short run cannot tell whether a full one would be enough
-            enough = request.error_limit or 0
-            search = Search(shapes, trainer, journal, spared=shapes, enough=enough)
-        else:
-            search = Search(shapes, trainer, journal, spared=request.space.shapes)
+        search = Search(
+            shapes,
+            trainer,
+            journal,
+            own=request.space.shapes,
+            limit=request.error_limit,
+            fastest=request.pick == "fastest",
+        )
         # Ray starts only now, so that it cannot disturb the latencies.
         with open_runner(trainer, request.ray) as runner:
             return search.run(runner, deadline, request.progress)

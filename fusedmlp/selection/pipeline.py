@@ -26,6 +26,7 @@ from fusedmlp.selection.trials.journal import Journal
 from fusedmlp.selection.trials.search import Standing
 from fusedmlp.selection.workspace import run_and_keep
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import plural
 
 # Shares of what is left of a time budget that also has to pay for training.
 _LATENCY_SHARE = 0.3
@@ -136,7 +137,8 @@ class _Pipeline:
                 f"{outputs} outputs; record one on the deployment machine with: {command}"
             )
         if absent := len(set(shapes).difference(recorded)):
-            self.notes.append(f"The profile lacks {absent} candidates. To record all: {command}")
+            lacking = plural(absent, "candidate")
+            self.notes.append(f"The profile lacks {lacking}. To record all: {command}")
         return list(dict.fromkeys([*shapes, *usable]))
 
     def _costs(self, shapes: Sequence[Shape], deadline: Deadline) -> dict[Shape, Cost | None]:
@@ -173,8 +175,10 @@ class _Pipeline:
         return shipment
 
     def _note_what_is_left(self, decision: Decision) -> None:
+        if self.journal.refusal:
+            self.notes.append(f"Started afresh: {self.journal.refusal}.")
         if self.journal.resumed:
-            self.notes.append(f"Resumed with {self.journal.resumed:,} saved trials.")
+            self.notes.append(f"Resumed with {plural(self.journal.resumed, 'saved trial')}.")
         undone: dict[str, list[str]] = {}
         for one in decision.candidates:
             if one.untried:

@@ -64,6 +64,7 @@ def build_report(
         "baselines": None if verdict is None else verdict.baselines,
         "beats_constant": None if verdict is None else verdict.useless is None,
         "useless": None if verdict is None else verdict.useless,
+        "beaten": None if verdict is None else verdict.beaten,
         "model": None if shipment is None else _model_record(objective, shipment, files),
         "candidates": [_candidate_record(one) for one in decision.candidates],
         "notes": notes,

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,10 +15,16 @@ from fusedmlp.selection import settings, units
 from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
 from fusedmlp.selection.result import NewFolder
 from fusedmlp.selection.scoring.costs import Deployment, read_deployment
+from fusedmlp.selection.scoring.quality import AUC, ERROR_RATE, SCORE
 from fusedmlp.selection.settings import Limits, Recipe, Space
 from fusedmlp.selection.trials.cluster import check_address
 
 _Record = TypeVar("_Record")
+_QUALITY_FLAGS = {
+    ERROR_RATE: ["--min-accuracy", "--max-error"],
+    AUC: ["--min-score", "--max-error"],
+    SCORE: ["--min-score"],
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,3 +85,28 @@ def read_request(given: Mapping[str, Any]) -> Request:
         out=out if out is None or isinstance(out, NewFolder) else user_path(out),
         overwrite=given["overwrite"],
     )
+
+
+def read_quality_limit(
+    metric: str | None, max_error: Any, min_accuracy: Any, min_score: Any
+) -> float | None:
+    """The largest error allowed. `metric` is None where nothing measures quality."""
+    given = {"--max-error": max_error, "--min-accuracy": min_accuracy, "--min-score": min_score}
+    limits = []
+    for flag, value in given.items():
+        if value is None:
+            continue
+        if metric is None:
+            raise InputError(f"{flag} needs data or a function to measure quality on")
+        if flag not in (suited := _QUALITY_FLAGS.get(metric, ["--max-error"])):
+            raise InputError(f"{flag} does not apply to the {metric}; use {suited[0]}")
+        if flag == "--max-error":
+            limits.append(units.parse_positive(value, flag))
+        elif metric != SCORE:
+            # The margin keeps an accuracy of exactly 95% from missing 0.95 by a rounding error.
+            limits.append(1 - units.parse_share(value, flag) + 1e-12)
+        elif isinstance(value, numbers.Real) and math.isfinite(value):
+            limits.append(-float(value))
+        else:
+            raise InputError(f"min_score must be a finite number, not {value!r:.40}")
+    return min(limits, default=None)

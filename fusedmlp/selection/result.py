@@ -34,7 +34,8 @@ class Selection:
     folder: Path | None = None
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, [self.report.get("useless"), self.reason]))
+        lines = self.report.get("useless"), self.reason, self.report.get("beaten")
+        return "\n".join(filter(None, lines))
 
     def predict(self, rows: Any, **form: str | None) -> np.ndarray:
         """As `fusedmlp.load(folder).predict` does."""

@@ -1,6 +1,5 @@
 """The selector's options, checked once and held in fixed units."""
 
-import math
 import numbers
 import re
 from collections.abc import Callable, Iterable
@@ -134,34 +133,7 @@ def read_pick(pick: Any, error_limit: float | None) -> str:
     if pick not in PICKS:
         raise InputError(f"--pick must be {' or '.join(PICKS)}, not {pick!r:.40}")
     if pick == "fastest" and error_limit is None:
-        raise InputError("--pick fastest needs a quality limit: --max-error or --min-accuracy")
+        raise InputError(
+            "--pick fastest needs a quality limit: --max-error, --min-accuracy or --min-score"
+        )
     return str(pick)
-
-
-def read_quality_limit(
-    task: str | None, max_error: Any, min_accuracy: Any, min_score: Any
-) -> float | None:
-    """The largest error allowed. `task` is None where nothing measures quality."""
-    given = {"--max-error": max_error, "--min-accuracy": min_accuracy, "min_score": min_score}
-    suits = {
-        "--max-error": ("regression", "classification"),
-        "--min-accuracy": ("classification",),
-        "min_score": ("evaluate",),
-    }
-    for flag, value in given.items():
-        if value is not None and task is None:
-            raise InputError(f"{flag} needs data or a function to measure quality on")
-        if value is not None and task not in suits[flag]:
-            right = next(other for other in given if task in suits[other])
-            raise InputError(f"{flag} does not apply to {task}; use {right}")
-    limits = []
-    if max_error is not None:
-        limits.append(units.parse_positive(max_error, "--max-error"))
-    if min_accuracy is not None:
-        # The margin keeps an accuracy of exactly 95% from missing 0.95 by a rounding error.
-        limits.append(1 - units.parse_share(min_accuracy, "--min-accuracy") + 1e-12)
-    if min_score is not None:
-        if not isinstance(min_score, numbers.Real) or not math.isfinite(min_score):
-            raise InputError(f"min_score must be a finite number, not {min_score!r:.40}")
-        limits.append(-float(min_score))
-    return min(limits, default=None)

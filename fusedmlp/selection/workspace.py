@@ -2,23 +2,23 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-import fusedmlp
 from fusedmlp.deployment.folder import RESULT_FILES, TRIALS_FOLDER
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder
 from fusedmlp.selection.objective import Objective, Training
 from fusedmlp.selection.request import Request
-from fusedmlp.selection.result import (
-    NewFolder,
-    NothingFits,
-    Selection,
-    refuse_earlier,
+from fusedmlp.selection.result import NewFolder, NothingFits, Selection, refuse_earlier
+from fusedmlp.selection.trials.journal import (
+    RUN_FILE,
+    CannotResume,
+    Journal,
+    open_journal,
+    unfinished_runs,
 )
-from fusedmlp.selection.trials.journal import Journal, open_journal
 from fusedmlp.trust import verdicts
 
 
@@ -26,7 +26,7 @@ def refuse_result(request: Request) -> None:
     """Refuse a folder that holds a result, before any data is read."""
     if isinstance(folder := request.out, Path) and not request.overwrite:
         # Beside unfinished trials, a model without a report is that run's own, cut off in saving.
-        unfinished = (folder / TRIALS_FOLDER / "run.json").exists()
+        unfinished = (folder / TRIALS_FOLDER / RUN_FILE).exists()
         refuse_earlier(folder, RESULT_FILES[:1] if unfinished else RESULT_FILES)
 
 
@@ -57,24 +57,35 @@ def _open_journal(objective: Objective, request: Request) -> Iterator[Journal]:
         "hardware": deployment.environment.hardware,
         **request.settings(),
     }
+    score = objective.trainer(request).score if isinstance(objective, Training) else None
+
+    def opened(folder: Path, *, overwrite: bool) -> AbstractContextManager[Journal]:
+        return open_journal(Journal(folder, identity, timing, score), overwrite=overwrite)
+
     if isinstance(out, Path):
-        folder = out / TRIALS_FOLDER
-        with open_journal(folder, identity, overwrite=request.overwrite, timing=timing) as journal:
+        with opened(out / TRIALS_FOLDER, overwrite=request.overwrite) as journal:
             if not request.overwrite:  # again: another run may have finished while the data loaded
                 refuse_earlier(out, RESULT_FILES[:1])
             yield journal
         return
     with ExitStack() as stack:
-        journal = Journal()
+        journal, refusal = Journal(), None
         # Without a folder of its own, an interrupted run is found again by its data and settings.
         # Not one of `evaluate`, which can change unseen.
         if isinstance(objective, Training):
-            identity["version"] = fusedmlp.__version__
             # A read-only or absent home, or the same run beside this one, must not stop it.
             with suppress(InputError, OSError, RuntimeError):
-                folder = verdicts.folder() / "select" / _digest(ascii(identity))[:20]
-                opening = open_journal(folder, identity, overwrite=True, timing=timing)
-                journal = stack.enter_context(opening)
+                cache = verdicts.folder() / "select"
+                own = cache / _digest(ascii(identity))[:20]
+                others = [] if own.exists() else unfinished_runs(cache, identity)
+                for folder in (*others, own):
+                    try:
+                        journal = stack.enter_context(opened(folder, overwrite=folder == own))
+                        break
+                    except CannotResume as error:
+                        refusal = error.reason
+        if not journal.trial_files():
+            journal.refusal = refusal
         try:
             yield journal
         except NothingFits:

@@ -11,8 +11,8 @@ import torch
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.selection.scoring.costs import Cost
-from fusedmlp.selection.trials.journal import open_journal
-from fusedmlp.selection.trials.training import OUT_OF_MEMORY, Outcome, Trainer, Trial
+from fusedmlp.selection.trials.journal import Journal, open_journal
+from fusedmlp.selection.trials.training import Outcome, Trainer, Trial
 from fusedmlp.trust import verdicts
 
 SAMPLE = Path(__file__).parent / "samples" / "trials-v1"
@@ -99,10 +99,10 @@ def test_latencies_from_another_thread_count_are_measured_again(xy, single, tmp_
 def test_running_out_of_memory_is_not_remembered(tmp_path):
     shape = fusedmlp.Shape([2, 16, 1])
     trial = Trial(shape, 0.01, 50, 0)
-    with open_journal(tmp_path, {}, overwrite=False) as journal:
+    with open_journal(Journal(tmp_path), overwrite=False) as journal:
         journal.save_cost(shape, Cost(failure="out of memory"))
-        journal.save_trial(trial, Outcome(math.inf, math.inf, 1, failure=OUT_OF_MEMORY))
-    with open_journal(tmp_path, {}, overwrite=False) as journal:
+        journal.save_trial(trial, Outcome(math.inf, math.inf, 1, failure="memory", lasting=False))
+    with open_journal(Journal(tmp_path), overwrite=False) as journal:
         assert not journal.costs and journal.load_trial(trial) is None
 
 
@@ -135,7 +135,7 @@ def test_scores_of_evaluate_are_resumed_too(tmp_path):
 
 def test_two_runs_cannot_share_a_folder(xy, quick, tmp_path):
     with (
-        open_journal(tmp_path / "trials", {}, overwrite=False),
+        open_journal(Journal(tmp_path / "trials"), overwrite=False),
         pytest.raises(InputError, match="another run"),
     ):
         fusedmlp.select(xy, **quick, out=tmp_path, overwrite=True)
@@ -153,15 +153,42 @@ def stored(tmp_path):
     return folder, json.loads((folder / "run.json").read_text())
 
 
-@pytest.mark.parametrize("zeroed", [False, True])
-def test_version_1_trials_resume_if_they_score_as_recorded(stored, xy, quick, zeroed):
+def test_version_1_trials_resume_if_they_score_as_recorded(stored, xy, quick):
     folder, run = stored
     del run["identity"]["hardware"]
     (folder / "run.json").write_text(json.dumps(run))
-    if zeroed:
-        zero_the_tail(next(folder.glob("trial-*")))
+    zero_the_tail(next(folder.glob("trial-*")))
     notes = fusedmlp.select(xy, **quick, out=folder.parent).report["notes"]
-    assert f"Resumed with {2 - zeroed} saved trials." in notes
+    assert "Resumed with 1 saved trial." in notes
+
+
+@pytest.mark.parametrize("cause", [None, "another split", "no longer score"])
+@pytest.mark.parametrize("with_out", [True, False])
+def test_a_run_of_the_first_release_is_resumed_or_left_with_the_reason(
+    stored, xy, quick, with_out, cause
+):
+    folder, run = stored
+    del run["identity"]["hardware"]
+    if cause == "another split":  # as when that release took an identifier for an input
+        run["identity"] |= {"data": "other", "inputs": 3}
+    for path in folder.glob("trial-*") if cause == "no longer score" else ():
+        zero_the_tail(path)
+    (folder / "run.json").write_text(json.dumps(run))
+    if not with_out:
+        folder = shutil.copytree(folder, verdicts.folder() / "select" / "named-otherwise")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    try:
+        out = folder.parent if with_out else None
+        said = str(fusedmlp.select(xy, **quick, out=out).report["notes"])
+    except InputError as error:
+        assert with_out and cause
+        said = str(error)
+    if cause is None:
+        assert "Resumed with 2" in said and not folder.exists()
+    else:
+        assert cause in said and "earlier release" in said and "Resumed" not in said
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+        shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +199,7 @@ def test_a_journal_that_cannot_be_read_is_left_alone(stored, change, message):
     (folder / "run.json").write_text(json.dumps(run | change))
     with (
         pytest.raises(InputError, match=message),
-        open_journal(folder, run["identity"], overwrite=False),
+        open_journal(Journal(folder, run["identity"]), overwrite=False),
     ):
         pass
     assert list(folder.glob("trial-*"))

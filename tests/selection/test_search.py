@@ -222,3 +222,34 @@ def test_a_run_that_was_short_of_time_can_be_continued(script, tmp_path):
     continued = select(out=tmp_path, overwrite=True)
     assert len(set(script.trials)) == len(script.trials)
     assert [one.errors for one in continued.candidates] == [one.errors for one in whole.candidates]
+
+
+def trained_depths(script, **options):
+    selection = select(**{"params": 1500, "min_width": 4, "seeds": 1, **options})
+    assert selection.report["complete"]
+    return {trial.shape.depth for trial in script.trials}, selection
+
+
+@pytest.mark.parametrize(("best", "deepest"), [(1, 8), (4, 8), (8, 16), (16, 32), (64, 64)])
+def test_deep_shapes_are_trained_only_while_depth_pays(script, best, deepest):
+    script.error = lambda trial: 1 + abs(math.log2(trial.shape.depth / best)) / 20
+    depths, selection = trained_depths(script)
+    assert max(depths) == deepest and selection.choice.shape.depth == best
+    for one in selection.candidates:
+        assert (one.status == "dropped" and not one.errors) == (one.shape.depth > deepest)
+
+
+def test_a_deep_shape_that_is_faster_than_the_best_gets_its_chance(script):
+    slow, deep = fusedmlp.Shape([2, 160, 160, 1]), fusedmlp.Shape([2, *[16] * 16, 1])
+    script.error = lambda trial: 1 if trial.shape in (slow, deep) else 9
+    _, selection = trained_depths(script, params="30k", depths=[1, 2, 16], min_width=16)
+    assert selection.choice.shape == deep
+
+
+def test_deep_shapes_are_trained_for_a_limit_or_when_asked_for(script):
+    script.error = lambda trial: 0.9 if trial.shape.depth == 32 else 1
+    assert trained_depths(script, max_error=0.95)[1].choice.shape.depth == 32
+    assert trained_depths(script, depths=[1, 32])[1].choice.shape.depth == 32
+    assert trained_depths(script, shapes="2-5x32-1")[1].choice.shape.depth == 32
+    script.trials = []
+    assert max(trained_depths(script, max_error=1.5, pick="fastest")[0]) == 8

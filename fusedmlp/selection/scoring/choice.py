@@ -162,7 +162,7 @@ def _trained(one: Candidate, standing: Standing, any_full: bool) -> Candidate:
         status=status,
         reason=reason,
         errors=standing.errors,
-        noise=statistics.median([outcome.noise for outcome in standing.outcomes] or [0]),
+        noise=standing.noise,
         learning_rate=standing.learning_rate,
         steps=standing.steps,
         training_seconds=standing.seconds,

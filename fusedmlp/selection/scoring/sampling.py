@@ -4,16 +4,20 @@ import math
 
 import numpy as np
 
-from fusedmlp.data.dataset import blocks
-from fusedmlp.selection.scoring.quality import Problem
+from fusedmlp.selection.scoring.quality import AUC, SHARES, Problem
+from fusedmlp.selection.scoring.ranking import ranking_worth
 
 FEWEST_UNITS = 5  # under this, the differences between groups say nothing
 _Z = 1.96  # all intervals are at 95%
 _RESAMPLES = 1000
+_BATCH = 50  # resamples in memory at once
 
 
 class Sample:
-    """A value for each of some rows. Copies of a row, or a group's rows, count as one draw."""
+    """A value for each of some rows. Copies of a row, or a group's rows, count as one draw.
+
+    `worth` is the most independent draws that the rows can stand for.
+    """
 
     def __init__(self, problem: Problem, rows: np.ndarray, values: np.ndarray) -> None:
         self._problem, self._rows, self.mean = problem, len(rows), float(values.mean())
@@ -21,10 +25,13 @@ class Sample:
         if units.max() + 1 < FEWEST_UNITS:
             units = np.arange(len(rows))
         self._sums, self._counts = np.bincount(units, values), np.bincount(units)
+        self.worth = float(len(rows))
+        if problem.kind == AUC:
+            self.worth = min(ranking_worth(labels, units) for labels in problem.data.y[rows].T)
 
     def noise(self) -> float:
         """One standard error, where the values are losses, in the problem's metric."""
-        if self._problem.data.classes:
+        if self._problem.kind in SHARES:
             low, high = self._wilson(1)
             return (high - low) / 2
         error = self._problem.error
@@ -32,17 +39,25 @@ class Sample:
 
     def interval(self) -> tuple[float, float]:
         """Of the error, where the values are losses."""
-        low, high = self._wilson(_Z) if self._problem.data.classes else self.bootstrap()
+        low, high = self._wilson(_Z) if self._problem.kind in SHARES else self.bootstrap()
         return self._problem.error(low), self._problem.error(high)
 
     def bootstrap(self) -> tuple[float, float]:
         """An interval of the mean."""
-        generator, count = np.random.default_rng(0), len(self._sums)
-        means = np.empty(_RESAMPLES)
-        for block in blocks(_RESAMPLES, count):
-            drawn = generator.integers(count, size=(len(means[block]), count))
-            means[block] = self._sums[drawn].sum(axis=1) / self._counts[drawn].sum(axis=1)
-        low, high = np.quantile(means, [0.025, 0.975], method="nearest")
+        from scipy.stats import bootstrap
+
+        if len(self._sums) == 1:  # which SciPy refuses
+            return self.mean, self.mean
+        with np.errstate(over="ignore"):  # in its standard error, which is not used
+            low, high = bootstrap(
+                (self._sums, self._counts),
+                lambda sums, counts, axis: sums.sum(axis) / counts.sum(axis),
+                n_resamples=_RESAMPLES,
+                batch=_BATCH,
+                paired=True,
+                method="percentile",
+                rng=0,
+            ).confidence_interval
         return float(low), float(high)
 
     def _variance(self) -> float:
@@ -50,8 +65,8 @@ class Sample:
 
     def _wilson(self, z: float) -> tuple[float, float]:
         """Unlike a bootstrap, it has a width where no label was wrong."""
-        share, variance = self.mean, self._variance()
-        worth = min(share * (1 - share) / variance, self._rows) if variance else len(self._sums)
+        share, variance = self._problem.error(self.mean), self._variance()
+        worth = min(share * (1 - share) / variance if variance else len(self._sums), self.worth)
         centre = (worth * share + z**2 / 2) / (worth + z**2)
         reach = z * math.sqrt(worth * share * (1 - share) + z**2 / 4) / (worth + z**2)
         return min(max(centre - reach, 0), share), max(min(centre + reach, 1), share)

@@ -50,17 +50,17 @@ def run_study(functions: Sequence[str], request: Request) -> tuple[dict[str, Any
     journals = []
     with ExitStack() as stack:
         for place, problem in enumerate(problems):
-            data, journal = problem.data, Journal()
-            name = data.source.partition(":")[0]
+            data, name = problem.data, problem.data.source.partition(":")[0]
+            trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
+            journal = Journal(score=trainer.score)
             if isinstance(out, Path):
                 identity = {"data": data.digest(), "device": deployment.device.type, **settings}
-                opening = open_journal(out / f"trials-{name}", identity, overwrite=overwrite)
-                journal = stack.enter_context(opening)
+                journal = replace(journal, folder=out / f"trials-{name}", identity=identity)
+                stack.enter_context(open_journal(journal, overwrite=overwrite))
             journals.append(journal)
             sizes = data.inputs, data.outputs
             family = family_at(space, budget_of(space, *sizes), *sizes).shapes
             shapes = list(dict.fromkeys([*family, *space.shapes]))
-            trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
             search = Search(shapes, trainer, journal, thorough=True)
             with open_runner(trainer, request.ray) as runner:
                 deadline = request.deadline.share(1 / (len(problems) - place))

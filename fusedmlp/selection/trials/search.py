@@ -1,7 +1,8 @@
 """Which trials to run: short ones to find learning rates, then full ones for those still in."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+import statistics
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusedmlp.selection.deadline import Deadline, Progress
@@ -26,6 +27,8 @@ _FULL_MARGIN = 1.6
 # Adam's first steps move a layer's output in proportion to its width. A short run has no time to
 # recover, so it understates both a wide shape's quality and its best learning rate.
 _WIDE = 256
+# From this depth on, shapes wait until shallower ones show a need: they were 60% of a default run.
+_DEEP = 16
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,17 @@ class Standing:
     def errors(self) -> tuple[float, ...]:
         return tuple(outcome.error for outcome in self.outcomes)
 
+    @property
+    def noise(self) -> float:
+        return statistics.median([outcome.noise for outcome in self.outcomes] or [0])
+
 
 class Search:
-    """What runs next depends only on the scores so far, so a resumed run ends as a whole one.
+    """What runs next depends only on what the journal holds, so a resumed run ends the same.
 
-    A `thorough` search tries every learning rate at full length, and drops no shape. The `spared`
-    shapes get a full run whatever their short ones say. A shape near the error that is `enough`
-    stays in, however far ahead the best is.
+    A `thorough` search tries every learning rate at full length, and drops no shape. The user's
+    `own` shapes get a full run whatever their short ones say. `limit` is the largest error allowed,
+    and `fastest` says that any shape within it will do, however far ahead the best is.
     """
 
     def __init__(
@@ -61,12 +68,18 @@ class Search:
         journal: Journal,
         *,
         thorough: bool = False,
-        spared: Collection[Shape] = (),
-        enough: float = 0,
+        own: Collection[Shape] = (),
+        limit: float | None = None,
+        fastest: bool = False,
     ) -> None:
         self._shapes, self._trainer, self._recipe = shapes, trainer, trainer.recipe
         self._journal, self._thorough = journal, thorough
-        self._spared, self._enough = spared, enough
+        self._limit, self._fastest = math.inf if limit is None else limit, fastest
+        # A short run cannot tell whether a full one would be within the limit.
+        self._spared = shapes if fastest else own
+        # It takes two depths to see whether depth pays.
+        deep = [depth for depth in sorted({shape.depth for shape in shapes})[2:] if depth >= _DEEP]
+        self._waiting = [s for s in shapes if s.depth in deep and s not in own and not thorough]
         # With muP a shape takes the best rate of its narrow twin.
         twins = {shape: _narrowed(shape) for shape in shapes if self._recipe.mup}
         self._proxies = {shape: twin for shape, twin in twins.items() if twin != shape}
@@ -76,59 +89,64 @@ class Search:
         self._most_macs = max(shape.macs for shape in shapes)
 
     def run(self, runner: Runner, deadline: Deadline, progress: Progress) -> dict[Shape, Standing]:
+        def climb(stage: str, plan: Callable[[], list[Trial]], last_start: Deadline) -> bool:
+            """Run what `plan` asks for until it asks for no more. False if time ran out first."""
+            done = total = 0
+            while done == total and (trials := self._not_done(plan)):
+                total += len(trials)
+                progress(stage, done, total)
+                for trial, outcome in runner(trials, last_start, deadline):
+                    self._journal.save_trial(trial, outcome)
+                    self._record(trial, outcome)
+                    done += 1
+                    progress(stage, done, total)
+            return done == total
+
         # Half of the time goes to breadth and half to the leaders; then again with what is left.
         while True:
-            last_start = deadline.share(_SHORT_TIME_SHARE)
-            tuned = self._climb(
-                self._short_trials, runner, last_start, deadline, progress, "Learning rates"
-            )
-            self._run(self._first_seeds(), runner, deadline, deadline, progress, "Training")
-            self._climb(self._higher_rates, runner, deadline, deadline, progress, "Higher rates")
-            self._run(self._other_seeds(), runner, deadline, deadline, progress, "More seeds")
-            if tuned or deadline.passed:
-                return self._standings()
+            tuned = climb("Learning rates", self._short_trials, deadline.share(_SHORT_TIME_SHARE))
+            climb("Training", self._first_seeds, deadline)
+            climb("Higher rates", self._higher_rates, deadline)
+            climb("More seeds", self._other_seeds, deadline)
+            standings = self._standings()
+            if deadline.passed:
+                return standings
+            if tuned and not self._admit_deeper(standings):
+                why = "not trained: a shallower, faster shape is good enough"
+                return standings | dict.fromkeys(self._waiting, Standing(dropped=why))
 
-    def _climb(
-        self,
-        plan: Callable[[], list[Trial]],
-        runner: Runner,
-        last_start: Deadline,
-        deadline: Deadline,
-        progress: Progress,
-        stage: str,
-    ) -> bool:
-        """Run what `plan` asks for until it asks for no more. False if time ran out first."""
-        done = total = 0
-        while done == total and (trials := plan()):
-            total += len(trials)
-            shifted = _offset(progress, done, total)
-            done += self._run(trials, runner, last_start, deadline, shifted, stage)
-        return done == total
+    def _not_done(self, plan: Callable[[], list[Trial]]) -> list[Trial]:
+        """The plan's next trials that are neither done nor saved."""
+        while trials := [trial for trial in plan() if trial not in self._done[trial.shape]]:
+            for trial in trials:
+                if saved := self._journal.load_trial(trial):
+                    self._record(trial, saved)
+            if missing := [trial for trial in trials if trial not in self._done[trial.shape]]:
+                return missing
+        return []
 
-    def _run(
-        self,
-        trials: Sequence[Trial],
-        runner: Runner,
-        last_start: Deadline,
-        deadline: Deadline,
-        progress: Progress,
-        stage: str,
-    ) -> int:
-        """Run those that are neither done nor saved, and return how many are now done."""
-        for trial in trials:
-            new = trial not in self._done[trial.shape]
-            if new and (saved := self._journal.load_trial(trial, self._trainer.score)):
-                self._record(trial, saved)
-        missing = [trial for trial in trials if trial not in self._done[trial.shape]]
-        done = len(trials) - len(missing)
-        if trials:
-            progress(stage, done, len(trials))
-        for trial, outcome in runner(missing, last_start, deadline):
-            self._journal.save_trial(trial, outcome)
-            self._record(trial, outcome)
-            done += 1
-            progress(stage, done, len(trials))
-        return done
+    def _admit_deeper(self, standings: Mapping[Shape, Standing]) -> bool:
+        """The next depth, while depth pays or the limit is missed; else any that may be faster."""
+        depth = min((shape.depth for shape in self._waiting), default=0)
+        errors = {
+            shape: statistics.median(one.errors)
+            for shape, one in standings.items()
+            if one.outcomes and one.full_length
+        }
+        best = min(errors, key=lambda shape: (errors[shape], shape.depth), default=None)
+        last = max((shape.depth for shape in self._shapes if shape.depth < depth), default=0)
+        if best is None or errors[best] > self._limit or (best.depth >= last and not self._fastest):
+            admitted = [shape for shape in self._waiting if shape.depth == depth]
+        else:
+            tie = min(errors[best] + standings[best].noise, self._limit)
+            good = [s for s in errors if errors[s] <= (self._limit if self._fastest else tie)]
+            fastest = min(map(self._latency, good))
+            admitted = [shape for shape in self._waiting if self._latency(shape) < fastest]
+        self._waiting = [shape for shape in self._waiting if shape not in admitted]
+        return bool(admitted)
+
+    def _latency(self, shape: Shape) -> float:
+        return self._journal.costs[shape].median_us or math.inf
 
     def _record(self, trial: Trial, outcome: Outcome) -> None:
         done = self._done[trial.shape]
@@ -178,7 +196,9 @@ class Search:
 
     def _short_trials(self) -> list[Trial]:
         """One rate for every shape before a second for any."""
-        wanted = [(p, shape) for shape in self._done for p in self._missing_rates(shape)]
+        shapes = [shape for shape in self._shapes if shape not in self._waiting]
+        twins = [self._proxies[shape] for shape in shapes if shape in self._proxies]
+        wanted = [(p, s) for s in dict.fromkeys([*shapes, *twins]) for p in self._missing_rates(s)]
         wanted.sort(key=lambda item: (abs(item[0]), item[0]))
         return [self._short(shape, power) for power, shape in wanted]
 
@@ -221,11 +241,13 @@ class Search:
         if not ranked or self._thorough:
             return ranked, {}
         best, metric = outcomes[ranked[0]].error, self._trainer.problem.metric
-        limit = margin * max(best, self._enough)
+        limit = margin * max(best, self._limit if self._fastest else 0)
         if metric == ERROR_RATE:
             # A few rows either way are chance: allow two standard errors of the counts' difference.
             rows = len(self._trainer.problem.split.validation)
             limit = max(limit, best + (2 + 2 * math.sqrt(1 + 2 * best * rows)) / rows)
+        else:
+            limit = max(limit, best + 3 * outcomes[ranked[0]].noise)
         losers = {
             trial.shape: f"a clear loser {self._when(trial)} (best: {show_error(best, metric)})"
             for trial in ranked
@@ -304,7 +326,3 @@ def _is_wide(shape: Shape) -> bool:
 def _narrowed(shape: Shape) -> Shape:
     first, *hidden, last = shape.sizes
     return Shape([first, *(min(width, MUP_BASE_WIDTH) for width in hidden), last])
-
-
-def _offset(progress: Progress, before: int, total: int) -> Progress:
-    return lambda stage, done, _: progress(stage, before + done, total)

@@ -17,19 +17,13 @@ from fusedmlp.dispatch.backend import repeatable
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory
 from fusedmlp.selection.deadline import Deadline, now
-from fusedmlp.selection.scoring.quality import (
-    Problem,
-    Quality,
-    assess,
-    loss_function,
-)
+from fusedmlp.selection.scoring.quality import Problem, Quality, assess
 from fusedmlp.selection.scoring.sampling import Sample
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.trials.optimizer import FlatAdam, schedule, usual_learning_rate
 from fusedmlp.shapes.shape import Shape
 
 DIVERGED = "diverged"
-OUT_OF_MEMORY = "ran out of memory in training"
 _MOST_ACTIVATIONS = {"cpu": 2**24, "cuda": 2**28}  # a larger batch is summed in parts
 # The best of these checkpoints is kept. Small noisy data sets overfit within the first few.
 _CHECKPOINTS = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
@@ -53,6 +47,7 @@ class Outcome:
     weights: Weights | None = None
     failure: str | None = None
     noise: float = 0  # the standard error of `error`, from the sample of rows
+    lasting: bool = True  # whether a failure would happen again
 
     @property
     def rank(self) -> tuple[float, float]:
@@ -81,22 +76,22 @@ class Trainer:
                     return None
             return replace(self.score(trial.shape, weights), seconds=now() - started)
         except FloatingPointError:
-            failure = DIVERGED
+            return Outcome(math.inf, math.inf, now() - started, failure=DIVERGED)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            failure = OUT_OF_MEMORY
-        return Outcome(math.inf, math.inf, now() - started, failure=failure)
+        failure = "ran out of memory in training"
+        return Outcome(math.inf, math.inf, now() - started, failure=failure, lasting=False)
 
     def score(self, shape: Shape, weights: Weights) -> Outcome:
         problem, dtype = self.problem, resolve_dtype(self.deployed_dtype)
         with _repeatably(self.device):
             model = plain_network(shape, weights, dtype, self.device, problem.activations)
             quality = self._validate(model)
-        if quality.answers is None or not math.isfinite(quality.error):
+        if quality.outputs is None or not math.isfinite(quality.error):
             return Outcome(math.inf, math.inf, 0, failure=f"overflows in {self.deployed_dtype}")
         rows = problem.split.validation
-        noise = Sample(problem, rows, problem.row_losses(rows, quality.answers)).noise()
+        noise = Sample(problem, rows, problem.losses(rows, quality.outputs)).noise()
         return Outcome(quality.error, quality.loss, 0, weights, noise=noise)
 
     def _fit(self, trial: Trial, deadline: Deadline) -> Weights | None:
@@ -135,7 +130,7 @@ class Trainer:
         return build_network(trial.shape, trial.seed, mup=self.recipe.mup)
 
     def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
-        return loss_function(self.problem.data.heads)
+        return self.problem.training_loss()
 
     def batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
         """The same rows for every shape, scaled many batches at a time rather than copied whole."""
