@@ -17,7 +17,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    scratch = _hidden(path, "tmp")
+    scratch = _scratch(path)
     try:
         with _naming(path):
             _write(scratch, content)
@@ -48,10 +48,15 @@ def write_together(folder: Path, files: Mapping[str, bytes | None]) -> None:
     """Replace all of these files, or none. One without content is removed.
 
     The last is the first to go and the last to arrive, so that it marks the set as whole. Nothing
-    is touched until all are written, and the earlier ones are put back if a rename fails.
+    is touched until all are written, and the earlier ones are put back if a rename fails. After a
+    kill in between, `whole_copy` finds them, and the next call puts them back first.
     """
     paths = [folder / name for name in files]
-    new, old = ({path: _hidden(path, ending) for path in paths} for ending in ("tmp", "old"))
+    new, old = {path: _scratch(path) for path in paths}, {path: _aside(path) for path in paths}
+    for path in paths:
+        if (found := whole_copy(path, paths[-1])) != path:
+            found.replace(path)
+        old[path].unlink(missing_ok=True)
     with ExitStack() as scratch, ExitStack() as undo:
         for path, content in zip(paths, files.values(), strict=True):
             with _naming(path):
@@ -73,8 +78,17 @@ def write_together(folder: Path, files: Mapping[str, bytes | None]) -> None:
         path.unlink(missing_ok=True)
 
 
-def _hidden(path: Path, ending: str) -> Path:
-    return path.parent / f".{path.name[:50]}.{uuid.uuid4().hex}.{ending}"
+def whole_copy(path: Path, last: Path) -> Path:
+    """Where to read a file of a set that `write_together` may have been killed in replacing."""
+    return _aside(path) if not last.exists() and _aside(path).exists() else path
+
+
+def _aside(path: Path) -> Path:
+    return path.parent / f".{path.name}.old"
+
+
+def _scratch(path: Path) -> Path:
+    return path.parent / f".{path.name[:50]}.{uuid.uuid4().hex}.tmp"
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from fusedmlp.errors import InputError
-from fusedmlp.files import prepare_file
+from fusedmlp.files import prepare_file, whole_copy
 
 FORMAT = "fusedmlp-select"
 FORMAT_VERSION = 1
@@ -25,8 +25,13 @@ def checksum(name: str, content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def part(folder: Path, name: str) -> Path:
+    """The earlier result's file, if a run was killed while it replaced that result."""
+    return whole_copy(folder / name, folder / REPORT_FILE)
+
+
 def holds_result(folder: Path) -> bool:
-    report = folder / REPORT_FILE
+    report = part(folder, REPORT_FILE)
     return report.is_file() and f'"{FORMAT}"'.encode() in report.read_bytes()
 
 

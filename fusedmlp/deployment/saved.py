@@ -160,7 +160,7 @@ def load(folder: str | os.PathLike[str], *, device: str | torch.device = "cpu") 
 
     def read(name: str) -> bytes:
         try:
-            return (path / name).read_bytes()
+            return layout.part(path, name).read_bytes()
         except OSError as error:
             remedy = "; give the folder that `fusedmlp select` saved" * (name == layout.REPORT_FILE)
             raise InputError(f"cannot read {path / name}: {error.strerror}{remedy}") from None

@@ -27,7 +27,7 @@ def print_report(report: Record) -> None:
     _print_table(report)
     say(*_scatter(report), *report["notes"])
     if report["choice"]:
-        say("", f"Pick: {report['reason']}")
+        say("", f"Pick: {report['reason']}", *_predict_line(report))
     if scores := held_out_scores(report):
         say(_test_line(report), "")
         _print_scores(scores, report["metric"])
@@ -106,6 +106,16 @@ def _outcome(one: Record) -> str:
     if status == "chosen":
         return status
     return f"{status}: {one['reason']}" if status == "untried" else str(one["reason"])
+
+
+def _predict_line(report: Record) -> list[str]:
+    choice, rows = report["choice"], report["settings"]["rows"]
+    if not (one_row := choice.get("predict_row_us")):
+        return []
+    line = f"End to end: `predict` takes {duration(one_row)} for one raw row"
+    if rows > 1 and choice["predict_us"]:
+        line += f" and {duration(choice['predict_us'])} for a DataFrame of {rows:,}"
+    return [f"{line}; the model alone, {duration(choice['median_us'])} for {plural(rows, 'row')}."]
 
 
 def _test_line(report: Record) -> str:

@@ -5,9 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from fusedmlp.deployment.folder import REPORT_FILE
-from fusedmlp.deployment.saved import open_files
+from fusedmlp.deployment.saved import Saved, open_files
 from fusedmlp.errors import InputError
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.selection import candidates
@@ -19,6 +20,7 @@ from fusedmlp.selection.result import NothingFits, Selection, json_bytes
 from fusedmlp.selection.scoring.choice import Decision, choose_best, choose_largest
 from fusedmlp.selection.scoring.costs import Cost, fits, measure_costs
 from fusedmlp.selection.scoring.quality import Problem, show_error
+from fusedmlp.selection.scoring.serving import time_predict
 from fusedmlp.selection.scoring.verdict import judge
 from fusedmlp.selection.settings import MAX_PARAMS, Limits, fit_batch
 from fusedmlp.selection.shipping import Shipment, ship
@@ -26,7 +28,7 @@ from fusedmlp.selection.trials.journal import Journal
 from fusedmlp.selection.trials.search import Standing
 from fusedmlp.selection.workspace import run_and_keep
 from fusedmlp.shapes.shape import Shape
-from fusedmlp.wording import plural
+from fusedmlp.wording import duration, plural
 
 # Shares of what is left of a time budget that also has to pay for training.
 _LATENCY_SHARE = 0.3
@@ -90,11 +92,13 @@ class _Pipeline:
         )
         objective.amend(report, shipment)
         files[REPORT_FILE] = json_bytes(report)
+        if shipment is not None:
+            saved = open_files(files.__getitem__, request.deployment.device, "the selection")
+            self._time_predict(saved, report)
+            files[REPORT_FILE] = json_bytes(report)
         report = json.loads(files[REPORT_FILE])
         if choice is None:
             raise NothingFits(decision.reason, report)
-        if shipment is not None:
-            saved = open_files(files.__getitem__, request.deployment.device, "the selection")
         model = saved.model if saved else None
         return Selection(choice, decision.reason, decision.candidates, model, report, files)
 
@@ -173,6 +177,20 @@ class _Pipeline:
                 f"The quality limit holds on validation rows, but not on test rows: {shown}."
             )
         return shipment
+
+    def _time_predict(self, saved: Saved, report: dict[str, Any]) -> None:
+        """Not with a profile, whose latencies are another machine's."""
+        request, choice = self.request, report["choice"]
+        rows, limit = request.deployment.rows, request.limits.median_us or math.inf
+        choice |= {"predict_us": None, "predict_row_us": None}
+        if request.deployment.profile is None and not request.deadline.passed:
+            choice |= time_predict(saved, rows)
+        if (taken := choice["predict_us"] or 0) > limit:
+            report["notes"].append(
+                f"`predict` breaks the latency limit of {duration(limit)}: it takes "
+                f"{duration(taken)} for {plural(rows, 'raw row')}. The limit holds only for the "
+                "model's own call, on encoded rows."
+            )
 
     def _note_what_is_left(self, decision: Decision) -> None:
         if self.journal.refusal:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fusedmlp.deployment.folder import PLOT_FILE, RESULT_FILES
+from fusedmlp.deployment.folder import PLOT_FILE, RESULT_FILES, part
 from fusedmlp.deployment.saved import Saved, open_files
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, user_path, write_together
@@ -88,7 +88,7 @@ class NothingFits(InputError):
 
 def refuse_earlier(folder: Path, names: Iterable[str]) -> None:
     for name in names:
-        if (folder / name).exists():
+        if part(folder, name).exists():
             raise InputError(
                 f"{folder / name} exists already; pass --overwrite to replace the earlier result, "
                 "or choose another folder"

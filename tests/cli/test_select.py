@@ -45,7 +45,7 @@ def test_the_default_target_with_table_pick_and_plot(cli, tmp_path):
     assert all(str(Shape(one["sizes"])) in result.out for one in report["candidates"])
     assert report["format_version"] == 1 and report["environment"]["hardware"] in result.out
     assert (tmp_path / "result/error-against-latency.png").read_bytes().startswith(b"\x89PNG")
-    assert "Learning rates" in result.err
+    assert "Learning rates" in result.err and "for a DataFrame of 256; the model" in result.out
 
 
 @pytest.mark.exhaustive
@@ -111,6 +111,7 @@ def test_a_profile_supplies_the_latencies(cli, profile, monkeypatch):
     assert report["choice"]["sizes"] == [2, 18, 18, 1] and report["model"]["dtype"] == "float16"
     assert sorted(one["median_us"] for one in report["candidates"] if one["path"]) == [10, 70, 90]
     assert report["latency_environment"]["hardware"] == "Faraway GPU"
+    assert report["choice"]["predict_us"] is None
 
 
 def test_a_profile_that_does_not_match_says_what_to_record(cli, profile):

@@ -5,7 +5,8 @@ import pytest
 
 from fusedmlp.latency.cases import Case
 from fusedmlp.selection import objective
-from fusedmlp.selection.scoring import baselines, costs
+from fusedmlp.selection.scoring import baselines, costs, serving
+from fusedmlp.timing import summarise
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +23,14 @@ def measured(monkeypatch):
             )
 
     monkeypatch.setattr(costs, "measure_shapes", measure)
+    monkeypatch.setattr(serving, "time_calls", _five_milliseconds)
     return shapes
+
+
+def _five_milliseconds(calls, device, seconds):
+    for call in calls:
+        call()
+    return [summarise([0.005])] * len(calls)
 
 
 @pytest.fixture(autouse=True)

@@ -140,6 +140,54 @@ def test_a_save_that_fails_at_any_point_leaves_the_earlier_result(
         assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+@pytest.mark.filterwarnings("ignore:.*far outside")
+def test_a_kill_at_any_point_of_a_save_leaves_a_result_that_loads(
+    xy, single, tmp_path, monkeypatch
+):
+    """A copy of the folder before each change is what a kill would leave there."""
+    selection, copies = fusedmlp.select(xy, **single), itertools.count()
+
+    def kills(start):
+        folder, left = shutil.copytree(start, tmp_path / str(next(copies))), []
+
+        def watched(real):
+            def change(*arguments):
+                left.append(shutil.copytree(folder, tmp_path / str(next(copies))))
+                real(*arguments)
+
+            return change
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "replace", watched(os.replace))
+            patch.setattr(os, "unlink", watched(os.unlink))
+            selection.save(folder, overwrite=True)
+        assert sorted(path.name for path in folder.glob("*[!p]")) == FILES  # but for .tmp
+        return left
+
+    old, new = (
+        one.predict(xy[0] + [1e9, 0]).tobytes() for one in (fusedmlp.load(SAMPLE), selection)
+    )
+    once = kills(SAMPLE)
+    between = [folder for folder in once if not (folder / "report.json").exists()]
+    again = [*kills(between[-1]), *kills(once[-2])]
+    answers = {fusedmlp.load(one).predict(xy[0] + [1e9, 0]).tobytes() for one in [*once, *again]}
+    assert answers == {old, new}
+    for folder in between:
+        with pytest.raises(InputError, match="--overwrite"):
+            selection.save(folder)
+
+
+@pytest.mark.parametrize(("rows", "limit", "breaks"), [(1, "1ms", True), (7, "6ms", False)])
+def test_the_time_of_predict_is_reported_and_held_to_the_limit(xy, single, rows, limit, breaks):
+    days = pd.date_range("2020-01-01", periods=300, tz="Asia/Tokyo" if breaks else None)
+    frame = pd.DataFrame({"a": xy[0][:, 0], "kind": list("abc") * 100, "day": days, "y": xy[1]})
+    report = fusedmlp.select(
+        frame, **{**single, "params": 600}, rows=rows, max_latency=limit
+    ).report
+    assert report["choice"]["predict_us"] == report["choice"]["predict_row_us"] == 5000
+    assert ("limit of 1 ms: it takes 5 ms for 1 raw row" in str(report["notes"])) == breaks
+
+
 def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, single):
     assert np.abs(predict(SAMPLE, xy[0] + [1e9, 0])[:, 0] - xy[1]).mean() < 0.1
     stored, current = (
