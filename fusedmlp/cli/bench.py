@@ -7,7 +7,6 @@ import typer
 
 from fusedmlp.cli.bench_plan import plan_cases
 from fusedmlp.cli.run_options import DEVICE, DTYPE, argument, flag, option, texts, with_options
-from fusedmlp.cli.select_progress import progress_bars
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, write_new
 from fusedmlp.latency.cases import DEFAULT_SECONDS
@@ -15,6 +14,7 @@ from fusedmlp.latency.records import Run, as_document, read_run
 from fusedmlp.reports.bench_table import first_failure, print_heading, print_results
 from fusedmlp.reports.bench_verdict import print_verdict
 from fusedmlp.reports.console import JsonFlag, console, print_json, warn
+from fusedmlp.reports.progress import progress_bars
 
 _SHAPES = (
     "Shapes such as 32-64x16-4, or checkpoints. With --sweep, the first gives the sweep its "

@@ -9,10 +9,10 @@ import typer
 
 from fusedmlp.cli import data_options as options
 from fusedmlp.cli import run_options as run
-from fusedmlp.cli.select_progress import progress_bars
 from fusedmlp.errors import InputError
 from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.counting import say
+from fusedmlp.reports.progress import progress_bars
 from fusedmlp.selection import settings
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.units import parse_seconds
@@ -108,7 +108,7 @@ def select(
 
 
 def _select(given: dict[str, Any], ends: float, json: bool) -> None:
-    from fusedmlp.cli.select_output import run_and_show
+    from fusedmlp.reports.select_output import run_and_show
     from fusedmlp.selection import api
     from fusedmlp.selection.result import NewFolder
 
@@ -127,7 +127,7 @@ def _study(given: dict[str, Any], ends: float, json: bool) -> None:
             option = "data file" if name == "data" else f"--{name.replace('_', '-')}"
             raise InputError(f"--study compares depths on built-in targets, and takes no {option}")
 
-    from fusedmlp.cli.select_output import save_plot
+    from fusedmlp.reports.select_output import save_plot
     from fusedmlp.reports.study import STUDY_PLOT, draw_study, print_study
     from fusedmlp.selection.request import read_request
     from fusedmlp.selection.result import NewFolder

@@ -29,7 +29,7 @@ def shrink(
     **shared: Any,
 ) -> None:
     """Make a trained MLP smaller, and measure what that costs in quality."""
-    from fusedmlp.cli.select_output import run_and_show
+    from fusedmlp.reports.select_output import run_and_show
     from fusedmlp.reports.shrink_text import print_report
     from fusedmlp.selection.result import NewFolder
     from fusedmlp.selection.shrinking import api

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fusedmlp.cli.select_progress import progress_bars
 from fusedmlp.files import prepare_folder, write_atomically, write_new
 from fusedmlp.latency.environment import describe_environment, resolve_device
 from fusedmlp.latency.transformers import common_head_width
 from fusedmlp.reports.console import warn
+from fusedmlp.reports.progress import progress_bars
 from fusedmlp.reports.transformer_losses import Record, draw, loss_record
 from fusedmlp.reports.transformer_text import model_record
 from fusedmlp.selection.study import language

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fusedmlp.cli.select_progress import progress_bars
 from fusedmlp.deployment.folder import PLOT_FILE, RESULT_FILES
 from fusedmlp.files import write_atomically
 from fusedmlp.reports.console import print_json, warn
 from fusedmlp.reports.counting import say
+from fusedmlp.reports.progress import progress_bars
 from fusedmlp.reports.select_plot import draw
 from fusedmlp.reports.select_text import Record, print_report
 from fusedmlp.selection.deadline import Progress
