@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -53,12 +54,22 @@ def draw(report: Record) -> bytes:
     series(pick, "the pick", "*", color=_ORANGE, markersize=17)
     if limit := report["settings"]["max_latency_us"]:
         axes.axvline(limit, color=_ORANGE, linestyle=":", label="latency limit")
+    least = min(min(one["errors"] or [1]) for one in points)
+    if shrink := report.get("shrink"):
+        # Without labels, errors are distances from the original, so it has only a latency.
+        time, error = shrink["original"]["median_us"], shrink["original"]["error"]
+        look: dict[str, Any] = {"color": "black", "label": "the original"}
+        if shrink["labelled"] and error is not None:
+            least = min(least, error)
+            axes.plot(time, error, "D", **look) if time else axes.axhline(error, ls="-.", **look)
+        elif time:
+            axes.axvline(time, ls="-.", **look)
 
     axes.set_xscale("log")
     axes.margins(0.1)
     label_ticks(axes.xaxis, duration)
     if metric:
-        _scale_errors(axes, metric, min(min(one["errors"]) for one in points))
+        _scale_errors(axes, metric, least)
     else:
         axes.set_yscale("log")
         label_ticks(axes.yaxis, "{:,.0f}".format)
@@ -67,7 +78,7 @@ def draw(report: Record) -> bytes:
     axes.grid(alpha=0.25)
     axes.set_title(conditions(report), fontsize="small", parse_math=False)
     figure.suptitle(_title(report), weight="bold", parse_math=False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(loc="outside lower center", ncols=6, frameon=False)
     picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script the font lacks

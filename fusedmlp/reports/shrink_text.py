@@ -30,7 +30,7 @@ def _print_table(report: Record) -> None:
         return [
             ">" if chosen else "",
             one.get("cut", "original"),
-            str(Shape(one["sizes"])),
+            str(Shape(one["sizes"])) if one["sizes"] else one["source"],
             f"{one['parameters']:,}",
             percent(one["parameters"], original["parameters"]),
             "-" if one["median_us"] is None else duration(one["median_us"]),

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,12 +7,18 @@ from hypothesis import strategies as st
 
 from fusedmlp.deployment.activations import Activations, activation_module
 from fusedmlp.errors import InputError
-from fusedmlp.selection.shrinking.plans import Budget, Plan, plans_within, read_budget, smallest
+from fusedmlp.selection.shrinking import refit as refitting
+from fusedmlp.selection.shrinking.folding import PlainChain
+from fusedmlp.selection.shrinking.original import Original
+from fusedmlp.selection.shrinking.plans import Budget, Plan, plans_within, read_budget
 from fusedmlp.selection.shrinking.refit import refit
 from fusedmlp.selection.shrinking.timed import plans_meeting
 from fusedmlp.shapes.shape import Shape
 
 SHAPE = Shape([40, 1024, 1024, 250])
+ORIGINAL = Original(
+    None, PlainChain(SHAPE, {}, Activations()), 40, 250, SHAPE.parameters, Activations()
+)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +39,7 @@ SHAPE = Shape([40, 1024, 1024, 250])
     ],
 )
 def test_budgets(to, budget):
-    assert read_budget(to, SHAPE, 4) == budget
+    assert read_budget(to, ORIGINAL, 4) == budget
 
 
 @pytest.mark.parametrize(
@@ -48,7 +56,7 @@ def test_budgets(to, budget):
 )
 def test_budgets_that_cannot_be_met(to, cause):
     with pytest.raises(InputError, match=cause):
-        read_budget(to, SHAPE, 4)
+        read_budget(to, ORIGINAL, 4)
 
 
 def test_every_kind_of_cut_is_tried():
@@ -65,7 +73,7 @@ def test_every_kind_of_cut_is_tried():
 @given(st.lists(st.integers(1, 12), min_size=3, max_size=7), st.booleans(), st.floats(0, 1))
 def test_any_budget_has_plans_that_fit_it_and_can_be_refitted(sizes, bias, share):
     shape = Shape(sizes, bias)
-    least = smallest(shape).parameters
+    least = Shape([sizes[0], 1, sizes[-1]]).parameters
     if least >= shape.parameters:
         return
     budget = least + int(share * (shape.parameters - 1 - least))
@@ -79,16 +87,17 @@ def test_any_budget_has_plans_that_fit_it_and_can_be_refitted(sizes, bias, share
 
 
 def test_a_latency_gets_the_largest_cuts_that_meet_it():
-    def timer(shapes):
+    def time(shapes):
         return {shape: 10 * shape.depth + shape.parameters / 1000 for shape in shapes}
 
-    times = timer([plan.shape for plan in plans_meeting(SHAPE, 500, timer)])
+    timer = SimpleNamespace(shapes=time, beside=lambda shape: time([SHAPE, shape]).values())
+    times = time([plan.shape for plan in plans_meeting(ORIGINAL, 500, timer)])
     assert 350 < max(times.values()) <= 500
     assert {shape.depth for shape in times} == {1, 2}
     with pytest.raises(InputError, match=r"already fits 2 ms: a call takes 1\.37 ms"):
-        plans_meeting(SHAPE, 2000, timer)
+        plans_meeting(ORIGINAL, 2000, timer)
     with pytest.raises(InputError, match="nothing fits 5 µs: even 40-1-250"):
-        plans_meeting(SHAPE, 5, timer)
+        plans_meeting(ORIGINAL, 5, timer)
 
 
 @pytest.mark.parametrize("name", ["relu", "tanh"])
@@ -112,6 +121,27 @@ def test_a_layer_that_is_linear_on_the_data_is_dropped_without_loss():
     small.load_state_dict(refit(original, torch.randn(2000, 4), [Plan("", fewer, (1,))])[0])
     x = torch.randn(100, 4)
     assert (small(x) - original(x)).norm() < 0.01 * (original(x) - original(x).mean(dim=0)).norm()
+
+
+@torch.no_grad()
+def test_a_very_wide_layer_is_refitted_with_no_matrix_of_its_width_squared(monkeypatch):
+    monkeypatch.setattr(refitting, "_LEAST_VALUES", 2**18)
+    activations, half = Activations("tanh"), Shape([2, 1500, 1])
+    original, small = (activations.network(s, "cpu") for s in (Shape([2, 3000, 1]), half))
+    largest = []
+
+    class Sizes(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            largest.append(result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    with Sizes():
+        (start,) = refit(original, torch.randn(2000, 2), [Plan("", half, (1,))])
+    assert 2**17 < max(largest) <= 2**18
+    small.load_state_dict(start)
+    x = torch.randn(100, 2)
+    assert (small(x) - original(x)).norm() < 0.03 * (original(x) - original(x).mean()).norm()
 
 
 def test_activations_with_a_constant():

@@ -10,16 +10,19 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 import fusedmlp
 from fusedmlp.deployment.activations import Activations
 from fusedmlp.errors import InputError
+from fusedmlp.reports import select_plot
 from fusedmlp.selection.scoring import costs
 from fusedmlp.selection.shrinking.distilling import Distiller, class_loss
 from fusedmlp.selection.shrinking.inputs import open_model
 from fusedmlp.selection.shrinking.original import from_module
 from tests.support import DEVICE, KERNEL_PATH
 
+CPU = torch.device("cpu")
 QUICK = {"steps": 10, "device": "cpu"}
 X = np.random.default_rng(0).normal(size=(600, 4)).astype(np.float32)
 
@@ -199,7 +202,7 @@ def test_a_latency_is_met(monkeypatch):
             (shape, costs.Cost(shape.parameters, shape.parameters, 1, "test")) for shape in shapes
         ]
 
-    monkeypatch.setattr("fusedmlp.selection.shrinking.api.measure_costs", timed)
+    monkeypatch.setattr(costs, "measure_costs", timed)
     monkeypatch.setattr("fusedmlp.selection.pipeline.measure_costs", timed)
     result = fusedmlp.shrink(mlp(1), X, to="600us", steps=2, device="cpu")
     assert result.choice.median_us <= 600
@@ -254,17 +257,138 @@ def chain(activation, last=lambda y: y):
     ],
 )
 def test_a_modules_activations_are_found_by_running_it(model, activations):
-    assert from_module(model, X, None, None).activations == activations
+    assert from_module(model, X, None, None).chain.activations == activations
+
+
+def normed(width):
+    norm = nn.BatchNorm1d(width)
+    for tensor in (norm.weight.data, norm.bias.data, norm.running_mean, norm.running_var):
+        tensor.uniform_(0.5, 2)
+    return norm
+
+
+def pruned(model):
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    prune.l1_unstructured(model[2], "bias", 0.5)
+    return model
+
+
+def weight_normed(model):
+    nn.utils.parametrizations.weight_norm(model[0])
+    nn.utils.parametrizations.weight_norm(model[2], dim=1)
+    for parameter in model.parameters():
+        parameter.data *= 1 + torch.rand_like(parameter)
+    return model
+
+
+def skip(m, x):
+    return m.head((h := m.first(x).relu()) + m.middle(h).relu())
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Own(lambda m, x: 1000 + 7 * chain(F.relu)(m, (x - 3) / torch.arange(1, 5))),
+        lambda: nn.Sequential(
+            *(normed(4), nn.Linear(4, 8, False), normed(8), nn.ReLU(inplace=True)),
+            *(nn.Linear(8, 8), nn.ReLU(inplace=True), normed(8), nn.Linear(8, 2), normed(2)),
+        ),
+        lambda: pruned(mlp()),
+        lambda: weight_normed(mlp()),
+        lambda: fusedmlp.freeze(mlp()),
+        pytest.param(lambda: fusedmlp.compile(Own(chain(F.relu))), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_scaling_and_batch_norm_fold_into_a_chain(build):
+    model, x = build().eval(), X.copy()
+    x[:, 1] = 2  # it varies later, in use
+    folded = from_module(model, x, None, None).chain
+    np.testing.assert_allclose(folded.outputs(X), run(model), rtol=1e-6, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("forward", "last"),
+    [
+        (skip, "identity"),
+        (lambda m, x: 1e4 + skip(m, x), "identity"),
+        (
+            lambda m, x: chain(F.relu)(m, x) * torch.tensor([1e4, 1, 1]) + F.pad(x[:, :1], (2, 0)),
+            "identity",
+        ),
+        (lambda m, x: chain(F.relu)(m, x.clamp(-2, 2)), "identity"),
+        (lambda m, x: chain(F.relu)(m, torch.cat([x[:, :2].sin(), x[:, 2:].cos()], 1)), "identity"),
+        (lambda m, x: F.layer_norm(chain(F.relu)(m, x), [3]).sigmoid(), "sigmoid"),
+    ],
+)
+def test_a_module_that_is_no_chain_is_its_own_teacher(forward, last):
+    original = from_module(model := Own(forward), X, None, None)
+    assert original.chain is None
+    assert original.activations == Activations("relu", last)
+    assert model.training
+    np.testing.assert_array_equal(original.teacher(X), run(model.eval()))
+
+
+def test_a_skip_beside_a_large_offset_is_distilled_and_its_error_is_true():
+    model = Own(lambda m, x: 1e4 + skip(m, x)[:, 0]).eval()
+    result = fusedmlp.shrink(model, X[:500], test=X[500:], to="50%", steps=60, device="cpu")
+    true = np.sqrt(np.mean((result.predict(X[500:]).ravel() - run(model, X[500:])) ** 2))
+    assert result.report["choice"]["test"]["error"] == pytest.approx(true, rel=0.01)
+    assert true < 0.5 * run(model).std()
+    assert result.choice.parameters <= fusedmlp.count(model).parameters // 2
+    assert any("distilled from its answers alone" in note for note in result.report["notes"])
+    shrink = result.report["shrink"]
+    assert (shrink["warm_start"], shrink["original"]["test_error"]) == (False, 0)
+    assert shrink["speedup"] > 0
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_the_plot_shows_the_original(monkeypatch, labelled):
+    model, figures = mlp(1), []
+    data = (X, run(model) + 0.1 * X[:, :1]) if labelled else X
+    report = fusedmlp.shrink(model, data, to=20, steps=1, device="cpu").report
+    monkeypatch.setattr(select_plot.Figure, "savefig", lambda self, *_, **__: figures.append(self))
+    select_plot.draw(report)
+    axes, original = figures[0].axes[0], report["shrink"]["original"]
+    (line,) = (one for one in axes.lines if one.get_label() == "the original")
+    assert axes.get_xlim()[0] < line.get_xdata()[0] == original["median_us"] < axes.get_xlim()[1]
+    assert (line.get_ydata()[0] == original["error"] > 0) == labelled
+
+
+def test_the_scores_before_a_last_softmax_are_taught():
+    model = Own(lambda m, x: (1000 * skip(m, x)).softmax(dim=1)).eval()
+    scores = 1000 * skip(model, torch.from_numpy(X)).detach()
+    np.testing.assert_array_equal(from_module(model, X, None, None).teacher(X), scores)
+
+
+@pytest.mark.parametrize("change", [pruned, weight_normed, torch.optim.swa_utils.AveragedModel])
+def test_checkpoints_that_tools_leave_give_the_same_model(change):
+    model = change(mlp())
+    torch.save(model.state_dict() | {"total_ops": torch.zeros(1).double()}, "model.pt")
+    original = open_model("model.pt", X, "tanh", None, {}, CPU)[0]
+    np.testing.assert_allclose(original.teacher(X), run(model), atol=1e-4)
+
+
+def test_labels_show_that_a_checkpoint_had_skips():
+    model = Own(lambda m, x: m.head((h := m.first(x).relu()) + 0.1 * m.middle(h).relu()))
+    model.middle.weight.data = 0.5 * torch.eye(16)
+    model.middle.bias.data.zero_()
+    torch.save(model.state_dict(), "model.pt")
+    with pytest.warns(UserWarning, match="far worse than a trained model.* skips"):
+        result = fusedmlp.shrink("model.pt", (X, run(model)), to=30, steps=1, device="cpu")
+    assert any("no skips" in note for note in result.report["notes"])
 
 
 @pytest.mark.parametrize(
     ("model", "data", "cause"),
     [
-        (Own(lambda m, x: m.head((h := m.first(x)) + m.middle(h).relu())), X, "such as a skip"),
-        (Own(chain(F.relu, lambda y: 1.01 * y)), X, "computes more than"),
         (Own(chain(F.relu, lambda y: (y, y))), X, "one tensor"),
-        (mlp(last=[nn.LayerNorm(3)]), X, "holds a LayerNorm"),
-        (nn.Linear(4, 2), X, "single layer"),
+        (Own(chain(F.relu, lambda y: y.argmax(dim=1))), X, "whole numbers"),
+        (Own(chain(F.relu, lambda y: y + torch.randn_like(y))), X, "is random"),
+        (Own(chain(F.relu, lambda y: y - y.mean(dim=0))), X, "depends on other rows"),
+        (Own(chain(F.relu, torch.log)), X, "overflows"),
+        (Own(lambda m, x: x[:, 7]), X, "fails on these rows .IndexError.* has 4 inputs"),
+        (mlp().to("meta"), X, "meta device"),
+        (nn.Tanh(), X, "no parameters"),
         (mlp().state_dict(), X, "must be an nn.Module"),
         (mlp(), X[:, :3], "takes 4 inputs, but .* has 3"),
         (mlp(), (X, X[:, :2]), "has 3 outputs, which the numbers"),
@@ -280,7 +404,7 @@ def test_what_cannot_shrink_says_why(model, data, cause):
     ("change", "cause"),
     [
         ({"input_mean": torch.zeros(4)}, "also holds input_mean"),
-        ({"2.weight_mask": torch.ones(32, 32)}, r"also holds 2\.weight_mask"),
+        ({"2.weight_mask": torch.ones(32, 32)}, r"also holds 2\.weight_mask.*fusedmlp.shrink"),
         ({"2.bias": torch.full((32,), torch.nan)}, "layer 2 .* NaN"),
         ({"2.weight": torch.ones(32, 32, dtype=torch.int8)}, "no float weights"),
         ({"2.weight": torch.ones(32, 31)}, "do not feed one another"),
@@ -300,7 +424,7 @@ def test_an_order_of_layers_that_is_a_guess_is_stated(names, order):
     layers = [nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)]
     model = nn.ModuleDict(zip(names.split(), layers, strict=True))
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
-    activation, *others = open_model("model.safetensors", X, None, None, {})[0].notes
+    activation, *others = open_model("model.safetensors", X, None, None, {}, CPU)[0].notes
     assert "took relu" in activation
     assert [order in note for note in others] == [True] * bool(order)
 

@@ -176,10 +176,14 @@ def assess(
         x = torch.from_numpy(x if scaling is None else scaling.inputs(x)).to(weight)
         with torch.no_grad():
             predicted[block] = model(x).cpu().double().numpy()
+    return grade(problem, rows, predicted if scaling is None else scaling.outputs(predicted))
+
+
+def grade(problem: Problem, rows: np.ndarray, predicted: np.ndarray) -> Quality:
+    """Score any model's outputs for these rows."""
+    data = problem.data
     if not np.isfinite(predicted).all():
         return Quality(math.inf, math.inf)
-    if scaling is not None:
-        predicted = scaling.outputs(predicted)
     mean_loss, answers = float(problem.losses(rows, predicted).mean()), problem.answers(predicted)
     quality = Quality(problem.error(mean_loss), mean_loss, answers=answers, outputs=predicted)
     if data.classes:

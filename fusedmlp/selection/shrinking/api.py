@@ -1,9 +1,7 @@
 """`fusedmlp.shrink`: a selection whose candidates start from a trained model."""
 
-import math
 import os
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,20 +12,18 @@ from fusedmlp.data.options import Names
 from fusedmlp.deployment.saved import Saved
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import element_bytes
-from fusedmlp.selection.deadline import Deadline, Progress, now
+from fusedmlp.selection.deadline import Progress
 from fusedmlp.selection.pipeline import run_selection
 from fusedmlp.selection.request import read_request
 from fusedmlp.selection.result import NewFolder, Selection
-from fusedmlp.selection.scoring.costs import measure_costs
 from fusedmlp.selection.settings import MAX_PARAMS, Limits, Recipe, Space
 from fusedmlp.selection.shrinking.comparison import Distilling
 from fusedmlp.selection.shrinking.distilling import prepare_lesson
 from fusedmlp.selection.shrinking.inputs import open_model, spare_the_original
-from fusedmlp.selection.shrinking.plans import plans_within, read_budget
+from fusedmlp.selection.shrinking.plans import plans_for, read_budget
 from fusedmlp.selection.shrinking.task import set_task
-from fusedmlp.selection.shrinking.timed import plans_meeting
+from fusedmlp.selection.shrinking.timed import Timer, plans_meeting
 from fusedmlp.selection.workspace import refuse_result
-from fusedmlp.shapes.shape import Shape
 
 
 def shrink(
@@ -60,10 +56,11 @@ def shrink(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Selection:
-    """Make a trained MLP smaller, and measure what that costs. `model` is not changed.
+    """Make a trained model smaller, and measure what that costs. `model` is not changed.
 
-    `model` is a module, a checkpoint's path, or a result of `select`. `data` holds inputs like
-    those that it will see, as `select` takes them; labels are optional, and only score the result.
+    `model` is any module that maps rows to rows, the checkpoint of a plain MLP, or a result of
+    `select`. `data` holds inputs like those that it will see, as `select` takes them; labels are
+    optional, and only score the result.
     `to` is a share ("50%" or 0.5), a count, a size ("2MB") or a latency ("200us").
 
     The other keywords are the options of `fusedmlp shrink`, described in docs/shrinking.md.
@@ -76,31 +73,29 @@ def shrink(
     refuse_result(request)
 
     options = {**vars(request.table), "seed": recipe.seed}
-    original, dataset = open_model(model, data, activation, output_activation, options)
-    if original.shape.parameters > MAX_PARAMS:
+    original, dataset = open_model(
+        model, data, activation, output_activation, options, deployment.device
+    )
+    if original.parameters > MAX_PARAMS:
         raise InputError(f"{original.source} is past the limit of {MAX_PARAMS:,} parameters")
-    budget = read_budget(to, original.shape, element_bytes(deployment.dtype))
-    scoring = set_task(original, dataset, task, deployment.device)
+    budget = read_budget(to, original, element_bytes(deployment.dtype))
+    scoring = set_task(original, dataset, task)
     if scoring.warning:  # now, while the user can still stop the run
         warnings.warn(scoring.warning, stacklevel=2)
 
-    def timer(shapes: Sequence[Shape]) -> dict[Shape, float]:
-        hurry = Deadline(max(request.deadline.at, now() + 1))
-        costs = dict(measure_costs(shapes, deployment, Limits(), hurry, original.activations, {}))
-        return {shape: (shape in costs and costs[shape].median_us) or math.inf for shape in shapes}
-
+    timer = Timer(original, dataset.x, request)
     progress("Refitting", 0, 1)
     if budget.latency_us is None:
-        plans = plans_within(original.shape, budget.parameters or 0)
+        plans = plans_for(original, budget.parameters or 0)
     else:
-        plans = plans_meeting(original.shape, budget.latency_us, timer)
-    lesson = prepare_lesson(original, scoring.problem, plans, recipe, deployment.device)
+        plans = plans_meeting(original, budget.latency_us, timer)
+    lesson = prepare_lesson(original, scoring.problem, plans, recipe)
     progress("Refitting", 1, 1)
     shapes = tuple(plan.shape for plan in plans)
     space = Space(params=budget.parameters, depths=(), min_width=1, shapes=shapes)
     objective = Distilling(
-        original.shape.sizes[0],
-        original.shape.sizes[-1],
+        original.inputs,
+        original.outputs,
         scoring.problem,
         original=original,
         task=scoring,

@@ -1,5 +1,6 @@
 """The objective of `shrink`, which reports the original beside the models made from it."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,7 +14,7 @@ from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.objective import Training
 from fusedmlp.selection.request import Request
 from fusedmlp.selection.scoring.baselines import constant_answers
-from fusedmlp.selection.scoring.quality import Quality, assess
+from fusedmlp.selection.scoring.quality import Quality, assess, grade
 from fusedmlp.selection.shipping import Shipment
 from fusedmlp.selection.shrinking.distilling import Distiller, Lesson
 from fusedmlp.selection.shrinking.original import Original
@@ -34,7 +35,10 @@ class Distilling(Training):
     device: torch.device
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "original": self.original.digest()}
+        chain = self.original.chain  # without one, the original is known only by its answers
+        answers = self.lesson.y.numpy().data
+        digest = chain.digest() if chain else hashlib.sha256(answers).hexdigest()
+        return {**super().identity(), "original": digest}
 
     def probe(self) -> None:
         return None
@@ -53,32 +57,32 @@ class Distilling(Training):
         names = {plan.shape: plan.name for plan in self.plans}
         for one in filter(None, [*report["candidates"], report["choice"]]):
             shape = Shape(one["sizes"])
-            start = self.lesson.starts[shape]
-            network = plain_network(shape, start, torch.float32, self.device, problem.activations)
-            refitted = assess(problem, problem.split.validation, network, problem.scaling)
-            one |= {"cut": names[shape], "refit_error": _finite(refitted.error)}
+            one |= {"cut": names[shape], "refit_error": None}
+            if start := self.lesson.starts.get(shape):
+                small = plain_network(shape, start, torch.float32, self.device, problem.activations)
+                refitted = assess(problem, problem.split.validation, small, problem.scaling)
+                one["refit_error"] = _finite(refitted.error)
 
-        teacher = original.network(torch.float64, self.device)
         validation, test = (
-            assess(problem, rows, teacher, None)
+            grade(problem, rows, original.teacher(problem.data.x[rows]))
             for rows in (problem.split.validation, problem.split.test)
         )
-        plain = Shape(original.shape.sizes)
-        times = self.timer([plain, shipment.shape] if shipment else [plain])  # in turns
-        latency, speedup = times[plain], None
-        if shipment and (speedup := _finite(latency / times[shipment.shape])):
+        latency, own = self.timer.beside(shipment.shape if shipment else original.smallest)
+        speedup = None
+        if shipment and (speedup := _finite(latency / own)):
             # The machine may be busier now than when the candidates were timed, so use the ratio.
             latency = round(speedup * report["choice"]["median_us"], 3)
         report["shrink"] = {
             "original": {
                 "source": original.source,
-                "sizes": original.shape.sizes,
-                "parameters": original.shape.parameters,
+                "sizes": original.chain and original.chain.shape.sizes,
+                "parameters": original.parameters,
                 "median_us": _finite(latency),
                 "error": _finite(validation.error),
                 "test_error": _finite(test.error),
                 "test_accuracy": self._accuracy(test),
             },
+            "warm_start": original.chain is not None,
             "budget": asdict(self.budget),
             "labelled": task.labelled,
             "warning": task.warning,

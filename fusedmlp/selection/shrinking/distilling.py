@@ -1,4 +1,4 @@
-"""A trial of `shrink`: a refitted network learns to give the original's outputs."""
+"""A trial of `shrink`: a refitted or a fresh network learns to give the original's outputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fusedmlp.data.dataset import blocks
+from fusedmlp.deployment.activations import activation_module
 from fusedmlp.deployment.model import plain_network
 from fusedmlp.deployment.scaling import Weights
 from fusedmlp.errors import InputError
+from fusedmlp.kernels.activations import Sine
 from fusedmlp.nn.fusing import fuse_quietly
+from fusedmlp.nn.module import FusedMLP
 from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.shrinking.original import Original
@@ -27,7 +30,7 @@ _SCORE_WEIGHT = 0.1  # of the squared error, beside the divergence; it beat eith
 
 @dataclass(frozen=True)
 class Lesson:
-    """Scaled inputs, the original's scaled outputs for them, and each shape's first weights."""
+    """Scaled inputs, the original's scaled outputs for them, and any refitted weights."""
 
     x: Tensor
     y: Tensor
@@ -35,31 +38,28 @@ class Lesson:
 
 
 def prepare_lesson(
-    original: Original,
-    problem: Problem,
-    plans: Sequence[Plan],
-    recipe: Recipe,
-    device: torch.device,
+    original: Original, problem: Problem, plans: Sequence[Plan], recipe: Recipe
 ) -> Lesson:
     """From the training rows alone, and never from their labels."""
     data, generator = problem.data, np.random.default_rng(recipe.seed)
     most = min(recipe.steps * recipe.batch_size, _MOST_VALUES // (data.inputs + data.outputs))
-    rows = generator.permutation(problem.split.train)[: max(most, REFIT_ROWS)]
-    x = problem.scaling.inputs(data.x[rows]).astype(np.float32)
+    x = data.x[generator.permutation(problem.split.train)[: max(most, REFIT_ROWS)]]
     # The original answers for any input, so points between two rows make up for too few of them.
     first, second = x[generator.integers(len(x), size=(2, max(REFIT_ROWS - len(x), 0)))]
     between = first + generator.random((len(first), 1), dtype=np.float32) * (second - first)
-    inputs = torch.from_numpy(np.concatenate([x, between]))
-
-    scaled = original.inside(problem.scaling)
-    teacher = scaled.network(torch.float32, device)
-    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
-        parts = blocks(len(inputs), max(original.shape.sizes))
-        outputs = torch.cat([teacher(inputs[part].to(device)).cpu() for part in parts])
-        if not outputs.isfinite().all():
-            raise InputError(f"{original.source} overflows on the rows of {data.source}")
-        starts = refit(teacher.cpu(), inputs[:REFIT_ROWS], plans)
-    return Lesson(inputs, outputs, dict(zip((plan.shape for plan in plans), starts, strict=True)))
+    real, x = len(x), np.concatenate([x, between])
+    inputs = torch.from_numpy(problem.scaling.inputs(x)).float()
+    outputs = torch.from_numpy(problem.scaling.targets(original.teacher(x))).float()
+    finite = outputs.isfinite().all(dim=1)
+    if not finite[:real].all():
+        raise InputError(f"{original.source} overflows on the rows of {data.source}")
+    inputs, outputs, starts = inputs[finite], outputs[finite], {}
+    if original.chain:
+        with torch.autocast("cpu", enabled=False):
+            scaled = original.chain.inside(problem.scaling).network(torch.float32)
+            refitted = refit(scaled, inputs[:REFIT_ROWS], plans)
+        starts = dict(zip((plan.shape for plan in plans), refitted, strict=True))
+    return Lesson(inputs, outputs, starts)
 
 
 def class_loss(scores: Tensor, heads: Sequence[int]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -90,10 +90,13 @@ class Distiller(Trainer):
 
     def usual_rate(self, shape: Shape) -> float:
         """Where the search starts. At widths 432 and 640 the best were 1 to 3 over the width."""
+        if shape not in self.lesson.starts:
+            return super().usual_rate(shape)
         return min(3e-3, 2 / max(shape.sizes[1:-1]))
 
     def network(self, trial: Trial) -> nn.Sequential:
-        start, activations = self.lesson.starts[trial.shape], self.problem.activations
+        activations = self.problem.activations
+        start = self.lesson.starts.get(trial.shape) or _fresh(trial, activations.hidden)
         plain = plain_network(trial.shape, start, torch.float32, self.device, activations)
         fuse_quietly(plain)  # a layer too wide for the kernels is nothing for the user to mend
         return plain
@@ -109,3 +112,11 @@ class Distiller(Trainer):
             steps = len(range(trial.steps)[block])
             rows = torch.from_numpy(generator.integers(len(x), size=(steps, size)))
             yield from zip(x[rows].to(self.device), y[rows].to(self.device), strict=True)
+
+
+def _fresh(trial: Trial, hidden: str) -> Weights:
+    activation = activation_module(hidden)
+    init = {nn.ReLU: "looks_linear", Sine: "siren"}.get(type(activation), "he")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(trial.seed)
+        return FusedMLP(trial.shape, activation=activation, init=init, device="cpu").state_dict()

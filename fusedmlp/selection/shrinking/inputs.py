@@ -2,10 +2,10 @@
 
 import os
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from fusedmlp.data.dataset import Dataset
@@ -19,7 +19,9 @@ from fusedmlp.deployment.scaling import Scaling, fold
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 from fusedmlp.selection.result import Selection
-from fusedmlp.selection.shrinking.original import Original, from_checkpoint, from_module, linears_of
+from fusedmlp.selection.shrinking.folding import PlainChain
+from fusedmlp.selection.shrinking.original import Original, from_checkpoint, from_module
+from fusedmlp.selection.shrinking.teacher import Unfit
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import plural
 
@@ -32,7 +34,12 @@ def spare_the_original(model: Any, out: Any) -> None:
 
 
 def open_model(
-    model: Any, data: Any, hidden: str | None, output: str | None, options: dict[str, Any]
+    model: Any,
+    data: Any,
+    hidden: str | None,
+    output: str | None,
+    options: dict[str, Any],
+    device: torch.device,
 ) -> tuple[Original, Dataset]:
     """`options` are those of `load_data`."""
     for flag, text in (("activation", hidden), ("output_activation", output)):
@@ -48,21 +55,29 @@ def open_model(
     if isinstance(model, Saved):
         if hidden or output:
             raise InputError(f"{source} records its activations; leave them out")
-        original = _from_result(model, source)
+        original = _from_result(model, source, device)
         return original, _encoded(data, model, original, options)
-    if isinstance(model, nn.Module):
-        dataset = _numbers(data, linears_of(model)[0], options)
-        return from_module(model, dataset.x, hidden, output), dataset
-    if not isinstance(model, str | os.PathLike):
+    if not isinstance(model, nn.Module | str | os.PathLike):
         raise InputError(
             f"the model must be an nn.Module, a checkpoint's path or a result of select, "
             f"not {type(model).__name__}"
         )
-    original = from_checkpoint(model, Activations(hidden or "relu", output or IDENTITY))
-    if hidden is None:
-        note = "A checkpoint does not record its activation: took relu, which --activation changes."
-        original = replace(original, notes=(note, *original.notes))
-    return original, _numbers(data, original.shape, options)
+    if not isinstance(model, nn.Module):  # first, since the data may take long to read
+        model = from_checkpoint(model, Activations(hidden or "relu", output or IDENTITY), device)
+    options = {**options, "as_numbers": True, "unlabelled": True}
+    dataset = load_data(data, **options)
+    try:
+        if isinstance(model, nn.Module):
+            return from_module(model, dataset.x, hidden, output), dataset
+        if model.inputs != dataset.inputs:
+            raise Unfit(f"the model takes {plural(model.inputs, 'input')}")
+        return model, dataset
+    except Unfit as error:
+        raise InputError(
+            f"{error}, but {dataset.source} has {plural(dataset.inputs, 'input')}: "
+            f"{listing(dataset.input_names, 8)}; if some are not inputs, name the labels with "
+            "--target, and other columns with --ignore"
+        ) from error.__cause__
 
 
 def _result_folder(path: Path) -> Path | None:
@@ -70,7 +85,7 @@ def _result_folder(path: Path) -> Path | None:
     return folder if holds_result(folder) else None
 
 
-def _from_result(saved: Saved, source: str) -> Original:
+def _from_result(saved: Saved, source: str, device: torch.device) -> Original:
     model, report = saved.model, saved.report
     network = model.network if isinstance(model, ScaledModel) else model
     weights = {name: one.cpu().double() for name, one in network.state_dict().items()}
@@ -78,11 +93,10 @@ def _from_result(saved: Saved, source: str) -> Original:
         maps = (model.get_buffer(name).cpu().numpy() for name in Scaling.__dataclass_fields__)
         weights = fold(weights, Scaling(*maps))
     labels, ranges = report["classes"], report["data"]["target_outputs"]
-    return Original(
+    return Original.of(
         source,
-        Shape(report["choice"]["sizes"]),
-        weights,
-        activations_of(report),
+        PlainChain(Shape(report["choice"]["sizes"]), weights, activations_of(report)),
+        device,
         classes=tuple(tuple(labels[a:b]) for a, b in ranges) if labels else (),
         target_names=tuple(report["data"]["target_names"]),
     )
@@ -97,16 +111,3 @@ def _encoded(data: Any, saved: Saved, original: Original, options: dict[str, Any
             labelled: dict[str, Any] = {**options, "target": original.target_names}
             return load_data(data, **labelled)
     return load_data(data, **options)
-
-
-def _numbers(data: Any, shape: Shape, options: dict[str, Any]) -> Dataset:
-    dataset = load_data(data, **(options | {"as_numbers": True}), unlabelled=True)
-    if dataset.inputs != (inputs := shape.sizes[0]):
-        remedy = "; name the labels with --target, and other columns with --ignore"
-        raise InputError(
-            f"the model takes {plural(inputs, 'input')}, but {dataset.source} has "
-            f"{dataset.inputs:,}: {listing(dataset.input_names, 8)}"
-            + remedy
-            * (dataset.inputs > inputs)
-        )
-    return dataset

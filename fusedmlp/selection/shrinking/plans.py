@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusedmlp.errors import InputError
+from fusedmlp.selection.shrinking.original import Original
 from fusedmlp.selection.units import parse_bytes, parse_latency
+from fusedmlp.shapes.family import equal_parameter_family, widest
 from fusedmlp.shapes.parsing import parse_target
 from fusedmlp.shapes.resizing import plan_cut
 from fusedmlp.shapes.shape import Shape
@@ -16,6 +18,7 @@ from fusedmlp.shapes.shape import Shape
 _FORMS = "write a share (50%), a count (700k), a size (2MB) or a latency (200us)"
 _MOST_SINGLE_CUTS = 3
 _ROUND_MULTIPLE = 16  # the side of a tensor-core tile
+_FRESH_DEPTHS = (1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,10 @@ class Plan:
 
     name: str
     shape: Shape
-    layers: tuple[int, ...]  # counted from 1, as places in `sizes`
+    layers: tuple[int, ...] = ()  # counted from 1, as places in `sizes`; none for a fresh start
 
 
-def read_budget(to: Any, original: Shape, element_bytes: int) -> Budget:
+def read_budget(to: Any, original: Original, element_bytes: int) -> Budget:
     """A size is that of the weights. In Python, a number under 1 is a share."""
     share = isinstance(to, numbers.Real) and 0 < float(to) < 1
     text = f"{to}x" if share else str(to).strip()
@@ -53,15 +56,21 @@ def read_budget(to: Any, original: Shape, element_bytes: int) -> Budget:
             f"{original} already fits {text}: it has {original.parameters:,} parameters, "
             f"and that allows {parameters:,}"
         )
-    if parameters < (least := smallest(original).parameters):
+    if parameters < (least := original.smallest.parameters):
         raise InputError(
-            f"{text} allows {parameters:,} parameters, but even {smallest(original)} has {least:,}"
+            f"{text} allows {parameters:,} parameters, but even {original.smallest} has {least:,}"
         )
     return Budget(parameters)
 
 
-def smallest(original: Shape) -> Shape:
-    return Shape([original.sizes[0], 1, original.sizes[-1]])
+def plans_for(original: Original, budget: int) -> list[Plan]:
+    """Cuts of its chain, or without one a shape of each depth that spends the budget."""
+    if original.chain:
+        return plans_within(original.chain.shape, budget)
+    sizes = budget, original.inputs, original.outputs
+    narrowest = min(_ROUND_MULTIPLE, widest(*sizes, 1))
+    family = equal_parameter_family(*sizes, _FRESH_DEPTHS, min_width=narrowest)
+    return [Plan(f"depth {shape.depth}", shape) for shape in family.shapes]
 
 
 def plans_within(original: Shape, budget: int) -> list[Plan]:
@@ -75,6 +84,7 @@ def plans_within(original: Shape, budget: int) -> list[Plan]:
 
 def _plans(original: Shape, budget: int) -> Iterator[Plan]:
     every = tuple(range(1, original.depth + 1))
+    yield Plan("uncut", original, every)  # it may fit, if the module holds more than its chain
     with suppress(InputError):  # no cut of the widths alone is enough
         cut = plan_cut(original, budget)
         if cut.single:

@@ -6,18 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from fusedmlp.data.dataset import Dataset, Label, blocks
+from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.table import listing
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
 from fusedmlp.deployment.scaling import fit_scaling
 from fusedmlp.errors import InputError
 from fusedmlp.selection.scoring.quality import Problem, show_error
-from fusedmlp.selection.shrinking.original import USUAL_ACTIVATIONS, Original
+from fusedmlp.selection.shrinking.folding import USUAL_ACTIVATIONS, PlainChain
+from fusedmlp.selection.shrinking.original import GIVE_THE_MODULE, Original
+from fusedmlp.selection.shrinking.refit import least_squares
+from fusedmlp.selection.shrinking.teacher import spaced
 from fusedmlp.wording import plural
 
 Classes = tuple[tuple[Label, ...], ...]
 _CHECKED_ROWS = 1000
-_CLEARLY_BETTER = 0.5  # another activation's error, over that of the one that was given
+_CLEARLY_BETTER = 0.5  # the error of another reading, over that of the one that was taken
+_GOOD = 0.25  # of a constant's error. Under it, a model that could be improved is still no suspect.
 _FEWEST_ROWS_BETTER = 5
 
 
@@ -32,18 +36,18 @@ class Task:
     positive: np.ndarray | None = None  # each row's class, where one output parts two classes
 
 
-def set_task(original: Original, data: Dataset, task: str | None, device: torch.device) -> Task:
+def set_task(original: Original, data: Dataset, task: str | None) -> Task:
     labels = _labels(data)
     # The model's outputs decide the task, not the look of the labels.
     notes = [note for note in data.notes if not note.startswith("Guessed the task")]
     data = replace(data, notes=(*notes, *original.notes))
-    outputs, classes = original.shape.sizes[-1], original.classes
+    outputs, classes = original.outputs, original.classes
     if task == "classification" and not classes and outputs > 1:
         classes = (tuple(range(outputs)),)
     if not labels:
         hint = " For classes, pass --task classification." * (task is None and not classes)
         note = f"No labels, so the original's answers are the targets.{hint * (outputs > 1)}"
-        return Task(_taught(original, data, classes, note, device), labelled=False)
+        return Task(_taught(original, data, classes, note), labelled=False)
 
     positive = None
     parts_two = outputs == len(labels) == 1 and len(np.unique(labels[0])) == 2
@@ -52,32 +56,21 @@ def set_task(original: Original, data: Dataset, task: str | None, device: torch.
         scored = replace(data, y=positive[:, None].astype(int), classes=((0, 1),))
     else:
         scored = _with_labels(original, data, labels, task)
-    warning, useless = _doubt(original, _problem(original, scored), device)
+    warning, useless = _doubt(original, _problem(original, scored))
     if positive is not None:
         note = (
             "One output parts two classes, so the table measures how near it is to the original's."
         )
-        return Task(_taught(original, data, (), note, device), False, warning, useless, positive)
+        return Task(_taught(original, data, (), note), False, warning, useless, positive)
     if useless:
         note = "The original's answers are the targets, since the labels do not match them."
-        return Task(
-            _taught(original, scored, scored.classes, note, device), False, warning, useless
-        )
+        return Task(_taught(original, scored, scored.classes, note), False, warning, useless)
     return Task(_problem(original, scored), True, warning)
 
 
 def threshold(activations: Activations) -> float:
     """Where a single output parts two classes."""
     return float(activation_module(activations.output)(torch.zeros(1)))
-
-
-def _outputs(original: Original, x: np.ndarray, device: torch.device) -> np.ndarray:
-    # In float32, large raw inputs can lose the digits that tell them apart.
-    network = original.network(torch.float64, device)
-    outputs = np.empty((len(x), original.shape.sizes[-1]))
-    for block in blocks(len(x), max(original.shape.sizes)):
-        outputs[block] = network(torch.tensor(x[block], dtype=torch.float64, device=device)).cpu()
-    return outputs
 
 
 def _labels(data: Dataset) -> list[np.ndarray]:
@@ -89,17 +82,19 @@ def _labels(data: Dataset) -> list[np.ndarray]:
 
 def _problem(original: Original, data: Dataset) -> Problem:
     scaling = fit_scaling(data, data.split.train)
-    # A column that is constant here may vary in use, so it keeps the original's weights.
-    scaling = replace(scaling, input_scale=np.where(scaling.input_scale, scaling.input_scale, 1.0))
+    if original.chain:  # a column that is constant here may vary in use, so it keeps its weights
+        scaling = replace(
+            scaling, input_scale=np.where(scaling.input_scale, scaling.input_scale, 1)
+        )
     if original.activations.output != IDENTITY:  # nothing can be folded through it
         scaling = scaling.only(np.array(True), np.array(False))
     return Problem(data, scaling, original.activations)
 
 
-def _taught(
-    original: Original, data: Dataset, classes: Classes, note: str, device: torch.device
-) -> Problem:
-    y = _answers(_outputs(original, data.x, device), classes)
+def _taught(original: Original, data: Dataset, classes: Classes, note: str) -> Problem:
+    if not np.isfinite(outputs := original.teacher(data.x)).all():
+        raise InputError(f"{original.source} overflows on the rows of {data.source}")
+    y = _answers(outputs, classes)
     names = original.target_names or data.target_names
     if len(names) != y.shape[1]:
         names = tuple(f"y{place}" for place in range(y.shape[1])) if y.shape[1] > 1 else ("y",)
@@ -117,7 +112,7 @@ def _answers(outputs: np.ndarray, classes: Classes) -> np.ndarray:
 def _with_labels(
     original: Original, data: Dataset, labels: list[np.ndarray], task: str | None
 ) -> Dataset:
-    outputs, classes, notes = original.shape.sizes[-1], original.classes, data.notes
+    outputs, classes, notes = original.outputs, original.classes, data.notes
     numeric = all(one.dtype.kind in "biuf" for one in labels)
     if not classes and numeric and len(labels) == outputs:
         y = np.stack(labels, axis=1).astype(np.float64)
@@ -161,52 +156,69 @@ def _places(values: np.ndarray, head: tuple[Label, ...], name: str) -> np.ndarra
     return np.array([places[text] for text in texts])[codes]
 
 
-def _doubt(original: Original, problem: Problem, device: torch.device) -> tuple[str | None, bool]:
+def _doubt(original: Original, problem: Problem) -> tuple[str | None, bool]:
     """A warning if the labels speak against the model as it was read, and if it is useless."""
-    data, train = problem.data, problem.split.train
-    rows = train[:: max(len(train) // _CHECKED_ROWS, 1)]
+    data, given = problem.data, original.activations
+    rows = spaced(problem.split.train, _CHECKED_ROWS)
+    x, y = data.x[rows], data.y[rows]
 
     def error(answers: np.ndarray) -> float:
         loss = float(problem.row_losses(rows, answers).mean())
         return problem.error(np.nan_to_num(loss, nan=np.inf))
 
-    def errors(hidden: str, lasts: list[str]) -> dict[Activations, float]:
-        read = replace(original, activations=Activations(hidden))
-        sums, found = torch.from_numpy(_outputs(read, data.x[rows], device)), {}
-        for last in lasts:
-            outputs, both = activation_module(last)(sums).numpy(), Activations(hidden, last)
-            parted = data.classes and outputs.shape[1] == 1
-            found[both] = error(
-                outputs > threshold(both) if parted else _answers(outputs, data.classes)
-            )
-        return found
-
-    given, y = original.activations, data.y[rows]
-    own = errors(given.hidden, [given.output])[given]
-    usual = [np.bincount(column).argmax() for column in y.T] if data.classes else y.mean(axis=0)
-    constant = error(np.array(usual)[None])
-    useless = own >= constant > 0
+    def error_of(outputs: np.ndarray, read: Activations) -> float:
+        parted = data.classes and outputs.shape[1] == 1
+        return error(outputs > threshold(read) if parted else _answers(outputs, data.classes))
 
     def show(value: float) -> str:
         return show_error(value, problem.metric)
 
-    remedy = "Check that the columns are in the order and the scale that it was trained on."
-    better = False
-    if original.guessed:
-        lasts = list(dict.fromkeys([given.output, IDENTITY, "sigmoid", "tanh"]))
-        others = {k: v for hidden in USUAL_ACTIVATIONS for k, v in errors(hidden, lasts).items()}
+    own = error_of(original.teacher(x), given)
+    usual = [np.bincount(column).argmax() for column in y.T] if data.classes else y.mean(axis=0)
+    constant = error(np.array(usual)[None])
+    useless, remedy, subject = own >= constant > 0, None, "The original"
+    if original.guessed and (chain := original.chain):
+        last = "" if given.output == IDENTITY else f" and a last {given.output}"
+        subject = f"Read with {given.hidden}{last}, the original"
+        others = {}
+        for hidden in USUAL_ACTIVATIONS:
+            sums = torch.from_numpy(replace(chain, activations=Activations(hidden)).outputs(x))
+            for last in dict.fromkeys([given.output, IDENTITY, "sigmoid", "tanh"]):
+                read = Activations(hidden, last)
+                others[read] = error_of(activation_module(last)(sums).numpy(), read)
         best = min(others, key=others.__getitem__)
         chance = _FEWEST_ROWS_BETTER / len(rows) if data.classes else 0
-        if better := others[best] + chance < _CLEARLY_BETTER * min(own, constant):
-            last = f" --output-activation {best.output}" * (best.output != given.output)
+        clearly_better = _CLEARLY_BETTER * min(own, constant) - chance
+        if others[best] < clearly_better:
+            last = "" if best.output == given.output else f" --output-activation {best.output}"
             remedy = f"With --activation {best.hidden}{last} it is {show(others[best])}."
-    if not (useless or better):
+        elif (
+            own > _GOOD * constant
+            and (refitted := error(_last_refitted(chain, x, y, data))) < clearly_better
+        ):
+            remedy = (
+                f"Fitting only its last layer again gives {show(refitted)}, so it is far worse "
+                "than a trained model would be. It may have skips or scaling, which a checkpoint "
+                f"does not show: {GIVE_THE_MODULE}."
+            )
+    if not (useless or remedy):
         return None, False
-    reading = f"Read with {given.hidden}" + f" and a last {given.output}" * (
-        given.output != IDENTITY
+    remedy = (
+        remedy or "Check that the columns are in the order and the scale that it was trained on."
     )
-    verdict = "is useless" if useless else "does poorly"
     return (
-        f"{reading}, the original {verdict} on these labels: its {problem.metric} is {show(own)}, "
-        f"and a constant's {show(constant)}. {remedy}"
+        f"{subject} {'is useless' if useless else 'does poorly'} on these labels: its "
+        f"{problem.metric} is {show(own)}, and a constant's {show(constant)}. {remedy}"
     ), useless
+
+
+def _last_refitted(chain: PlainChain, x: np.ndarray, y: np.ndarray, data: Dataset) -> np.ndarray:
+    """The answers for each half of the rows, with the last layer fitted to the other's labels."""
+    units = chain.network(torch.float32)[: 2 * chain.shape.depth](torch.tensor(x).float())
+    heads = [np.eye(size)[column] for size, column in zip(data.heads, y.T, strict=False)]
+    targets = torch.tensor(np.concatenate(heads or [y], axis=1)).float()
+    outputs, prior = torch.empty_like(targets), torch.zeros(targets.shape[1], units.shape[1])
+    for half in (0, 1):
+        layer = least_squares(units[half::2], targets[half::2], prior)
+        outputs[1 - half :: 2] = torch.nn.functional.linear(units[1 - half :: 2], *layer)
+    return _answers(outputs.numpy(), data.classes)
