@@ -17,7 +17,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    scratch = _scratch(path)
+    scratch = _hidden(path, f"{uuid.uuid4().hex}.tmp")
     try:
         with _naming(path):
             _write(scratch, content)
@@ -52,11 +52,12 @@ def write_together(folder: Path, files: Mapping[str, bytes | None]) -> None:
     kill in between, `whole_copy` finds them, and the next call puts them back first.
     """
     paths = [folder / name for name in files]
-    new, old = {path: _scratch(path) for path in paths}, {path: _aside(path) for path in paths}
+    new, old = ({path: _hidden(path, ending) for path in paths} for ending in ("new", "old"))
     for path in paths:
         if (found := whole_copy(path, paths[-1])) != path:
             found.replace(path)
         old[path].unlink(missing_ok=True)
+        new[path].unlink(missing_ok=True)
     with ExitStack() as scratch, ExitStack() as undo:
         for path, content in zip(paths, files.values(), strict=True):
             with _naming(path):
@@ -80,15 +81,12 @@ def write_together(folder: Path, files: Mapping[str, bytes | None]) -> None:
 
 def whole_copy(path: Path, last: Path) -> Path:
     """Where to read a file of a set that `write_together` may have been killed in replacing."""
-    return _aside(path) if not last.exists() and _aside(path).exists() else path
+    aside = _hidden(path, "old")
+    return aside if not last.exists() and aside.exists() else path
 
 
-def _aside(path: Path) -> Path:
-    return path.parent / f".{path.name}.old"
-
-
-def _scratch(path: Path) -> Path:
-    return path.parent / f".{path.name[:50]}.{uuid.uuid4().hex}.tmp"
+def _hidden(path: Path, ending: str) -> Path:
+    return path.parent / f".{path.name[:50]}.{ending}"
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -79,7 +79,9 @@ def _show_layers(tally: Count, shape: Shape | None, *, kinds: bool) -> None:
     rows = []
     for group in _groups(tally.layers):
         layer, repeats = group[0], f"{len(group):,} times" if group[1:] else ""
-        facts = ", ".join(filter(None, [_weights(layer, shape), repeats, layer.tied and "tied"]))
+        facts = ", ".join(
+            filter(None, [_weights(layer, shape), repeats, "tied" if layer.tied else ""])
+        )
         rows.append(([_label(group), layer.kind, facts], layer.parameters * len(group)))
     if len(rows) > _MOST_ROWS:
         rows.sort(key=lambda row: -row[1])

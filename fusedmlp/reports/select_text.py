@@ -53,7 +53,7 @@ def data_line(report: Record) -> str:
         return f"No data: {inputs}, {plural(data['outputs'], 'output')}"
     kind = f"{data['outputs']:,} classes" if report["classes"] else "regression"
     split = ", ".join(f"{rows:,} {name}" for name, rows in data["split"].items())
-    split += f"; {data['split_method']}" * (data["split_method"] != RANDOM)
+    split += "" if data["split_method"] == RANDOM else f"; {data['split_method']}"
     if len(data["columns"]) != data["inputs"]:
         inputs += f" from {plural(len(data['columns']), 'column')}"
     return (
@@ -165,14 +165,14 @@ def _scatter(report: Record) -> list[str]:
     canvas = [[" "] * _PLOT_COLUMNS for _ in range(_PLOT_LINES)]
     places = zip(points, _places(errors, _PLOT_LINES), _places(times, _PLOT_COLUMNS), strict=True)
     for one, height, column in places:
-        canvas[-1 - height][column] = _mark(one).replace("·", "o")
+        canvas[height][column] = _mark(one).replace("·", "o")
     labels = [""] * _PLOT_LINES
-    labels[0], labels[-1] = (show_error(end(errors), report["metric"]) for end in (max, min))
+    labels[0], labels[-1] = (show_error(end(errors), report["metric"]) for end in (min, max))
     margin = max(map(len, [*labels, report["metric"]]))
     lines = [
         f"{label:>{margin}} |{''.join(row)}".rstrip()
         for label, row in zip(labels, canvas, strict=True)
-    ]
+    ][:: 1 if report["metric"] == AUC else -1]  # the highest value on top
     fastest, slowest = duration(min(times)), duration(max(times))
     caption = "latency, log scale".center(_PLOT_COLUMNS - len(fastest) - len(slowest))
     axis = [f"{'':{margin}} +{'-' * _PLOT_COLUMNS}", f"{'':{margin}}  {fastest}{caption}{slowest}"]

@@ -6,6 +6,7 @@ from fusedmlp.errors import InputError
 from fusedmlp.selection.settings import DEFAULT_PARAMS, MAX_PARAMS, Space
 from fusedmlp.shapes.family import Family, equal_parameter_family
 from fusedmlp.shapes.shape import Shape
+from fusedmlp.wording import plural
 
 FRIENDLY_MULTIPLE = 16  # the side of a tensor-core tile
 
@@ -64,8 +65,8 @@ def check_own_shapes(space: Space, inputs: int, outputs: int) -> None:
         if not shape.depth or (shape.sizes[0], shape.sizes[-1]) != (inputs, outputs):
             meant = Shape([inputs, *(shape.sizes[1:-1] or shape.sizes), outputs])
             raise InputError(
-                f"--shapes {shape} must run from the {inputs:,} inputs through hidden layers to "
-                f"the {outputs:,} outputs, as {typed([meant])} does"
+                f"--shapes {shape} must run from the {plural(inputs, 'input')} through hidden "
+                f"layers to the {plural(outputs, 'output')}, as {typed([meant])} does"
             )
         if shape.parameters > (most := space.params or MAX_PARAMS):
             raise InputError(

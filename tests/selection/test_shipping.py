@@ -161,7 +161,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_result_that_loads(
             patch.setattr(os, "replace", watched(os.replace))
             patch.setattr(os, "unlink", watched(os.unlink))
             selection.save(folder, overwrite=True)
-        assert sorted(path.name for path in folder.glob("*[!p]")) == FILES  # but for .tmp
+        assert sorted(os.listdir(folder)) == FILES
         return left
 
     old, new = (
@@ -169,7 +169,8 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_result_that_loads(
     )
     once = kills(SAMPLE)
     between = [folder for folder in once if not (folder / "report.json").exists()]
-    again = [*kills(between[-1]), *kills(once[-2])]
+    late = [folder for folder in once if (folder / ".report.json.old").exists()][-1]
+    again = [*kills(between[-1]), *kills(late)]
     answers = {fusedmlp.load(one).predict(xy[0] + [1e9, 0]).tobytes() for one in [*once, *again]}
     assert answers == {old, new}
     for folder in between:
