@@ -16,7 +16,7 @@ from unittest import mock
 
 import numpy as np
 from torch._dynamo import symbolic_convert, variables
-from torch._dynamo.exc import unimplemented
+from torch._dynamo.exc import Unsupported, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
@@ -82,7 +82,8 @@ def _wrap(growth: plain.Growth, usual: Any, builder: Any, value: Any) -> Any:
     is_argument = isinstance(source, LocalSource | GetItemSource) and not _is_cell(source)
     place = builder.tx.output.root_tx.f_code, source.name
     if plain.may_read(value) and (is_argument or not growth.keeps_changing(place, value)):
-        return usual(builder, value)
+        with contextlib.suppress(Unsupported):  # which would cost the whole function
+            return usual(builder, value)
     known = plain.is_numpy_arithmetic(value)
     install_guard(source.make_guard(GuardBuilder.ID_MATCH if known else GuardBuilder.TYPE_MATCH))
     return _Opaque(value, source=source)
@@ -133,6 +134,17 @@ def _load_attr(usual: Any, tx: Any, name: str) -> None:
     else:
         return usual(tx, name)
     tx.stack[-1] = _Opaque(_refuse, what, source=AttrSource(owner.source, name))
+
+
+def _class_attribute(usual: Any, kind: Any, tx: Any, name: str) -> Any:
+    """torch 2.11 takes a number on a class for a constant, and would not notice a change."""
+    found = usual(kind, tx, name)
+    held = inspect.getattr_static(kind.value, name, kind)
+    if name.startswith("__") or not variables.ConstantVariable.is_literal(held):
+        return found
+    if kind.source is None:
+        _refuse(f"{kind.value.__name__}.{name}")
+    return _Variable.build(tx, held, AttrSource(kind.source, name))
 
 
 def _has_its_own(variable: Any, name: str) -> bool:
@@ -245,6 +257,8 @@ def only_plain(growth: plain.Growth) -> Iterator[None]:
         (_Translator, "call_function", _call_function),
         (variables.TensorVariable, "call_method", _call_method),
     ]
+    if "var_getattr" in vars(variables.UserDefinedClassVariable):
+        checks.append((variables.UserDefinedClassVariable, "var_getattr", _class_attribute))
     translators = (
         symbolic_convert.InstructionTranslator,
         symbolic_convert.InliningInstructionTranslator,

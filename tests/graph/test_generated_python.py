@@ -6,7 +6,9 @@ import dataclasses
 import functools
 import itertools
 import math
+import os
 import random
+import types
 
 import numpy as np
 import pytest
@@ -31,6 +33,18 @@ STATEMENTS = [
     "h = h + self.last; self.last = h.detach()",
     "self.mean.mul_(0.5).add_(h.detach().mean(0)); h = h - self.mean.clone()",
     "h = h + next(self.counter) + tick()",
+    # Numbers that are changed from outside
+    "h = h * Model.gain",
+    "h = h * self.gain",
+    "h = h * type(self).gain + self.__class__.gain",
+    "h = h * getattr(Model, 'gain')",
+    "h = h * Model.twice()",
+    "h = h * Stateful.twice.__func__(Model) + Model.pair[0]",
+    "h = h * tick.gain",
+    "h = h * scaled()",
+    "h = h * settings.gain",
+    "h = h * self.point.step",
+    "h = h * float(os.environ['GENERATED_GAIN'])",
     # Randomness
     "h = h * random.random()",
     "h = h + random.choice([1, 2, 3]) * random.gauss(0, 1)",
@@ -76,7 +90,14 @@ def ticking(count=0):
         return count
     return tick
 
-tick = ticking()
+tick, settings = ticking(), types.ModuleType("settings")
+
+def scaled(gain=None):
+    return gain
+
+def set_gain(model, gain):
+    Model.gain = tick.gain = settings.gain = model.point.step = gain
+    Model.pair, scaled.__defaults__, os.environ["GENERATED_GAIN"] = (gain, 0), (gain,), str(gain)
 
 class Model(Stateful):
     shared = 0
@@ -113,7 +134,11 @@ class Stateful(nn.Module):
         self.order, self.log, self.memo = [0, 1, 2, 3], [], {}
         self.recent, self.counts = collections.deque(maxlen=2), collections.Counter()
         self.rng, self.generator = random.Random(1), np.random.default_rng(1)
-        self.counter = itertools.count()
+        self.counter, self.point = itertools.count(), Point(None, 0)
+
+    @classmethod
+    def twice(cls):
+        return 2 * cls.gain
 
     @functools.cached_property
     def lazy(self):
@@ -132,10 +157,11 @@ def generate(seed):
 def history(source, wrap):
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    names = {**globals(), "math": math, "__name__": "generated"}
+    names = {**globals(), "math": math, "os": os, "types": types, "__name__": "generated"}
     exec(source, names)
     model, notes, found = wrap(names["Model"]().to(DEVICE)), [], []
-    for _ in range(4):
+    for gain in (0.5, 1.5, -1.0, 2.5):
+        names["set_gain"](model, gain)
         y = model(torch.randn(4, 8, device=DEVICE, requires_grad=True), notes)
         model.rate += 0.25  # between the passes, and from outside
         y.square().mean().backward()
@@ -150,9 +176,13 @@ def history(source, wrap):
 
 @pytest.mark.parametrize(
     "seeds",
-    [range(0, 36, 9), pytest.param(range(len(STATEMENTS)), marks=pytest.mark.exhaustive)],
+    [
+        range(0, len(STATEMENTS), 12),
+        pytest.param(range(len(STATEMENTS)), marks=pytest.mark.exhaustive),
+    ],
 )
-def test_calls_in_a_row_and_the_state_afterwards(seeds, chains):
+def test_calls_in_a_row_and_the_state_afterwards(seeds, chains, monkeypatch):
+    monkeypatch.setenv("GENERATED_GAIN", "")
     for seed in seeds:
         source, wrap = generate(seed), functools.partial(fusedmlp.compile, inplace=seed % 2 == 1)
         chains.clear()

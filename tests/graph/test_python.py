@@ -153,7 +153,7 @@ def test_a_hook_on_a_tensor_reads_its_state_in_the_backward_pass(chains):
         return c(hidden)
 
     assert_as_eager(function)
-    assert chains == ["5-16-16"]
+    assert chains == ["5-16-16", "16-3"]
 
 
 def test_a_hook_with_state_in_a_sequential_leaves_the_rest_fused(chains):
