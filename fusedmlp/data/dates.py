@@ -78,12 +78,13 @@ def read_dates(cells: pa.ChunkedArray, order: str | None, known: str | None = No
 
 def moment(text: str, known: str) -> datetime | None:
     """One cell in ISO 8601 or in the `known` format, as `read_dates` would take it."""
-    with suppress(ValueError, re.error):
-        if _FULL_ISO.fullmatch(text):
+    try:
+        if (len(text) == 10 and text[4] == text[7] == "-") or _FULL_ISO.fullmatch(text):
             return datetime.fromisoformat(text)
-        if text.isascii() and len(text) <= _LONGEST and _ANY.fullmatch(text):
-            return datetime.strptime(text, known)
-    return None
+        plain = text.isascii() and len(text) <= _LONGEST and _ANY.fullmatch(text)
+        return datetime.strptime(text, known) if plain else None
+    except (ValueError, re.error):
+        return None
 
 
 def order_of(form: str | None) -> str | None:

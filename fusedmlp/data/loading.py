@@ -15,7 +15,6 @@ from fusedmlp.data.reading.sources import open_table
 from fusedmlp.data.splitting import split_rows
 from fusedmlp.data.table import Form, Table, check_size, listing, name_key
 from fusedmlp.data.targets import TASKS, find_classes, guess_task, read_target, without_gap_words
-from fusedmlp.data.totals import without_totals
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
 
@@ -63,7 +62,7 @@ def load_data(
     form = Form(
         wanted=wanted, encoding=options.encoding, decimal=options.decimal, dates=options.dates
     )
-    table = without_totals(open_table(_as_pair(data), form), form)
+    table = open_table(_as_pair(data), form)
     key = ("--time", time) if group is None else ("--group", group)
     ignore, categories = _as_names(options.ignore), _as_names(options.categories)
     roles = _roles(table, asked, ignore, categories, key, unlabelled)
@@ -241,9 +240,7 @@ def _with_test_rows(
     """The user's test rows, read as the others were, go below them."""
     columns = [*inputs, *targets]
     form = replace(main.form, wanted=tuple(one.name for one in columns), named=main.table.named)
-    reader = Reader(
-        without_totals(open_table(_as_pair(test), form), form), form, main.drop_bad_rows
-    )
+    reader = Reader(open_table(_as_pair(test), form), form, main.drop_bad_rows)
     wanted = [(one.name, one.kind, one.style) for one in columns]
     found = read_columns(reader, wanted, [main.table.names])
     found[len(inputs) :] = [without_gap_words(one, main) for one in found[len(inputs) :]]

@@ -19,20 +19,19 @@ from fusedmlp.data.columns import Reader
 from fusedmlp.data.dataset import blocks
 from fusedmlp.data.encoding import FORMAT_VERSION as ENCODING_VERSION
 from fusedmlp.data.encoding import Encoder, Number
-from fusedmlp.data.reading import objects
-from fusedmlp.data.reading.sources import open_table
 from fusedmlp.data.rows import RowEncoder
 from fusedmlp.data.table import Form, Table, check_size
-from fusedmlp.data.totals import without_totals
 from fusedmlp.deployment import folder as layout
 from fusedmlp.deployment.activations import IDENTITY, Activations
-from fusedmlp.deployment.model import ScaledModel, plain_network
+from fusedmlp.deployment.model import ScaledModel, guard_width, plain_network
 from fusedmlp.deployment.scaling import Scaling
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 from fusedmlp.latency.environment import resolve_device, resolve_dtype
 from fusedmlp.nn.fusing import fuse_quietly
 from fusedmlp.shapes.shape import Shape
+
+Inputs = np.ndarray | list[list[float]]
 
 _DAMAGE = (
     ValueError,
@@ -62,7 +61,13 @@ class Saved:
         `rows` is a file, a DataFrame, one record or a list of them, matched by column name; or
         an array, in the training table's order. `form` takes `encoding`, `decimal` and `dates`.
         """
-        answers = self.answers(self.outputs(self._encoded(rows, form)))
+        x = self._encoded(rows, form)
+        if len(x) == 1 and len(self.heads) < 2 and (row := self._one_output(x)):
+            if not self.heads:
+                return np.array(row if len(row) == 1 else [row])
+            best = row.index(max(row))
+            return self.heads[0][0][best : best + 1].copy()
+        answers = self.answers(self.outputs(x))
         if len(answers) == 1:
             return answers[0]
         if len({one.dtype.kind for one in answers}) > 1:
@@ -75,6 +80,8 @@ class Saved:
 
     def read(self, rows: Any, **form: str | None) -> tuple[Table, np.ndarray, list[str]]:
         """The rows as a table, their inputs, and what is doubtful about them."""
+        from fusedmlp.data.reading import objects, sources  # one row needs neither
+
         names = self.encoder.names
         if isinstance(rows, list | tuple) and not objects.are_records(rows):
             rows = np.array(rows, dtype=object)
@@ -82,7 +89,7 @@ class Saved:
             labelled = hasattr(rows, "to_dict") and isinstance(rows.index[0], str)
             rows = rows.to_dict() if labelled else objects.as_array(rows, "rows")[None]
         given = Form(wanted=names, named=self.encoder.named, **form)
-        reader = Reader(without_totals(open_table(rows, given), given), given, drop_bad_rows=None)
+        reader = Reader(sources.open_table(rows, given), given, drop_bad_rows=None)
         columns = self.encoder.read(reader, self.report["data"]["target_names"])
         reader.raise_problems()
         table = reader.table
@@ -96,12 +103,15 @@ class Saved:
             )
         return table, self.encoder.encode(columns), [*notes, *self.encoder.doubts(columns)]
 
-    def outputs(self, x: np.ndarray) -> np.ndarray:
-        if len(x) == 1 and not compat.any_autocast():  # what follows costs more than such a call
-            with torch.no_grad():
-                row = self.model(self.tensor(x)).tolist()
-            if math.isfinite(sum(row[0])):
-                return np.array(row)
+    def tensor(self, x: Inputs) -> torch.Tensor:
+        dtype = torch.float64 if isinstance(self.model, ScaledModel) else self._weight.dtype
+        if type(x) is list and dtype is torch.float32 and self._weight.is_cpu:
+            return torch.from_numpy(np.array(x, np.float32))  # quicker than `to`
+        return torch.from_numpy(np.asarray(x)).to(self._weight.device, dtype)
+
+    def outputs(self, x: Inputs) -> np.ndarray:
+        if len(x) == 1 and (row := self._one_output(x)):
+            return np.array([row])
         sizes = self.report["choice"]["sizes"]
         outputs = np.empty((len(x), sizes[-1]))
         with torch.no_grad(), torch.autocast(self._weight.device.type, enabled=False):
@@ -138,15 +148,19 @@ class Saved:
         """`model.to` changes it in place."""
         return next(self.model.parameters())
 
-    def _encoded(self, rows: Any, form: Mapping[str, str | None]) -> np.ndarray:
+    def _one_output(self, x: Inputs) -> list[float] | None:
+        """The care that `outputs` takes would cost more than the model does on one row."""
+        if compat.any_autocast():
+            return None
+        with torch.set_grad_enabled(False):  # quicker than `no_grad`
+            row: list[float] = self.model(self.tensor(x)).tolist()[0]
+        return row if math.isfinite(sum(row)) else None
+
+    def _encoded(self, rows: Any, form: Mapping[str, str | None]) -> Inputs:
         x, doubts = (None if form else self._one_row(rows)) or self.read(rows, **form)[1:]
         for doubt in doubts:
             warnings.warn(doubt, PredictionWarning, stacklevel=3)
         return x
-
-    def tensor(self, x: np.ndarray) -> torch.Tensor:
-        dtype = torch.float64 if isinstance(self.model, ScaledModel) else self._weight.dtype
-        return torch.from_numpy(x).to(self._weight.device, dtype)
 
 
 def _labels(classes: list[Any]) -> np.ndarray:
@@ -211,6 +225,12 @@ def open_files(read: Callable[[str], bytes], device: torch.device, where: str) -
         columns = [*names, *report["data"]["target_names"]]
         numbered = [sorted(columns, key=int)] if all(map(str.isdecimal, columns)) else []
         encoder = Encoder(tuple(Number(name=name) for name in names), numbered)
+    # A hook costs time, so only where a mistake is likely or silent: the table's own columns
+    # could pass for the inputs, or the scaling would broadcast a single column.
+    numeric = all(isinstance(one, Number) for one in encoder.features)
+    reshaped = encoder.layouts and len(encoder.layouts[0]) != len(encoder.input_names)
+    if (numeric and reshaped) or isinstance(model, ScaledModel):
+        guard_width(model, encoder.input_names)
     return Saved(model, report, encoder)
 
 

@@ -5,6 +5,8 @@ import io
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +112,33 @@ def test_columns_without_names_keep_their_meaning_when_the_target_is_gone(xy, si
     for name in ("all.txt", "inputs.txt"):
         with pytest.warns(UserWarning, match="no header"):
             assert np.abs(selection.predict(tmp_path / name) - xy[1]).mean() < 0.1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_tables_own_columns_as_inputs_name_the_option_that_takes_them(xy, single):
+    frame = pd.DataFrame({"a": xy[0][:, 0], "b": xy[0][:, 1], "order_id": range(len(xy[1]))})
+    x, table = torch.tensor(frame.to_numpy("f4")), frame.assign(y=xy[1])
+    model = fusedmlp.select(table, **single).model
+    copies = pickle.loads(pickle.dumps(model)), torch.jit.script(model), fusedmlp.freeze(model)
+    for one in (model, *copies):
+        with pytest.raises(Exception, match=r"width of 3, .* 2 inputs \('a', 'b'\).*as_numbers"):
+            one(x)
+        torch.testing.assert_close(one(x[:, :2]), model(input=x[:, :2]))
+    assert fusedmlp.explain(model, x[:, :2], gpu="sm_90").fused_layers == 3
+    assert fusedmlp.select(table, **single, as_numbers=True).model(x).shape == (len(x), 1)
+    with pytest.raises(InputError, match="width of 1"):  # its scaling would broadcast that
+        fusedmlp.load(RELEASED).model(x[:, :1])
+
+
+@pytest.mark.exhaustive
+def test_one_row_is_answered_without_the_search_the_file_readers_or_triton():
+    program = (
+        f"import sys, fusedmlp; fusedmlp.load({str(RELEASED)!r}).predict([1e9, 0]); "
+        "print(*sys.modules)"
+    )
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "fusedmlp.data.rows" in loaded
+    assert not loaded & {"fusedmlp.selection", "fusedmlp.data.reading", "sklearn", "triton"}
 
 
 def test_a_released_folder_loads_predicts_and_pickles(xy):

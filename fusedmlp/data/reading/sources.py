@@ -21,6 +21,7 @@ import pyarrow
 from fusedmlp.data.reading import formats, objects
 from fusedmlp.data.reading.delimited import read_delimited
 from fusedmlp.data.table import MAX_TEXT_BYTES, Form, Table, check_bytes, listing
+from fusedmlp.data.totals import without_totals
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 
@@ -46,7 +47,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, RuntimeError, SyntaxError)
 def open_table(data: Any, form: Form) -> Table:
     """A path, a DataFrame, records, an array, or (x, y)."""
     if isinstance(data, str | os.PathLike):
-        return _read_file(data, form)
+        return without_totals(_read_file(data, form), form)
     if isinstance(data, pd.DataFrame):
         return objects.from_frame(data, "the data frame")
     if isinstance(data, Mapping) or objects.are_records(data):
@@ -134,7 +135,8 @@ def _read_text(source: str, file: IO[bytes], most: int, form: Form) -> Table:
 
 
 def _encoding(content: bytes) -> str:
-    # The library's own ranking expects prose, and can take a column of units in UTF-8 for Korean.
+    # The library's `best()` expects prose. Even held to these encodings, and whatever its
+    # thresholds, it misreads some short tables in UTF-8 or Windows-1252.
     found = charset_normalizer.from_bytes(
         content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
