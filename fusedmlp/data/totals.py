@@ -46,5 +46,5 @@ def _ends_in_totals(table: Table, form: Form) -> bool:
             summed.append(
                 total != 0 and abs(total - above.sum()) <= abs(total) * (0.02 if shares else 1e-4)
             )
-            beyond_chance += summed[-1] and terms > 4 and abs(total) > np.abs(above).max()
+            beyond_chance += bool(summed[-1] and terms > 4 and abs(total) > np.abs(above).max())
     return beyond_chance > 1 or 2 * sum(summed) > len(summed)

@@ -41,7 +41,8 @@ def from_records(records: Any, source: str) -> Table:
             raise InputError(f"the columns of {source} do not make a table: {error}") from None
     if not are_records(records):
         raise InputError(f'{source} is not a list of records, such as [{{"a": 1, "y": 2}}, ...]')
-    rows, names = [], {}
+    rows = []
+    names: dict[Any, None] = {}
     for record in records:
         nested_last = sorted(record.items(), key=lambda item: isinstance(item[1], dict))
         rows.append(row := dict(_flat(nested_last, source)))
