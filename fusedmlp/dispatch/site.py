@@ -142,13 +142,14 @@ class Site:
                 and first.program is not None
                 and not first.program.call.training
                 and first.after.name == "identity"
+                and not self.chain.operands
                 and all(each.is_contiguous() for each in parameters)
             )
             self._addresses = tuple(map(_address, parameters))
             bound, features = row_class(rows), x.shape[-1]
             route = _Route(
                 conditions,
-                _guard(x, [] if self._frozen else parameters),
+                _guard(x, []) if self._frozen else _guard(x, parameters, self.chain.operands),
                 (ROW_BOUNDS[bound - 1] + 1) * features,
                 ROW_BOUNDS[bound] * features,
                 plan,
@@ -199,8 +200,20 @@ def _kernel_input(call: Call, x: Tensor, *, callers: bool) -> Tensor:
     return x
 
 
-def _guard(x: Tensor, parameters: Sequence[Tensor]) -> Callable[..., bool]:
-    """The fast guard does not take a tied weight twice."""
+def _guard(
+    x: Tensor, parameters: Sequence[Tensor], operands: Sequence[int] = ()
+) -> Callable[..., bool]:
+    """The fast guard does not take a tied weight twice. An operand's rows vary, as those of x."""
+    if operands:
+        others = [at for at in range(len(parameters)) if at not in operands]
+        of_others = _guard(x, [parameters[at] for at in others])
+        of_each = [(at, compat.tensor_guard(parameters[at], [])) for at in operands]
+
+        def guard_with_operands(x: Tensor, *given: Tensor) -> bool:
+            alike = all(own(given[at]) for at, own in of_each)
+            return alike and of_others(x, *[given[at] for at in others])
+
+        return guard_with_operands
     first: dict[int, int] = {}
     same_as = [first.setdefault(id(each), index) for index, each in enumerate(parameters)]
     distinct = list(first.values())

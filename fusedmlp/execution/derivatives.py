@@ -17,7 +17,7 @@ from fusedmlp import compat
 from fusedmlp.execution.autograd import FusedChain, fits_kernels, pack, through_torch, unpack
 from fusedmlp.execution.orders import Orders
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.chain import Affine, Call
 from fusedmlp.kernels.planning.buffers import training_layout
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def differentiable(
 ) -> Tensor:
     """The output of a training program, as a step in autograd's graph."""
     call = program.call
-    if not call.input_gradient:
+    if not call.input_gradient or call.chain.operands:
         return FusedChain.apply((program, orders), x, *parameters)
     # A hook on these would be called with None after a loss on derivatives alone.
     if hooked := [slot for slot in _offsets(call.generic) if compat.has_hooks(parameters[slot])]:
@@ -93,7 +93,9 @@ def _offsets(call: Call) -> tuple[int, ...]:
         slots = dict(zip(layer.shapes, itertools.count(call.chain.span(index, index).start)))
         found += [slots["bias"]] if layer.bias else []
         for step in layer.steps:
-            if step.reads_input:
+            if isinstance(step, Affine) and step.eps is None:
+                found += [slots["shift"]] if step.shift else []
+            elif step.reads_input:
                 found = [slots["shift"]] if "shift" in step.shapes(0) else []
     return tuple(found)
 

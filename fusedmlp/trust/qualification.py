@@ -12,7 +12,24 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusedmlp.execution.activations import DEFAULTS
-from fusedmlp.kernels.chain import ADD, SKIP, Activation, Call, Chain, Layer, Norm, uniform_call
+from fusedmlp.kernels.chain import (
+    ADD,
+    MASK,
+    PLUS,
+    RELU,
+    SKIP,
+    TIMES,
+    Activation,
+    Affine,
+    Call,
+    Chain,
+    Gain,
+    Layer,
+    Norm,
+    Offset,
+    call_with_steps,
+    uniform_call,
+)
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.kernels.precompile import HANG_SECONDS, abandon, compilers, first_fault
@@ -35,6 +52,13 @@ _ACTIVATIONS = (
 # Widths with and without padding, and both norms.
 _LAYER_NORM = Norm("layer", 1e-5, shift=True)
 _BLOCKS = ((40, _LAYER_NORM), (128, Norm("rms", 1e-6)), (256, _LAYER_NORM), (64, _LAYER_NORM))
+# Each hidden layer's steps: dropout, FiLM after BatchNorm, and a residual block without a stem.
+_WITHOUT_STEM = (PLUS, Gain(0.7), SKIP), (Activation("tanh"), Offset(-0.7))
+_OPERANDS = (
+    (128, torch.float16, [(RELU, MASK)] * 4),
+    (40, torch.float32, [(Affine(eps=1e-5), TIMES, PLUS, Activation("silu"), MASK)] * 4),
+    (24, torch.float16, [*_WITHOUT_STEM, (Affine(shift=False), ADD, TIMES)]),
+)
 # Losses on derivatives: a PINN, a distance field, and one whose layers are wider than a tile.
 _DERIVATIVES = (
     ((2, 20, 20, 20, 1), torch.float32, Activation("tanh"), 2),
@@ -114,6 +138,7 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         found += with_norms.values()
     if on_gpu:
         others += [_with_blocks(width, torch.bfloat16, norm) for width, norm in _BLOCKS[:2]]
+    others += [call_with_steps(*each) for each in _OPERANDS]
     # As a network that ends in a LayerNorm runs under autocast.
     ends_in_norm = _with_blocks(64, torch.float16, _LAYER_NORM).part(0, 7)
     others.append(replace(ends_in_norm, parameter_dtype=torch.float32, fp32_output=True))

@@ -53,6 +53,13 @@ def test_random_chains(architecture, seeds):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("architecture", "seeds"), [(90, range(3)), (89, range(3, 6))])
+def test_random_chains_with_operands(architecture, seeds):
+    with project.emulated(architecture) as (device, gpu):
+        assert_pass([project.random_case_with_operands(device, x) for x in seeds], device, gpu)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.newest_only)])
 def test_every_case_of_the_check(part, share):
