@@ -54,7 +54,8 @@ class _Layers:
         for node in dense_layers(survey.graph):
             product = spellings.any_product(node)
             assert product
-            shape = tuple(value(product.weight).shape[-2:])
+            shape = tuple(value(product.weight).shape)
+            shape = shape[:2] if product.channels_first else shape[-2:]
             shape = shape[::-1] if product.transposed else shape
             self._weights[node] = survey.weights(product.weight, shape)
         self._blockers = Blockers(survey.graph, self._weights)
@@ -96,7 +97,8 @@ class _Layers:
             weights = [[each for node in row for each in self._weights[node]] for row in rows]
             for done, run in itertools.groupby(weights, lambda own: own[0].key in counted):
                 if not done:
-                    why = _why_untraced(match) if compiled else _remedy(match)
+                    missed = compiled and not match.is_lone_convolution
+                    why = _why_untraced(match) if missed else _remedy(match)
                     yield Noted.of(list(run), "torch", excuses[0] if excuses else why)
         for node, own in self._weights.items():
             if node not in self._match_of:
@@ -165,6 +167,6 @@ def _remedy(match: Match) -> str:
 
 def _why_unmatched(node: fx.Node) -> str:
     product = spellings.any_product(node)
-    if product and value(product.weight).dim() > 2:
+    if product and not product.channels_first and value(product.weight).dim() > 2:
         return "its weight is a stack of matrices, as in an ensemble"
     return "it runs under torch.func, or on tensors that are not ordinary ones"

@@ -132,7 +132,8 @@ class Survey(TorchFunctionMode):
     def _weights_of(self, layer: Any) -> list[Weight]:
         if not isinstance(layer, nn.Module):
             return self.weights(self._node(layer), _shape(layer))
-        shape: Any = (layer.out_features, layer.in_features)
+        unit = "features" if isinstance(layer, nn.Linear) else "channels"
+        shape = getattr(layer, f"out_{unit}"), getattr(layer, f"in_{unit}")
         own = [each for each in layer.parameters() if not is_lazy(each)]
         if not own:
             return [Weight(layer, shape)]

@@ -3,20 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
 
-from fusedmlp.graph import spellings
-from fusedmlp.graph.nodes import operation, returns_its_argument, value
-from fusedmlp.graph.spellings import Factor, Nonlinearity, Normalisation, Product
+from fusedmlp.graph import operands, spellings
+from fusedmlp.graph.nodes import operation, returns_its_argument, same_sizes, tensor, value
+from fusedmlp.graph.operands import Dropout, Given
+from fusedmlp.graph.spellings import Factor, Nonlinearity, Product
 from fusedmlp.kernels.chain import (
     ADD,
+    IDENTITY,
+    MASK,
+    PLUS,
     SKIP,
+    TIMES,
     WIDEST_END,
     WIDEST_HIDDEN,
     Activation,
+    Affine,
+    Gain,
     Layer,
+    Offset,
     Step,
     may_follow,
 )
@@ -48,7 +57,7 @@ class Reading:
     pending: tuple[Factor, ...] = ()  # read, and waiting for something to take them
     steps: tuple[Step, ...] = ()  # as in Layer, without the activation's constants
     activation: Nonlinearity = _NO_ACTIVATION
-    normalisation: Normalisation | None = None
+    given: tuple[Given | Dropout, ...] = ()  # for the slots of its steps
     skip: Shortcut | None = None  # the one that is live
     # Under autocast, a bias that is added by hand gives fp32, where a Linear gives half.
     dtype_kept: bool = True
@@ -80,11 +89,13 @@ class Reading:
     @property
     def operands(self) -> list[fx.Node]:
         factors = [each.by for each in self.weight_factors + self.pending]
-        affine = self.normalisation.parameters if self.normalisation else []
-        given = (self.product.weight, self.bias, *affine, *factors, *self.activation.constants)
+        taken = [
+            x for each in self.given if isinstance(each, Given) for x in (each.node, each.less)
+        ]
+        given = (self.product.weight, self.bias, *taken, *factors, *self.activation.constants)
         return [each for each in given if isinstance(each, fx.Node)]
 
-    def layer(self, activation: Activation) -> Layer:
+    def layer(self, activation: Activation = IDENTITY) -> Layer:
         return Layer(0, 0, self.bias is not None, self.steps).with_step(activation)
 
     def readers(self) -> list[fx.Node]:
@@ -117,6 +128,8 @@ def extended(reading: Reading) -> Reading | None:
     z, readers = reading.result, reading.readers()
     if gated := spellings.gated_activation(z, readers):
         return _activated(_by_hand(reading, *gated[1]), gated[0])
+    if mixed := operands.mixture(z, readers):
+        return _mixed(reading, *mixed)
     if len(readers) != 1:
         return _set_aside(reading, readers)
     (node,) = readers
@@ -129,16 +142,62 @@ def extended(reading: Reading) -> Reading | None:
         return None  # an idle dropout hands on the very tensor that was set aside
     if activation := spellings.activation(node):
         return _activated(longer, activation)
-    if found := spellings.normalisation(node, z, reading.product):
-        return _with_step(replace(longer, normalisation=found), found.norm)
+    product = reading.product
+    if found := spellings.normalisation(node, z, product) or operands.batch_norm(node, z, product):
+        return _with_step(longer, found.norm, *map(Given, found.parameters))
+    if not product.channels_first and (dropout := operands.dropout(node, z)):
+        return _with_step(longer, MASK, dropout)
+    if (by := spellings.offset(node, z)) is not None:
+        return _with_step(longer, Offset(by))
     if factor := spellings.factor(node, z):
         pending = reading.pending if factor.by == 1 else (*reading.pending, factor)
         return replace(_by_hand(reading, node), pending=pending)
-    bias = spellings.added(node, z)
-    if reading.bias is None and not reading.steps and spellings.is_bias(bias, reading.product, z):
+    if (other := spellings.multiplier(node, z)) is not None:
+        return _with_tensor(reading, node, other, multiplies=True)
+    other = spellings.added(node, z)
+    if reading.bias is None and not reading.steps and _is_vector(other, reading):
         folded = _folded(_by_hand(reading, node))
-        return folded and replace(folded, bias=bias, bias_factors=())
-    return None
+        return folded and replace(folded, bias=other, bias_factors=())
+    return _with_tensor(reading, node, other, multiplies=False)
+
+
+def _is_vector(other: Any, reading: Reading) -> bool:
+    of = reading.product
+    return not of.channels_first and spellings.is_bias(other, of, reading.result)
+
+
+def _takes(reading: Reading, other: Any, result: fx.Node) -> bool:
+    """An operand's strides may pass on to the result, and a chain's result is contiguous."""
+    return operands.fits(other, reading.result, reading.nodes[0]) and (
+        reading.product.channels_first or value(result).is_contiguous()
+    )
+
+
+def _with_tensor(
+    reading: Reading, node: fx.Node, other: Any, *, multiplies: bool
+) -> Reading | None:
+    """A vector is applied to the columns, which spares its gradient a trip through memory."""
+    if tensor(other) is None or tensor(node) is None:
+        return None
+    longer = _by_hand(reading, node)
+    given = Given(other, kept=multiplies and value(reading.result).requires_grad)
+    if _is_vector(other, reading):
+        if not (multiplies or reading.pending) and reading.steps[-1:] == (Affine(shift=False),):
+            return _with_step(replace(longer, steps=reading.steps[:-1]), Affine(), given)
+        if affine := _with_step(longer, Affine(multiplies, not multiplies), given):
+            return affine
+    if not _takes(reading, other, node):
+        return None
+    return _with_step(longer, TIMES if multiplies else PLUS, replace(given, per_row=True))
+
+
+def _mixed(reading: Reading, u: Any, v: Any, nodes: list[fx.Node]) -> Reading | None:
+    """z·u + (1 − z)·v is z·(u − v) + v."""
+    if tensor(nodes[-1]) is None or not all(_takes(reading, each, nodes[-1]) for each in (u, v)):
+        return None
+    scaled = _with_step(_by_hand(reading, *nodes), TIMES, Given(u, less=v, per_row=True))
+    kept = value(reading.result).requires_grad
+    return scaled and _with_step(scaled, PLUS, Given(v, kept, per_row=True))
 
 
 def _by_hand(reading: Reading, *nodes: fx.Node) -> Reading:
@@ -148,10 +207,16 @@ def _by_hand(reading: Reading, *nodes: fx.Node) -> Reading:
 
 
 def _folded(reading: Reading) -> Reading | None:
-    """With the pending factors in its weight and bias."""
+    """With the pending factors in its weight and bias or, after a step, as a step."""
     if not reading.pending:
         return reading
-    if reading.steps or not reading.can_fold:
+    if reading.steps:
+        (first, *more), rest = reading.pending, replace(reading, pending=())
+        if (by := constant_product(reading.pending)) is not None:
+            return _with_step(rest, Gain(by)) if reading.can_fold else None
+        fits = not (more or first.divides) and _takes(reading, first.by, reading.result)
+        return _with_step(rest, TIMES, Given(first.by, False, per_row=True)) if fits else None  # type: ignore[arg-type]
+    if not reading.can_fold:
         return None
     return replace(
         reading,
@@ -161,15 +226,15 @@ def _folded(reading: Reading) -> Reading | None:
     )
 
 
-def _with_step(reading: Reading, step: Step) -> Reading | None:
+def _with_step(reading: Reading, step: Step, *given: Given | Dropout) -> Reading | None:
     folded = _folded(reading)
     if (
         not folded
-        or not may_follow(reading.steps, step)
+        or not may_follow(folded.steps, step)
         or (step.whole_rows and not reading.is_narrow)
     ):
         return None
-    return replace(folded, steps=(*reading.steps, step))
+    return replace(folded, steps=(*folded.steps, step), given=(*folded.given, *given))
 
 
 def _activated(reading: Reading, activation: Nonlinearity) -> Reading | None:
@@ -198,7 +263,7 @@ def _set_aside(reading: Reading, readers: Sequence[fx.Node]) -> Reading | None:
 def _added(reading: Reading, skip: Shortcut, z: fx.Node) -> Reading | None:
     node = reading.result
     is_sum = spellings.added(node, z) is skip.source or spellings.added(node, skip.source) is z
-    same_width = value(z).shape[-1] == value(skip.source).shape[-1]
+    same_width = same_sizes(value(z).shape, value(skip.source).shape)
     if not (is_sum and same_width) or SKIP in reading.steps:
         return None
     promoted = torch.promote_types(value(z).dtype, value(skip.source).dtype)

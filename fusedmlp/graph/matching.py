@@ -33,6 +33,11 @@ class Match:
         return self.layers[0].product.x
 
     @property
+    def is_lone_convolution(self) -> bool:
+        """It stays as it is written: changing its layout would cost more than a kernel saves."""
+        return len(self.layers) == 1 and self.layers[0].product.channels_first
+
+    @property
     def nodes(self) -> list[fx.Node]:
         return sorted(node for layer in self.layers + self.heads for node in layer.nodes)
 
@@ -121,9 +126,14 @@ class _Matcher:
             layers
             for layers in self._readings(node)
             # A layer alone gains nothing from a factor in its weight.
-            if layers[-1].can_be_last and (len(layers) > 1 or not layers[0].weight_factors)
+            if self._may_end(layers[-1]) and (len(layers) > 1 or not layers[0].weight_factors)
         )
         return Match(longest)
+
+    def _may_end(self, last: Reading) -> bool:
+        readers = last.result.users
+        heads = len(readers) > 1 and all(self._reads_rows(each, last.result) for each in readers)
+        return last.can_be_last and (heads or not last.layer().ends_in_operand)
 
     def _readings(self, node: fx.Node) -> Iterator[tuple[Reading, ...]]:
         """The layers that start at a product, each time with one more step."""
@@ -141,7 +151,10 @@ class _Matcher:
                 return
             if tensor(longer.result) is None or not self._taken.isdisjoint(added):
                 return
-            if not self._clear([last.result, *added], operands):
+            # A step of several nodes reads its operands before its last one.
+            if not self._clear(
+                [last.result, *added], operands + longer.operands * (len(added) > 1)
+            ):
                 return
             last = longer
 
@@ -154,6 +167,10 @@ class _Matcher:
         if last.pending and ACTIVATIONS[last.activation.name].overflows:
             return None  # the factor may be what brings the value back into range
         product = self._products[readers[0]]
+        if product.channels_first != last.product.channels_first:
+            return None
+        if product.channels_first and not last.is_narrow:
+            return None
         return Reading((readers[0],), product, product.bias, last.pending, skip=last.skip)
 
     def _reads_rows(self, node: fx.Node, z: fx.Node) -> bool:
@@ -176,6 +193,8 @@ class _Matcher:
         ):
             return None
         heads = tuple(_bare(starts[reader].layers[0]) for reader in readers)
+        if any(each.product.channels_first for each in trunk.layers + heads):
+            return None
         kinds = {_kind(head) for head in heads}
         # Without the trunk between them, each head's loss may have a backward pass of its own.
         tied_anyway = value(hidden).requires_grad or not value(heads[0].result).requires_grad

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from fusedmlp.execution.dropout import mask_of, ones_for
 from fusedmlp.graph import compat, nodes, shortfall, spellings
 from fusedmlp.graph.heads import run_heads
 from fusedmlp.graph.layers import Reading, constant_product
 from fusedmlp.graph.matching import Match, find_chains
 from fusedmlp.graph.nodes import operation, value
+from fusedmlp.graph.operands import Dropout, Given
 from fusedmlp.graph.spellings import Factor
 from fusedmlp.kernels.chain import Activation, Chain
 
@@ -26,7 +28,7 @@ def rewrite(
 ) -> None:
     """With `settle`, each value of an activation's constant gets a graph of its own."""
     graph = module.graph
-    matches = find_chains(graph)
+    matches = [each for each in find_chains(graph) if not each.is_lone_convolution]
     shortfall.count(graph, inputs, matches)
     builder = _Builder(graph)
     # One chain may read another's result, so nothing is replaced until every call is there.
@@ -62,6 +64,7 @@ class _Builder:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph, self._effects = graph, nodes.Effects(graph)
         self._calls: set[fx.Node] = set()
+        self._ones: dict[tuple[Any, ...], fx.Node] = {}
         self.bypassed: list[fx.Node] = []  # views that nothing needs any more
 
     def call(self, match: Match, make_runner: MakeRunner, settle: bool) -> list[fx.Node]:
@@ -77,7 +80,13 @@ class _Builder:
         assert match.place
         with self._graph.inserting_before(match.place):
             learns = any(value(each.result).requires_grad for each in match.layers + match.heads)
-            parameters = [e for layer in match.layers for e in self._parameters(layer, learns)]
+            parameters = []
+            for layer in match.layers:
+                parameters += self._parameters(layer, learns)
+                parameters += [self._taken(each, layer, match, learns) for each in layer.given]
+            if match.layers[0].product.channels_first:
+                y = self._add(runner, self._add(torch.movedim, match.x, 1, -1), parameters, *more)
+                return [self._add(_channels_first, y, value(layers[-1].result).is_contiguous())]
             if not match.heads:
                 return [self._add(runner, match.x, parameters, *more)]
             by_role = list(zip(*(self._parameters(e, learns) for e in match.heads), strict=True))
@@ -95,6 +104,8 @@ class _Builder:
             weight = self._behind(weight, spellings.transposed_from(weight)) or self._add(
                 torch.t, weight
             )
+        if layer.product.channels_first:
+            weight = self._add(torch.flatten, weight, 1)
         if bias is not None and value(bias).dim() > 1:
             source = bias.args[0] if operation(bias) == "unsqueeze" and bias.args else None
             flat = source if source is not None and value(source).dim() == 1 else None
@@ -112,7 +123,34 @@ class _Builder:
         parameters = [self._scaled(weight, layer.weight_factors)]
         if bias is not None:
             parameters.append(self._scaled(bias, layer.bias_factors))
-        return parameters + (layer.normalisation.parameters if layer.normalisation else [])
+        return parameters
+
+    def _taken(self, given: Given | Dropout, layer: Reading, match: Match, learns: bool) -> fx.Node:
+        """For a slot of one of the layer's steps."""
+        if isinstance(given, Dropout):
+            key = match.x, layer.product.sizes[1], value(given.node).dtype
+            with self._graph.inserting_before(given.node):
+                if key not in self._ones or self._ones[key] > given.node:
+                    self._ones[key] = self._add(ones_for, *key)
+                dtype = value(layer.nodes[0]).dtype
+                return self._add(mask_of, self._ones[key], given.p, given.inplace, dtype)
+        node = given.node
+        if given.less is not None:
+            node = self._add(operator.sub, node, given.less)
+        elif learns and not given.kept and self._may_be_overwritten(node, match):
+            node = self._add(torch.clone, node)  # the backward pass recomputes from it
+        if not given.per_row:
+            return self._add(torch.flatten, node) if value(given.node).dim() > 1 else node
+        if layer.product.channels_first:
+            return self._add(_channels_last, node, value(layer.result).dim())
+        return node
+
+    def _may_be_overwritten(self, node: fx.Node, match: Match) -> bool:
+        if node is match.x:
+            return False
+        later = nodes.between(match.nodes[-1], self._graph.output_node())
+        others = (each for each in later if each not in self._calls)
+        return _may_change(node) or any(self._effects.disturbs(each, [node]) for each in others)
 
     def _behind(self, view: fx.Node, source: Any) -> fx.Node | None:
         """The source of a view that only this layer reads, which saves making the view twice."""
@@ -134,6 +172,15 @@ class _Builder:
             if isinstance(each.by, fx.Node):
                 node = self._add(operator.truediv if each.divides else operator.mul, node, each.by)
         return node
+
+
+def _channels_last(operand: Tensor, dims: int) -> Tensor:
+    return operand[(None,) * (dims - operand.dim())].movedim(1, -1)
+
+
+def _channels_first(y: Tensor, contiguous: bool) -> Tensor:
+    """With eager's strides, on which a later `view` may depend."""
+    return y.movedim(-1, 1).contiguous() if contiguous else y.movedim(-1, 1)
 
 
 def _may_change(node: fx.Node) -> bool:

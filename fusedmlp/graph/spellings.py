@@ -13,7 +13,7 @@ from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.graph import nodes
 from fusedmlp.graph.nodes import arguments, operation, same_sizes, tensor, value
 from fusedmlp.kernels.activations import GELUS
-from fusedmlp.kernels.chain import Activation, Norm
+from fusedmlp.kernels.chain import Activation, Affine, Norm
 
 _MATMULS = {"matmul": "other", "linalg_matmul": "other", "mm": "mat2"}  # the second one's keyword
 _EINSUM = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
@@ -25,11 +25,12 @@ class Product:
     weight: fx.Node
     transposed: bool  # the weight is [inputs, outputs]
     bias: fx.Node | None = None
+    channels_first: bool = False  # a convolution of size 1, whose features are on axis 1
 
     @property
     def sizes(self) -> tuple[Any, Any]:
         """Inputs and outputs."""
-        rows, columns = value(self.weight).shape
+        rows, columns = value(self.weight).shape[:2]
         return (rows, columns) if self.transposed else (columns, rows)
 
 
@@ -58,8 +59,8 @@ Formula = tuple[Nonlinearity, list[fx.Node]]  # with the nodes that it stands fo
 
 @dataclass(frozen=True)
 class Normalisation:
-    norm: Norm
-    parameters: list[fx.Node]  # its scale and its shift, if it has them
+    norm: Norm | Affine
+    parameters: list[fx.Node]  # in the order of its slots
 
 
 def product(node: fx.Node) -> Product | None:
@@ -68,7 +69,7 @@ def product(node: fx.Node) -> Product | None:
     if found is None or any(tensor(each) is None for each in (node, found.x, found.weight)):
         return None
     fits = found.bias is None or is_bias(found.bias, found, node)
-    return found if fits and value(found.weight).dim() == 2 else None
+    return found if fits and (found.channels_first or value(found.weight).dim() == 2) else None
 
 
 def any_product(node: fx.Node) -> Product | None:
@@ -81,7 +82,25 @@ def any_product(node: fx.Node) -> Product | None:
     if name == "addmm" and (given := arguments(node, "input", "mat1", "mat2", beta=1, alpha=1)):
         plain = given["beta"] == given["alpha"] == 1
         return Product(given["mat1"], given["mat2"], True, given["input"]) if plain else None
+    if name in ("conv1d", "conv2d", "conv3d"):
+        return _convolution(node)
     return _einsum(node) if name == "einsum" else None
+
+
+def _convolution(node: fx.Node) -> Product | None:
+    """Of size 1, on a batch."""
+    given = arguments(node, "input", "weight", bias=None, stride=1, padding=0, dilation=1, groups=1)
+    if not given:
+        return None
+    x, weight = (getattr(value(given[key]), "shape", ()) for key in ("input", "weight"))
+    stride, padding = (
+        set(each) if isinstance(each, (tuple, list)) else {each}
+        for each in (given["stride"], given["padding"])
+    )
+    dense = stride == {1} and padding <= {0, "valid", "same"} and given["groups"] == 1
+    if dense and len(x) == len(weight) > 2 and same_sizes(weight[2:], [1] * (len(weight) - 2)):
+        return Product(given["input"], given["weight"], False, given["bias"], channels_first=True)
+    return None
 
 
 def _einsum(node: fx.Node) -> Product | None:
@@ -103,7 +122,7 @@ def is_bias(node: Any, of: Product, z: fx.Node) -> bool:
     bias, weight = tensor(node), value(of.weight)
     return (
         bias is not None
-        and weight.dim() == 2
+        and (of.channels_first or weight.dim() == 2)
         and (bias.dtype, bias.device) == (weight.dtype, weight.device)
         and 0 < bias.dim() <= value(z).dim()
         and same_sizes(bias.shape, [1] * (bias.dim() - 1) + [of.sizes[1]])
@@ -114,6 +133,22 @@ def added(node: fx.Node, z: fx.Node) -> Any:
     """What the node adds to `z`."""
     given = arguments(node, "input", "other", alpha=1)
     if operation(node) not in ("add", "add_") or not given or given["alpha"] != 1:
+        return None
+    return _other(node, z, given["input"], given["other"])
+
+
+def offset(node: fx.Node, z: fx.Node) -> float | None:
+    """The number that the node adds to `z`."""
+    if operation(node) in ("sub", "sub_") and node.args[:1] == (z,) and not node.kwargs:
+        by = node.args[1] if len(node.args) == 2 else None
+        return -float(by) if isinstance(by, (int, float)) else None
+    return float(by) if isinstance(by := added(node, z), (int, float)) else None
+
+
+def multiplier(node: fx.Node, z: fx.Node) -> Any:
+    """What the node multiplies `z` by."""
+    given = arguments(node, "input", "other")
+    if operation(node) not in ("mul", "mul_") or not given:
         return None
     return _other(node, z, given["input"], given["other"])
 
@@ -232,7 +267,9 @@ def normalisation(node: fx.Node, z: fx.Node, of: Product) -> Normalisation | Non
         given = arguments(node, *required, weight=None, bias=None, eps=1e-5, cudnn_enable=True)
     elif name == "rms_norm":
         given = arguments(node, *required, weight=None, eps=None)
-    if not given or given["input"] is not z or not isinstance(given["normalized_shape"], Sequence):
+    if not given or of.channels_first:
+        return None
+    if given["input"] is not z or not isinstance(given["normalized_shape"], Sequence):
         return None
     scale, shift = given["weight"], given.get("bias")
     parameters = [each for each in (scale, shift) if each is not None]

@@ -26,5 +26,15 @@ def chains(monkeypatch):
             calls.layers.append(self.chain.layers)
             return super().run(x, parameters)
 
+    def noting_errors(*arguments, **options):
+        try:
+            return rewrite(*arguments, **options)
+        except Exception as error:  # `compile` would run the function in eager, and say nothing
+            errors.append(error)
+            raise
+
+    rewrite, errors = backend.rewrite, []
     monkeypatch.setattr(backend, "Site", Site)
-    return calls
+    monkeypatch.setattr(backend, "rewrite", noting_errors)
+    yield calls
+    assert not errors

@@ -85,7 +85,7 @@ def shared(x):
 @pytest.mark.parametrize(
     ("function", "blocker"),
     [
-        (lambda x: c(F.dropout(a(x).relu())), "dropout in training mode"),
+        (lambda x: c(F.alpha_dropout(a(x).relu(), training=True)), "dropout in training mode"),
         (lambda x: c(F.hardswish(2 * a(x))), "hardswish"),
         (overwriting, "a change of grad mode"),
         (shared, "2 readers of one value (a Linear and sum)"),
@@ -107,14 +107,15 @@ def test_a_module_that_blocks_is_named(front_end):
     model = front_end(nn.Sequential(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2)))
     for line in lines(model, torch.randn(4, 5), gpu="sm_90")[1:]:
         assert "BatchNorm1d in training mode" in line and "single Linear" not in line
-    assert lines(model.eval(), torch.randn(4, 5), gpu="sm_90")[1].endswith("by BatchNorm1d")
+    assert lines(model.eval(), torch.randn(4, 5), gpu="sm_90")[0] == "2 of 2 layers fused"
 
 
 @pytest.mark.parametrize("front_end", [fusedmlp.fuse, fusedmlp.compile])
 def test_a_kernel_says_what_ends_it(front_end, strict):
-    model = nn.Sequential(network(), nn.Dropout(), nn.Linear(3, 5), nn.Softmax(-1)).to(DEVICE)
-    count, first, second = lines(front_end(model), randn(4, 5))
-    assert count == "4 of 4 layers fused" and first.endswith("; ends at Dropout in training mode")
+    model = nn.Sequential(network(), nn.AlphaDropout(), nn.Linear(3, 5), nn.Softmax(-1))
+    count, first, second = lines(front_end(model.to(DEVICE)), randn(4, 5))
+    assert count == "4 of 4 layers fused"
+    assert first.endswith("; ends at AlphaDropout in training mode")
     assert "ends at" not in second
 
 

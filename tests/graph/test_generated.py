@@ -38,6 +38,13 @@ STEPS = [
     "h = F.dropout(h, training=False)",
     "h = F.layer_norm(h, (8,), {b}, {b})",
     "h = F.rms_norm(h, (8,))",
+    "h = F.dropout(h, 0.2)",
+    "h = h * {b}",
+    "h = h + code",
+    "h = code * h",
+    "h = h * code + (1 - h) * {b}",
+    "h = F.softplus(h) - {k}",
+    "h = F.batch_norm(h, pattern[0], pattern[1] + 1, {b}, {b})",
 ]
 SURPRISES = [
     "out.append(h)",
@@ -46,6 +53,8 @@ SURPRISES = [
     "out.append(alias * 1)",
     "x.mul_({k})",
     "mask.mul_({k})",
+    "code.add_({k})",
+    "code = F.linear(x, {w}).cos() * 1",
     "skip = h",
     "skip = h",
     "h = h + skip",
@@ -84,7 +93,7 @@ def generate(seed):
             used[key] += 1
             return f"{key}[{used[key] - 1}]"
 
-    start = ["x, mask, out = x * 1, pattern * 1, []", "h = skip = alias = x"]
+    start = ["x, mask, out = x * 1, pattern * 1, []", "h = skip = alias = x", "code = x * gain"]
     body = [*start, *(line.format_map(Fresh()) for line in lines), "return out"]
     return "\n    ".join(["def forward(x):", *body]), used
 

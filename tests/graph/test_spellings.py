@@ -119,10 +119,8 @@ def test_what_only_looks_like_one(chains):
         lambda z: z * torch.sigmoid(2 * z),
         lambda z: 2 / (z.relu() + 1),
         lambda z: z.relu() * 0,
-        lambda z: z.relu() * b.bias,
         lambda z: torch.div(z, 0.1, rounding_mode="floor"),
         lambda z: z + z,
-        lambda z: F.dropout(z, 0.5),
         lambda z: z.relu().detach(),
         lambda z: z.relu().view(2, 2, 16),
     ]
@@ -132,11 +130,9 @@ def test_what_only_looks_like_one(chains):
 
 def test_a_sum_that_is_no_bias(chains):
     def sums(x):
-        z = F.linear(x, a.weight)
-        rows = F.linear(x, a.weight) + z
         scaled = torch.add(F.linear(x, a.weight), a.bias, alpha=2)
         grown = F.linear(x, a.weight) + a.bias.view(1, 1, 16)
-        return c(rows), c(scaled), c(grown), c(torch.addmm(a.bias, x, a.weight.T, beta=2))
+        return c(scaled), c(grown), c(torch.addmm(a.bias, x, a.weight.T, beta=2))
 
     assert_as_eager(sums)
     assert set(chains) == {"5-16", "16-3"}
