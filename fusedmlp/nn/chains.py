@@ -1,28 +1,49 @@
 """Finding the chains among a Sequential's modules. torch.compile traces all of this."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fusedmlp import compat
-from fusedmlp.dispatch.planning import LEAST_EPS
+from fusedmlp.dispatch.planning import LEAST_EPS, autocast_dtype, widened
 from fusedmlp.execution.activations import MODULES, describe
+from fusedmlp.execution.dropout import mask_of, ones_for
 from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.activations import ACTIVATIONS
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Chain, Layer, Norm, Step, may_follow
+from fusedmlp.kernels.chain import (
+    MASK,
+    WIDEST_HIDDEN,
+    Affine,
+    Chain,
+    Layer,
+    Mask,
+    Norm,
+    Step,
+    may_follow,
+)
 from fusedmlp.subclasses import FUSED
 
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle
 NORMS = (nn.LayerNorm, nn.RMSNorm)
+# Each kind of layer, and the BatchNorm that works on its outputs.
+_NORM_AFTER: dict[type, Any] = {
+    nn.Linear: nn.BatchNorm1d,
+    nn.Conv1d: nn.BatchNorm1d,
+    nn.Conv2d: nn.BatchNorm2d,
+    nn.Conv3d: nn.BatchNorm3d,
+}
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _WITH_SETTINGS = (*NORMS, nn.GELU, *(row.module for row in ACTIVATIONS.values() if row.constants))
 _PARAMETERS: dict[type, tuple[str, ...]] = {
     nn.Linear: ("weight", "bias"),
     nn.LayerNorm: ("weight", "bias"),
     nn.RMSNorm: ("weight",),
+    **dict.fromkeys((*_BATCH_NORMS, *CONVOLUTIONS), ("weight", "bias")),
 }
 # The function that each class's forward calls.
 _FUNCTIONS: dict[type, tuple[Any, str]] = {
@@ -32,6 +53,8 @@ _FUNCTIONS: dict[type, tuple[Any, str]] = {
     nn.Linear: (F, "linear"),
     nn.LayerNorm: (F, "layer_norm"),
     nn.RMSNorm: (F, "rms_norm"),
+    **dict.fromkeys(_BATCH_NORMS, (F, "batch_norm")),
+    **{kind: (F, kind.__name__.lower()) for kind in CONVOLUTIONS},
     nn.Dropout: (F, "dropout"),
     nn.AlphaDropout: (F, "alpha_dropout"),
 }
@@ -39,11 +62,12 @@ _FUNCTIONS: dict[type, tuple[Any, str]] = {
 
 @dataclass
 class Run:
-    """Linear layers in a row, each with at most one activation and one norm after it."""
+    """Linear layers, or convolutions of size 1, each with at most one step of each kind."""
 
     modules: list[nn.Module]  # all of them, with what was stepped over
     linears: list[nn.Module]
     layers: list[Layer]
+    masked: dict[int, Layer]  # by the place of each active dropout: its layer, up to there
 
     def chain(self) -> Chain:
         return Chain(tuple(self.layers))
@@ -52,6 +76,8 @@ class Run:
         """Add the next module, if the run can go on with it."""
         found = role(module)
         if found == "linear":
+            if self.linears and not _joins(self.linears[-1], module):
+                return False
             self.linears.append(module)
             self.layers.append(Layer(0, 0, module.bias is not None))
         elif not self.layers:
@@ -60,23 +86,94 @@ class Run:
             last = self.layers[-1]
             if not (isinstance(found, Step) and may_follow(last.steps, found)):
                 return False
-            if isinstance(found, Norm) and not _fits(module, self.linears[-1]):
+            if found.whole_rows and not _fits(module, self.linears[-1]):
                 return False
             self.layers[-1] = Layer(0, 0, last.bias, (*last.steps, found))
+            if isinstance(found, Mask):
+                self.masked[len(self.modules)] = self.layers[-1]
         self.modules.append(module)
         return True
+
+    def closed(self) -> list[Any]:
+        """Itself, and after it the modules that are better called, such as a last dropout."""
+        if self.channels_first and len(self.layers) == 1:
+            return self.modules
+        if not self.layers[-1].ends_in_operand:
+            return [self]
+        end = list(self.masked)[-1]
+        return find_steps(self.modules[:end]) + self.modules[end:]
+
+    @property
+    def channels_first(self) -> bool:
+        return type(self.linears[0]) is not nn.Linear
+
+    @property
+    def dims(self) -> int:
+        """Of the input, if a module works on axis 1. Otherwise 0."""
+        if self.channels_first:
+            return 3 + CONVOLUTIONS.index(type(self.linears[0]))
+        return 2 if any(type(module) in _BATCH_NORMS for module in self.modules) else 0
+
+    def through(self, chain: Callable[[Tensor, list[Tensor]], Tensor], x: Tensor) -> Tensor:
+        """`chain` takes rows and the chain's tensors. The result has the layout of `x`."""
+        if not self.channels_first:
+            return chain(x, self._tensors_for(x))
+        rows = x.movedim(1, -1)
+        y = chain(rows, self._tensors_for(rows)).movedim(-1, 1)
+        channels_last = x.dim() > 3 and rows.is_contiguous() and not x.is_contiguous()
+        return y if channels_last else y.contiguous()
+
+    def _tensors_for(self, x: Tensor) -> list[Tensor]:
+        """The chain's parameters, with BatchNorm's statistics and newly drawn masks among them."""
+        found: list[Any] = []
+        ones: dict[tuple[int, torch.dtype], Tensor] = {}
+        width = 0
+        module: Any
+        for place, module in enumerate(self.modules):
+            own = compat.parameters_at([(module, name) for name in parameter_names(module)])
+            found += [own[0].flatten(1), *own[1:]] if type(module) in CONVOLUTIONS else own
+            if type(module) is nn.Linear:
+                width = own[0].shape[0]
+            elif type(module) in _BATCH_NORMS:
+                found += [module.running_mean, module.running_var]
+            elif place in self.masked:
+                drawn, dtype = _mask_dtypes(self.masked[place], x)
+                if (width, drawn) not in ones:
+                    ones[width, drawn] = ones_for(x, width, drawn)
+                found.append(mask_of(ones[width, drawn], module.p, module.inplace, dtype))
+        return found
 
     def sources(self) -> list[tuple[nn.Module, str]]:
         """Where the chain's parameters are, in its order, with those that are None among them."""
         return [(module, name) for module in self.modules for name in parameter_names(module)]
 
 
-def _fits(norm: Any, linear: Any) -> bool:
-    """A norm that the kernels would refuse is left out, so that the layers around it still fuse."""
-    outputs = tuple(linear.weight.shape[:1])
-    own = compat.parameters_at([(norm, name) for name in parameter_names(norm)])
+def _joins(before: Any, layer: Any) -> bool:
+    alike = type(layer) is type(before)
+    return alike and (type(layer) is nn.Linear or before.weight.shape[0] <= WIDEST_HIDDEN)
+
+
+def _mask_dtypes(layer: Layer, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """Of the value that eager's dropout gets, and of the products."""
+    half = autocast_dtype(x.device.type)
+    if half is None or x.dtype == torch.float64:
+        return x.dtype, x.dtype
+    wide = not torch.compiler.is_compiling() and widened([layer], x.device.type)
+    return torch.float32 if wide else half, half
+
+
+def _fits(module: Any, linear: Any) -> bool:
+    """A step that the kernels would refuse is left out, so that the layers around it still fuse."""
+    outputs = covered = tuple(linear.weight.shape[:1])
+    own = compat.parameters_at([(module, name) for name in parameter_names(module)])
+    if type(module) is _NORM_AFTER[type(linear)]:
+        own, covered = [*own, module.running_mean], tuple(module.running_mean.shape)
+    elif type(module) in _BATCH_NORMS or type(linear) is not nn.Linear:
+        return False
+    elif type(module) in NORMS:
+        covered = tuple(module.normalized_shape)
     return (
-        tuple(norm.normalized_shape) == outputs
+        covered == outputs
         and outputs[0] <= WIDEST_HIDDEN
         and all(each.dtype == linear.weight.dtype for each in own)
     )
@@ -90,10 +187,17 @@ def role(module: Any) -> str | Step | None:
         found = "linear" if _owns_its_parameters(module) else None
     elif kind in NORMS:
         found = _norm(module) if _owns_its_parameters(module) else None
+    elif kind in CONVOLUTIONS:
+        found = "linear" if _is_pointwise(module) and _owns_its_parameters(module) else None
+    elif kind in _BATCH_NORMS:
+        found = (
+            _batch_norm(module) if not module.training and _owns_its_parameters(module) else None
+        )
     elif kind is nn.Identity:
         found = "idle"
     elif kind in DROPOUTS:
-        found = "idle" if not module.training or module.p == 0 else None
+        active = MASK if kind is nn.Dropout else None
+        found = "idle" if not module.training or module.p == 0 else active
     elif kind is nn.Sequential:
         found = "nested"
     elif isinstance(module, nn.Sequential):
@@ -115,6 +219,20 @@ def _norm(module: Any) -> Norm | None:
     if type(module) is nn.RMSNorm:
         return Norm("rms", float(eps), scale)
     return Norm("layer", float(eps), scale, module.bias is not None)
+
+
+def _is_pointwise(module: Any) -> bool:
+    unpadded = isinstance(module.padding, str) or not any(module.padding)
+    return unpadded and max(*module.kernel_size, *module.stride, module.groups) == 1
+
+
+def _batch_norm(module: Any) -> Affine | None:
+    """Without running statistics, it takes the batch's in eval mode too."""
+    if module.running_mean is None or module.running_var is None:
+        return None
+    if not (isinstance(module.eps, (int, float)) and module.eps >= LEAST_EPS):
+        return None
+    return Affine(module.weight is not None, module.bias is not None, float(module.eps))
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
@@ -152,6 +270,10 @@ def settings_of(module: nn.Module) -> list[tuple[Any, str]]:
     """The attributes that `role` went by. Anyone may set them."""
     if isinstance(module, DROPOUTS):
         return [(module, "p")] + [(module, "training")] * (module.p != 0)
+    if isinstance(module, CONVOLUTIONS):
+        return [(module, name) for name in ("stride", "padding", "groups")]
+    if isinstance(module, _BATCH_NORMS):
+        return [(module, name) for name in ("training", "eps", "running_mean", "running_var")]
     if not isinstance(module, _WITH_SETTINGS):
         return []
     return [(module, name) for name in vars(module) if name[0] != "_" and name != "training"]
@@ -172,12 +294,14 @@ def flatten(modules: Sequence[Any]) -> list[Any]:
 def find_steps(modules: Sequence[Any]) -> list[Any]:
     """Runs, and between them the modules that have to be called."""
     steps: list[Any] = []
-    run = Run([], [], [])
+    run = Run([], [], [], {})
     for module in flatten(modules):
-        if not run.take(module):
-            steps += [run, module] if run.layers else [module]
-            run = Run([], [], [])
-    return [*steps, run] if run.layers else steps
+        if run.layers and run.take(module):
+            continue
+        steps += run.closed() if run.layers else []
+        run = Run([], [], [], {})
+        steps += [] if run.take(module) else [module]
+    return steps + run.closed() if run.layers else steps
 
 
 def why_called(linear: nn.Module) -> str:

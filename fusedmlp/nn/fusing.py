@@ -99,7 +99,7 @@ def _fused_in(sequential: nn.Module) -> Iterator[nn.Module]:
             yield step
         elif isinstance(step, Run):
             linears: list[Any] = step.linears
-            sizes = [(each.in_features, each.out_features) for each in linears]
+            sizes = [(each.weight.shape[1], each.weight.shape[0]) for each in linears]
             yield from (
                 linears[i] for i in fused_layers(step.layers, sizes, linears[0].weight.dtype)
             )
@@ -126,9 +126,10 @@ def require_module(model: object) -> None:
 
 
 def _holds_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Sequential) and any(
-        isinstance(child, nn.Linear) for child in flatten(compat.children(module))
-    )
+    """Or a chain of convolutions."""
+    children = flatten(compat.children(module)) if isinstance(module, nn.Sequential) else []
+    linear = any(isinstance(child, nn.Linear) for child in children)
+    return linear or any(isinstance(step, Run) for step in find_steps(children))
 
 
 class _FusedBelow(nn.Sequential):

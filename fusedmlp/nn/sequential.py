@@ -3,27 +3,32 @@
 import inspect
 import types
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fusedmlp import compat
 from fusedmlp.dispatch import tracing
 from fusedmlp.dispatch.backend import settings
+from fusedmlp.dispatch.plans import programs_for
 from fusedmlp.dispatch.reports import is_traced, listening, note, strict_error
 from fusedmlp.dispatch.site import ORDINARY, Site
 from fusedmlp.nn import chains
 from fusedmlp.nn.chains import Run, role
 from fusedmlp.subclasses import FUSED, SCHEDULE
 
+_OTHER_AXIS = "a module works on axis 1, and in this input the features are on another"
+
 
 class _LiveRun:
     """Looks at its modules and their weights on every call: neither announces a change."""
 
     def __init__(self, run: Run, schedule: "Schedule") -> None:
-        self._modules, self._site = run.modules, Site(run.chain())
+        self._modules = run.modules
+        self._site: Callable[[Tensor, Sequence[Tensor]], Tensor] = Site(run.chain())
         self._outdated, self._watch = schedule.outdated, compat.Watch(run.modules)
         places = [place for kind in set(map(type, run.modules)) for place in chains.code_of(kind)]
         places += [place for module in run.modules for place in chains.settings_of(module)]
@@ -40,6 +45,25 @@ class _LiveRun:
             return self._site(x, parameters)
         self._outdated.append(True)
         return Schedule(nn.Sequential(*self._modules)).run(x)
+
+
+class _PreparedRun(_LiveRun):
+    """Its chain takes more than the weights as they are: masks, statistics or another layout."""
+
+    def __init__(self, run: Run, schedule: "Schedule") -> None:
+        super().__init__(run, schedule)
+        self._run, self._dims = run, run.dims
+        self._chain, self._site = self._site, self._prepared
+
+    def _prepared(self, x: Tensor, _: Sequence[Tensor]) -> Tensor:
+        if not (compat.is_plain(x) and x.dim()):
+            return call_each(self._modules, x, "the input is no ordinary tensor")
+        if self._dims and x.dim() != self._dims:
+            return call_each(self._modules, x, _OTHER_AXIS)
+        only_adds_work = self._run.masked or self._dims > 2
+        if only_adds_work and not (x.is_cuda or settings.now.cpu):
+            return call_each(self._modules, x, str(programs_for(x.device, settings.now)))
+        return self._run.through(self._chain, x)
 
 
 class _PackedRun:
@@ -70,6 +94,9 @@ class Schedule:
         self._roles = [(each, role(each)) for each, _ in self._nested]
         self.steps: list[Callable[[Any], Any]] = []
         for step in chains.find_steps(self._children):
+            if isinstance(step, Run) and (step.masked or step.dims):
+                self.steps.append(_PreparedRun(step, self))
+                continue
             if isinstance(step, Run):
                 self.steps.append(_PackedRun(step) if frozen else _LiveRun(step, self))
                 continue
@@ -151,10 +178,15 @@ def _run_traced(sequential: Any, x: Any) -> Any:
     if settings.now.strict and any(isinstance(step, nn.Linear) for step in steps):
         raise strict_error("a Linear has hooks or a parametrization, or is a subclass")
     for step in steps:
-        if isinstance(step, Run):
-            x = tracing.run_chain(step.chain(), x, compat.parameters_at(step.sources()))
-        else:
+        if not isinstance(step, Run):
             x = step(x)
+        elif (step.dims and x.dim() != step.dims) or (step.masked and x.is_nested):
+            if settings.now.strict:
+                raise strict_error("the input is nested" if x.is_nested else _OTHER_AXIS)
+            for module in step.modules:
+                x = module(x)
+        else:
+            x = step.through(partial(tracing.run_chain, step.chain()), x)
     return x
 
 

@@ -41,7 +41,7 @@ def test_it_is_always_in_eval_mode(strict):
     model = nn.Sequential(network(), nn.Dropout(), nn.BatchNorm1d(3), network((3, 2))).to(randn(1))
     frozen, x = nn.Sequential(fusedmlp.freeze(model)).train(), randn(4, 5)
     assert_same(frozen(x), model.eval()(x))
-    assert strict == ["forward"] * 2
+    assert strict == ["forward"]
 
 
 def test_an_input_that_asks_gets_its_gradient(strict):

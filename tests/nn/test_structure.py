@@ -211,7 +211,7 @@ def test_chains_are_found(name, kernels, unchecked):
 
 
 @torch.no_grad()
-def test_dropout_is_stepped_over_only_while_inactive(strict):
+def test_dropout_follows_the_mode(strict):
     model = nn.Sequential(linear(), nn.ReLU(), nn.Dropout(), linear())
     fused, x, counts = fused_copy(model), randn(8, 16), []
     for training in (False, True, False):
@@ -221,7 +221,7 @@ def test_dropout_is_stepped_over_only_while_inactive(strict):
             outputs.append(each.train(training)(x))
         assert_same(*outputs)
         counts.append(len(strict))
-    assert counts == [1, 3, 4]
+    assert counts == [1, 2, 3]
 
 
 def halve(module, inputs, output):
