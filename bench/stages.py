@@ -159,7 +159,9 @@ _SWEPT = (
 )
 _FEW = slice(2, None, 9)
 STAGES = {
-    "targets": Stage(_TARGETS, partial(_against, ()), 0.5, ("fused", "eager")),
+    "targets": Stage(
+        [*_TARGETS, [targets.DROPOUT]], partial(_against, ()), 0.5, ("fused", "eager")
+    ),
     "graphs": Stage(_TARGETS, partial(_against, _GRAPHS), 0.5, _GRAPHS, rehearsed=_FEW),
     "opponents": Stage(
         _alone((*targets.LARGE_BATCHES, targets.SMALL_BATCHES[-1])),

@@ -45,6 +45,8 @@ class Reference:
 
     def disagreement(self, step: Step, *, gradients: bool = True) -> str | None:
         """How the step for the first input buffer is wrong, if it is."""
+        if self._workload.case.dropout and self._workload.case.training:
+            return self._disagreement_with_dropout(step)
         with self._only_sampled_rows_send_gradients():
             given = step()
         output, *found = given if isinstance(given, tuple) else (given,)
@@ -58,6 +60,24 @@ class Reference:
         if not error <= self._output_limit:
             return f"wrong output: off by {error:.2g} where eager allows {self._output_limit:.2g}"
         return self._gradient_disagreement(found) if found and gradients else None
+
+    def _disagreement_with_dropout(self, step: Step) -> str | None:
+        """A sample of rows would get other masks, so eager's whole step from one seed decides."""
+        device, results = self._workload.device, []
+        seed = (
+            torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed
+        )
+        for each in (step, self._workload.steps(self._model, self._model.parameters())[0]):
+            with torch.random.fork_rng([device] if device.type == "cuda" else []):
+                seed(0)
+                results.append(list(each()))
+        found, eager = results
+        for name, part in (("output", slice(1)), ("gradients", slice(1, None))):
+            error = _distance(found[part], eager[part])
+            limit = math.sqrt(self._rounding) * _size([each.double() for each in eager[part]])
+            if not error <= limit:
+                return f"wrong {name}: off by {error:.2g} from eager, where {limit:.2g} is allowed"
+        return None
 
     def _limit_for_outputs(self) -> float:
         # Rows of its own, since a batch of one row says little about eager's typical error.

@@ -23,6 +23,7 @@ class Case:
     source: str | None = None
     sweep: str = "shapes"
     block: str = "plain"  # or "residual", which residual.py describes
+    dropout: float = 0.0  # after each hidden layer of a plain network
 
     @property
     def training(self) -> bool:

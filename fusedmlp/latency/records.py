@@ -20,7 +20,7 @@ from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import byte_size, plural
 
 FORMAT = "fusedmlp-bench"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FIRST_ORDER_MODES = ("inference", "training")
 DERIVATIVE_MODES = ("eikonal", "pinn")  # training on the network's derivatives; since version 2
 MODES = (*FIRST_ORDER_MODES, *DERIVATIVE_MODES)
@@ -99,6 +99,7 @@ class Result:
     output_activation: str | None = None
     layer_norm: bool = False
     block: str = "plain"
+    dropout: float = 0.0  # since version 3
     source: str | None = None  # who runs this network
     sweep: str = "shapes"
     configuration: str | None = None  # set where one kernel configuration was forced
@@ -149,7 +150,7 @@ class Run:
 def as_document(run: Run) -> dict[str, Any]:
     """In the oldest version that can hold it, so that earlier releases read what they can."""
     newer = any(r.mode in DERIVATIVE_MODES or r.block != "plain" for r in run.results)
-    version = 2 if newer else 1
+    version = 3 if any(r.dropout for r in run.results) else 2 if newer else 1
     return {"format": FORMAT, "format_version": version, **dataclasses.asdict(run)}
 
 

@@ -152,6 +152,9 @@ def _network(case: Case) -> nn.Sequential:
                 nn.init.normal_(layer.bias, std=0.1)
         if case.block == "residual":
             layers = _in_blocks(layers)
+        elif case.dropout:
+            for at in range(2 * case.shape.depth, 0, -2):
+                layers.insert(at, nn.Dropout(case.dropout))
         if case.layer_norm:
             layers.append(nn.LayerNorm(case.shape.sizes[-1]))
     return nn.Sequential(*layers)

@@ -31,6 +31,7 @@ def conditions(result: Result) -> str:
     """Real networks each have an activation of their own, which goes with their name."""
     usual = result.activation == "relu" or result.sweep == "real"
     words = [result.mode, result.dtype, *[result.activation] * (not usual)]
+    words += [f"dropout {result.dropout:g}"] if result.dropout else []
     return ", ".join(words + ["residual blocks"] * (result.block == "residual"))
 
 

@@ -227,6 +227,15 @@ def test_a_residual_network_is_built_as_described_and_its_skips_are_checked(devi
     assert right.error is None and wrong.error.startswith("wrong output")
 
 
+def test_dropout_follows_each_hidden_layer_and_its_masks_are_checked(device):
+    case = replace(CASE, mode="training", dropout=0.1)
+    model = build_workload(case, device).model
+    assert [at for at, each in enumerate(model) if isinstance(each, nn.Dropout)] == [2, 5, 8]
+    one_less = altered(lambda model: model[5].eval())
+    right, wrong = measure_cases([case], device, {"fused": fused, "one less": one_less}, BRIEF)
+    assert right.error is None and wrong.error.startswith("wrong output")
+
+
 def test_shapes_that_compete_are_timed_together():
     cases = default_cases("float32", [1, 64])
     found = list(heats(cases))
