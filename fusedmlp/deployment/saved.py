@@ -220,7 +220,7 @@ def open_files(read: Callable[[str], bytes], device: torch.device, where: str) -
         encoder = Encoder.from_json(
             _document(checked, layout.ENCODING_FILE, where, ENCODING_VERSION)
         )
-    else:  # from release 0.1.0, which took numbers only
+    else:  # from the first release, which took numbers only
         names = report["data"]["input_names"]
         columns = [*names, *report["data"]["target_names"]]
         numbered = [sorted(columns, key=int)] if all(map(str.isdecimal, columns)) else []

@@ -87,7 +87,7 @@ def _uncompiled(module: nn.Module) -> nn.Module:
 
 def _twin(model: nn.Module, inductor: bool) -> Any:
     """A second object with the model's own attributes, of a subclass that compiles its methods."""
-    twin = object.__new__(_twin_class(model, inductor))
+    twin: Any = object.__new__(_twin_class(model, inductor))
     object.__setattr__(twin, "__dict__", model.__dict__)
     return twin
 

@@ -46,7 +46,7 @@ _OPERATORS = {
         ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
         strict=True,
     )
-    for each in dis.get_instructions(f"a {symbol} b; a {symbol}= b")
+    for each in dis.get_instructions(compile(f"a {symbol} b; a {symbol}= b", "", "exec"))
     if each.opname == "BINARY_OP"
 }
 _EXACT_FUNCTIONS = (abs, bool, float, int, isinstance, max, min, range, setattr, slice, type)
