@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.axis import XAxis, YAxis
+from matplotlib.axis import Axis, XAxis, YAxis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
@@ -37,10 +37,9 @@ _OTHER_STYLE = ("#777777", ".")
 _MOST_COLUMNS = 4
 _MOST_TICKS = 9
 _LEAST_RANGE = 2  # of an axis, from end to end, so that a gap of 1% looks like one
-_TICKS = {300: (1,), 8: (1, 2, 5), 0: (1, 1.5, 2, 3, 4, 6, 8)}  # in a decade, by the range
 _PANEL_INCHES = (4.2, 3.6)
 LINE_INCHES = 0.26
-_DOTS_PER_INCH = 130
+DOTS_PER_INCH = 130
 _LARGEST_INCHES = 120  # past this the picture takes gigabytes to draw
 
 
@@ -97,9 +96,7 @@ def finish(figure: Figure, environment: Environment) -> bytes:
     kind = "CPU figures: " if environment.device == "cpu" else ""
     lines = kind + environment.describe_hardware(), environment.describe_software()
     figure.suptitle("\n".join(map(visible, lines)), fontsize="small", parse_math=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=_DOTS_PER_INCH)
-    return picture.getvalue()
+    return png(figure)
 
 
 def _is_listed(results: Sequence[Result]) -> bool:
@@ -158,10 +155,29 @@ def label_log_axis(axis: XAxis | YAxis, show: Callable[[float], str]) -> None:
     low, high = axis.get_view_interval()
     margin = math.sqrt(max(_LEAST_RANGE * low / high, 1))
     axis.axes.set(**{f"{axis.axis_name}lim": (low / margin, high * margin)})
-    ticks = next(ticks for least, ticks in _TICKS.items() if high / low >= least)
-    axis.set_major_locator(LogLocator(subs=ticks))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: show(value)))
-    axis.set_minor_formatter(NullFormatter())
+    label_ticks(axis, show)
+
+
+def label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
+    """No finer than their labels, so that no two read the same."""
+    low, high = axis.get_view_interval()
+    if axis.get_scale() == "log" and high > 4 * low:
+        ticks = LogLocator(subs=(1,) if high > 500 * low else (1, 2, 5)).tick_values(low, high)
+    else:
+        for most in (7, 5, 3, 2):
+            ticks = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
+            if len(set(map(show, ticks))) == len(ticks):
+                break
+    # Nothing here is negative, though a margin may reach below zero.
+    labelled = {show(tick): tick for tick in ticks if max(low, 0) <= tick <= high}
+    axis.set_ticks(list(labelled.values()), list(labelled))
+    axis.set_minor_locator(NullLocator())
+
+
+def png(figure: Figure) -> bytes:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=DOTS_PER_INCH)
+    return picture.getvalue()
 
 
 def _case_label(result: Result) -> str:

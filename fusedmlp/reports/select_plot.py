@@ -1,16 +1,14 @@
 """The plot of `fusedmlp select`, drawn from its report alone."""
 
-import io
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from matplotlib.transforms import Bbox
 
+from fusedmlp.reports.bench_plot import DOTS_PER_INCH, label_ticks, png
 from fusedmlp.reports.console import visible
 from fusedmlp.reports.select_text import Record, conditions, held_out_scores
 from fusedmlp.selection.scoring.quality import AUC, SHARES, show_error
@@ -27,7 +25,7 @@ def draw(report: Record) -> bytes:
     metric = report["metric"]
     height = "error" if metric else "parameters"
     points = [one for one in report["candidates"] if one["median_us"] and one[height] is not None]
-    figure = Figure(figsize=(9, 5.6), dpi=130, layout="constrained")
+    figure = Figure(figsize=(9, 5.6), dpi=DOTS_PER_INCH, layout="constrained")
     if scores := held_out_scores(report):
         figure.set_figwidth(11.5)
         axes, beside = figure.subplots(1, 2, width_ratios=[2.6, 1])
@@ -79,13 +77,11 @@ def draw(report: Record) -> bytes:
     axes.set_title(conditions(report), fontsize="small", parse_math=False)
     figure.suptitle(_title(report), weight="bold", parse_math=False)
     figure.legend(loc="outside lower center", ncols=6, frameon=False)
-    picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script the font lacks
         figure.draw_without_rendering()
         _name_points(axes, [*pick, *(one for one in [*full, *short] if one not in pick)], height)
-        figure.savefig(picture, format="png")
-    return picture.getvalue()
+        return png(figure)
 
 
 def _draw_scores(axes: Axes, scores: Mapping[str, Record], metric: str) -> None:
@@ -119,22 +115,6 @@ def _title(report: Record) -> str:
     title = f"{data['source']}  →  {', '.join(data['target_names'])}"
     title = visible(title)
     return title if len(title) <= 80 else f"{title[:40]} ... {title[-35:]}"
-
-
-def label_ticks(axis: Axis, show: Callable[[float], str]) -> None:
-    """No finer than their labels, so that no two read the same."""
-    low, high = axis.get_view_interval()
-    if axis.get_scale() == "log" and high > 4 * low:
-        ticks = LogLocator(subs=(1,) if high > 500 * low else (1, 2, 5)).tick_values(low, high)
-    else:
-        for most in (7, 5, 3, 2):
-            ticks = MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
-            if len(set(map(show, ticks))) == len(ticks):
-                break
-    # Nothing here is negative, though a margin may reach below zero.
-    labelled = {show(tick): tick for tick in ticks if max(low, 0) <= tick <= high}
-    axis.set_ticks(list(labelled.values()), list(labelled))
-    axis.set_minor_locator(NullLocator())
 
 
 def _name_points(axes: Axes, points: Sequence[Record], height: str) -> None:

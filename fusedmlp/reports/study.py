@@ -1,6 +1,5 @@
 """The tables and the plot of `fusedmlp select --study`."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fusedmlp.latency.records import Environment
+from fusedmlp.reports.bench_plot import label_ticks, png
 from fusedmlp.reports.counting import say, show_table
-from fusedmlp.reports.select_plot import label_ticks
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import duration
 
@@ -76,6 +75,4 @@ def draw_study(document: Mapping[str, Any]) -> bytes:
             axes.set_xticks([], minor=True)
             label_ticks(axes.yaxis, "{:.3g}".format)
     figure.suptitle("Equal parameters and FLOP: median and range over the seeds", weight="bold")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=130)
-    return picture.getvalue()
+    return png(figure)

@@ -18,7 +18,7 @@ from fusedmlp.data.loading import load_data
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, write_run
-from fusedmlp.reports.select_plot import label_ticks
+from fusedmlp.reports.bench_plot import label_ticks
 from fusedmlp.selection.scoring import costs
 from fusedmlp.selection.study import functions
 from fusedmlp.shapes.shape import Shape
