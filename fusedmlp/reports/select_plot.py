@@ -33,10 +33,10 @@ def draw(report: Record) -> bytes:
     else:
         axes = figure.subplots()
 
-    def series(chosen: Sequence[Record], label: str, style: str, **look: object) -> None:
+    def series(chosen: Sequence[Record], label: str, style: str, **look: Any) -> None:
         if chosen:
             times, values = [one["median_us"] for one in chosen], [one[height] for one in chosen]
-            axes.plot(times, values, style, label=label, **look)  # type: ignore[arg-type]
+            axes.plot(times, values, style, label=label, **look)
 
     points.sort(key=lambda one: one["median_us"])
     full = [one for one in points if one["comparable"] or not metric]

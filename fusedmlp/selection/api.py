@@ -100,9 +100,13 @@ def select(
             dataset = replace(dataset, notes=(*dataset.notes, *hints(dataset, request.table)))
         problem, sizes = Problem.of(dataset, metric), (dataset.inputs, dataset.outputs)
     if evaluate is not None:
-        objective: Objective = Evaluation(*sizes, problem, evaluate)
+        objective: Objective = Evaluation(sizes[0], sizes[1], problem, evaluate)
     else:
-        objective = Objective(*sizes, None) if problem is None else Training(*sizes, problem)
+        objective = (
+            Objective(sizes[0], sizes[1], None)
+            if problem is None
+            else Training(sizes[0], sizes[1], problem)
+        )
     for flag, value in (("--ray", ray), ("--metric", metric)):
         if value is not None and not isinstance(objective, Training):
             raise InputError(f"{flag} is for the selector's own training, and this run has none")

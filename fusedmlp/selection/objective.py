@@ -51,7 +51,8 @@ class Objective:
         }
 
     def probe(self) -> Probe | None:
-        return self.problem and probe_smoothness(self.problem.data, self.problem.split.train)
+        problem = self.problem
+        return None if problem is None else probe_smoothness(problem.data, problem.split.train)
 
     def score(
         self, shapes: Sequence[Shape], request: Request, journal: Journal, deadline: Deadline

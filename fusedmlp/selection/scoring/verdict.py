@@ -31,7 +31,7 @@ def judge(problem: Problem, quality: Quality, rivals: Mapping[str, np.ndarray]) 
     """`rivals` holds each baseline's outputs for the test rows."""
     rows, metric = problem.split.test, problem.metric
     baselines = {name: _scores(problem, outputs) for name, outputs in rivals.items()}
-    test = {"accuracy": quality.accuracy, "rmse": quality.rmse, "max_error": quality.max_error}
+    test = {name: getattr(quality, name) for name in ("accuracy", "rmse", "max_error")}
     if quality.outputs is None or not math.isfinite(quality.error):
         why = "The model is useless: it overflows on test rows far outside the training range."
         return Verdict(dict.fromkeys([*test, "error", "interval"]), baselines, why)

@@ -77,7 +77,9 @@ class Journal:
         write_atomically(self.folder / _file_name(key), safetensors.torch.save(weights, metadata))
 
     def load_trial(self, trial: Trial) -> Outcome | None:
-        outcome = self.folder and self._read_trial(self.folder / _file_name(_key(trial)))
+        if self.folder is None:
+            return None
+        outcome = self._read_trial(self.folder / _file_name(_key(trial)))
         self.resumed += outcome is not None
         return outcome
 
