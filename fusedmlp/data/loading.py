@@ -82,7 +82,8 @@ def load_data(
     inputs, targets, keys = _usable_rows(reader, MIN_ROWS, inputs, targets, keys)
     rows, notes = len(inputs[0].values), [*table.notes, *reader.notes]
     if targets and task is None:
-        task = guess_task(targets, notes)
+        # A trained model's outputs decide its task, so the guess is then not worth a note.
+        task = guess_task(targets, [] if unlabelled else notes)
     if test is not None:
         inputs, targets = _with_test_rows(test, reader, inputs, targets, notes)
 

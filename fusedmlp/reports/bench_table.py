@@ -100,10 +100,10 @@ def print_results(run: Run) -> None:
 def first_failure(run: Run) -> str | None:
     """What makes the run a failure: a fault of this package, or that nothing was timed."""
     failed = [result for result in run.results if result.is_fault or not timed(run.results)]
-    first = max(failed, key=lambda result: result.is_fault, default=None)
-    return (
-        first and f"{first.implementation} {first.shape} at {rows_label(first.rows)}: {first.error}"
-    )
+    if not failed:
+        return None
+    first = max(failed, key=lambda result: result.is_fault)
+    return f"{first.implementation} {first.shape} at {rows_label(first.rows)}: {first.error}"
 
 
 def _table(results: Sequence[Result]) -> Table:

@@ -99,14 +99,11 @@ def select(
         if data is not None and not callable(data):
             dataset = replace(dataset, notes=(*dataset.notes, *hints(dataset, request.table)))
         problem, sizes = Problem.of(dataset, metric), (dataset.inputs, dataset.outputs)
+    objective = Objective(sizes[0], sizes[1], problem)
     if evaluate is not None:
-        objective: Objective = Evaluation(sizes[0], sizes[1], problem, evaluate)
-    else:
-        objective = (
-            Objective(sizes[0], sizes[1], None)
-            if problem is None
-            else Training(sizes[0], sizes[1], problem)
-        )
+        objective = Evaluation(**vars(objective), evaluate=evaluate)
+    elif problem is not None:
+        objective = Training(**vars(objective))
     for flag, value in (("--ray", ray), ("--metric", metric)):
         if value is not None and not isinstance(objective, Training):
             raise InputError(f"{flag} is for the selector's own training, and this run has none")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import log_softmax
+from scipy.special import log_softmax  # type: ignore[import-untyped, unused-ignore]
 from torch import Tensor, nn
 
 from fusedmlp.data.dataset import Dataset, blocks

@@ -44,7 +44,7 @@ class Sample:
 
     def bootstrap(self) -> tuple[float, float]:
         """An interval of the mean."""
-        from scipy.stats import bootstrap
+        from scipy.stats import bootstrap  # type: ignore[import-untyped, unused-ignore]
 
         if len(self._sums) == 1:  # which SciPy refuses
             return self.mean, self.mean

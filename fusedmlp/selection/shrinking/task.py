@@ -38,9 +38,7 @@ class Task:
 
 def set_task(original: Original, data: Dataset, task: str | None) -> Task:
     labels = _labels(data)
-    # The model's outputs decide the task, not the look of the labels.
-    notes = [note for note in data.notes if not note.startswith("Guessed the task")]
-    data = replace(data, notes=(*notes, *original.notes))
+    data = replace(data, notes=(*data.notes, *original.notes))
     outputs, classes = original.outputs, original.classes
     if task == "classification" and not classes and outputs > 1:
         classes = (tuple(range(outputs)),)
