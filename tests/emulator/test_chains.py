@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -20,7 +20,7 @@ from tests.emulator import coverage, project
 from tests.emulator.__main__ import main
 
 pytestmark = pytest.mark.emulated
-SHARES = 8  # so that pytest's workers can divide the cases
+SHARES = 24  # small ones, or a run ends with one of pytest's workers idle for minutes
 
 
 def assert_pass(cases, device, gpu):
@@ -59,12 +59,17 @@ def test_random_chains_with_operands(architecture, seeds):
         assert_pass([project.random_case_with_operands(device, x) for x in seeds], device, gpu)
 
 
+@cache
+def divided(device):
+    return coverage.divided(project.cases(device), device)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("part", ["covering", pytest.param("rest", marks=pytest.mark.newest_only)])
 def test_every_case_of_the_check(part, share):
     with project.emulated(90) as (device, gpu):
-        covering, rest = coverage.divided(project.cases(device), device)
+        covering, rest = divided(device)
         assert_pass((rest if part == "rest" else covering)[share::SHARES], device, gpu)
 
 
@@ -74,9 +79,10 @@ def test_the_covering_cases_reach_all_that_the_check_does():
 
     with project.emulated(90) as (device, _):
         cases = project.cases(device)
-    covering, rest = coverage.divided(cases, device)
+    covering, rest = divided(device)
     assert Counter(covering + rest) == Counter(cases)
     assert reached(covering) == reached(cases) and len(rest) > len(cases) / 3
+    assert min(len(covering), len(rest)) >= SHARES
 
 
 def test_a_fault_in_the_machine_code_fails_the_case():
