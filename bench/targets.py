@@ -20,6 +20,8 @@ PAPER_TRAINING = replace(PAPER_INFERENCE, mode="training")
 DEEP_FLOAT32_TRAINING = replace(DEEP_FLOAT32, mode="training")
 NERF_INFERENCE = Case(uniform(63, 256, 8, 4), 65_536, sweep="targets")
 NERF_TRAINING = replace(NERF_INFERENCE, mode="training")
+DEEPSDF_INFERENCE = Case(uniform(259, 512, 8, 1), 65_536, sweep="targets")
+DEEPSDF_TRAINING = replace(DEEPSDF_INFERENCE, mode="training")
 NERFACTO = replace(
     DEEP_TRAINING,
     shape=uniform(63, 64, 2, 3),
@@ -45,6 +47,8 @@ LARGE_BATCHES = (
     DEEP_FLOAT32_TRAINING,
     NERF_INFERENCE,
     NERF_TRAINING,
+    DEEPSDF_INFERENCE,
+    DEEPSDF_TRAINING,
     WIDE_INFERENCE,
     PAPER_INFERENCE,
     PAPER_TRAINING,
@@ -145,13 +149,18 @@ GPU_TARGETS = (
         ("eager-graph",),
     ),
     _speed_up(f"{_DEEP}, 2^20 rows, inference, full float32", [DEEP_FLOAT32], 6),
-    _speed_up(f"{_DEEP}, 2^20 rows, training, full float32", [DEEP_FLOAT32_TRAINING], 3),
+    _speed_up(f"{_DEEP}, 2^20 rows, training, full float32", [DEEP_FLOAT32_TRAINING], 5),
     _speed_up(f"{NERF_INFERENCE.shape}, 65,536 rows, inference, full float32", [NERF_INFERENCE], 3),
-    _speed_up(f"{NERF_TRAINING.shape}, 65,536 rows, training, full float32", [NERF_TRAINING], 2),
+    _speed_up(f"{NERF_TRAINING.shape}, 65,536 rows, training, full float32", [NERF_TRAINING], 3),
+    _speed_up(
+        f"{DEEPSDF_TRAINING.shape}, 65,536 rows, both modes, full float32",
+        [DEEPSDF_INFERENCE, DEEPSDF_TRAINING],
+        3,
+    ),
     _speed_up(_NERFACTO, [NERFACTO], 3),
     Target(_NERFACTO, "level with tiny-cuda-nn's JIT", (NERFACTO,), 1, opponents=("tiny-cuda-nn",)),
     _speed_up(f"{BURGERS.shape}, 2,780 points, Burgers' equation, full float32", [BURGERS], 5),
-    _speed_up(f"NeuS's {NEUS.shape}, 65,536 points, eikonal loss, full float32", [NEUS], 2),
+    _speed_up(f"NeuS's {NEUS.shape}, 65,536 points, eikonal loss, full float32", [NEUS], 3),
     _speed_up(f"{_RESIDUAL}, inference", [RESIDUAL_INFERENCE], 3, _COMPILED),
     _speed_up(f"{_RESIDUAL}, training", [RESIDUAL_TRAINING], 1.5, _COMPILED),
     _speed_up(f"{DROPOUT.shape} with dropout, 4,096 rows, training, full float32", [DROPOUT], 3),

@@ -367,6 +367,14 @@ class Call:
         )
 
     @cached_property
+    def wide(self) -> bool:
+        """No one kernel can hold it. planning/layerwise.py has the limits beyond."""
+        inputs, *hidden, outputs = self.chain.sizes
+        held = [*hidden, outputs] if self.chain.layers[-1].whole_rows else hidden
+        fits = max(held, default=0) <= WIDEST_HIDDEN and max(inputs, outputs) <= WIDEST_END
+        return not (fits or self.streamed)
+
+    @cached_property
     def generic(self) -> "Call":
         """Without the activations' constants. Calls that agree in this share their kernels."""
         return replace(self, chain=Chain(tuple(layer.generic for layer in self.chain.layers)))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.launch import Launch
+from fusedmlp.kernels.layerwise_program import LayerwiseDerivatives, LayerwiseProgram
 from fusedmlp.kernels.ops.higher_order import HigherOrder
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
@@ -40,4 +41,7 @@ class DerivativeProgram(Program):
 
 
 def program_of(call: Call, configuration: Configuration, device: Device) -> Program:
+    if configuration.forward.layerwise:
+        kind = LayerwiseDerivatives if call.order else LayerwiseProgram
+        return kind(call, configuration, device)
     return (DerivativeProgram if call.order else Program)(call, configuration, device)

@@ -18,7 +18,7 @@ from fusedmlp.kernels.ops.forward import ForwardLauncher, forward_kernel, reside
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Binding, Buffers, TableWriter
 from fusedmlp.kernels.ops.output_gradient import OutputGradient
 from fusedmlp.kernels.ops.weight_gradient import WeightGradient
-from fusedmlp.kernels.planning import buffers
+from fusedmlp.kernels.planning import buffers, layerwise
 from fusedmlp.kernels.planning.buffers import segmented, training_layout
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import CONSTANTS, entries_in, entry_roles
@@ -90,6 +90,7 @@ class Program:
         self._bindings: dict[tuple[int, tuple[int, ...]], Binding] = {}
         self._write_table: TableWriter | None = None
         self._arguments: Sequence[int] = ()  # the entries that the forward kernel takes
+        self._layout: object = None  # of the saved buffer, if the call's programs differ in it
         self.launches = self._prepare(call, configuration, device)
 
     def _prepare(self, call: Call, configuration: Configuration, device: Device) -> list[Launch]:
@@ -103,6 +104,9 @@ class Program:
             self._backward = _backward_launchers(planned, configuration)
             self._training = training_layout(planned)
             self._saved_columns = training_layout(call.generic).saved_columns
+            if layerwise.is_offered(call):
+                own = self._training.boundaries
+                self._layout = tuple((x.saved, x.saved_sum, x.saved_result) for x in own)
             self._programs = device.multiprocessors * configuration.backward.programs
         self._sizes = [each.size for each in self._backward]
         self._ends_in_linear = not any(isinstance(x, OutputGradient) for x in self._backward)
@@ -181,7 +185,7 @@ class Program:
             saved = y.new_empty(rows * self._saved_columns, dtype=self.call.dtype)
             programs = programs or self._forward_programs
             self._forward(x, y.data_ptr(), saved.data_ptr(), binding, rows, stream, programs)
-        return y, saved
+        return y, self._marked(saved) if self._layout else saved
 
     def backward(
         self,
@@ -199,6 +203,8 @@ class Program:
         That one is in the parameters' dtype or, without `rounded`, in fp32. If operands have
         gradients, the first result is the scratch buffer that holds them, followed by the input's.
         """
+        if self._layout:
+            saved = self.readable(saved, x, parameters)
         with self._on_device():
             x, saved, given = operand(x), operand(saved), operand(dy)
             parameters = self._laid_out(x, parameters)
@@ -231,6 +237,20 @@ class Program:
             for at, width in self._operands:
                 parameters[at] = parameters[at].expand(*x.shape[:-1], width)
         return [operand(parameter) for parameter in parameters]
+
+    def readable(self, saved: Tensor, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        """`saved` if it is known to be in this program's layout, or else the forward pass again.
+
+        A checkpoint or a compiled graph can switch to plain fp32 between the two passes.
+        """
+        return saved if self.reads(saved) else self.forward(x, parameters, remember=False)[1]
+
+    def reads(self, saved: Tensor) -> bool:
+        return getattr(saved.untyped_storage(), "fusedmlp_layout", None) == self._layout
+
+    def _marked(self, saved: Tensor) -> Tensor:
+        saved.untyped_storage().fusedmlp_layout = self._layout  # type: ignore[attr-defined]
+        return saved
 
     def _bind(self, addresses: tuple[int, ...], stream: int, remember: bool) -> Binding:
         # A table is a function of its addresses, so it cannot go stale. It belongs to the stream

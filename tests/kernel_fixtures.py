@@ -21,6 +21,7 @@ def launches(monkeypatch):
     """The names of the kernels launched, apart from checks and tables. Outputs start as NaN."""
     pytest.importorskip("triton")
     from fusedmlp.kernels.launch import Launch
+    from fusedmlp.kernels.layerwise_program import LayerwiseDerivatives, LayerwiseProgram
     from fusedmlp.kernels.program import Program
     from fusedmlp.trust.checking import PoisonedOutputs
 
@@ -40,8 +41,11 @@ def launches(monkeypatch):
         return call
 
     monkeypatch.setattr(Launch, "__call__", counted)
-    for name in ("infer", "forward", "backward"):
-        monkeypatch.setattr(Program, name, poisoned(getattr(Program, name)))
+    for kind in (Program, LayerwiseProgram, LayerwiseDerivatives):
+        for name in {"infer", "forward", "backward", "gradient", "tangent", "finish"} & {
+            *vars(kind)
+        }:
+            monkeypatch.setattr(kind, name, poisoned(getattr(kind, name)))
     return names
 
 

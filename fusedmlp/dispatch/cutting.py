@@ -16,11 +16,18 @@ from fusedmlp.kernels.chain import (
     Chain,
     Layer,
 )
+from fusedmlp.kernels.planning import layerwise
 
 # In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
 _MOST_UNROLLED = 12
 SINGLE_LINEAR = "a single Linear has nothing to be fused with"
-TOO_WIDE = f"the kernels take hidden layers up to {WIDEST_HIDDEN} and ends up to {WIDEST_END}"
+
+
+def _limits(hidden: int, end: int) -> str:
+    return f"the kernels take hidden layers up to {hidden} and ends up to {end}"
+
+
+TOO_WIDE = _limits(layerwise.WIDEST_HIDDEN, layerwise.WIDEST_END)
 
 
 @dataclass(frozen=True)
@@ -36,21 +43,26 @@ class Piece:
 def cut(call: Call, *, autocast: bool, for_speed: bool) -> list[Piece]:
     """Cover a chain with pieces. `for_speed` also leaves out what is legal but cannot pay."""
     layers, sizes, count = call.chain.layers, call.chain.sizes, len(call.chain.layers)
-    wide = [] if call.streamed else [i for i in range(1, count) if sizes[i] > WIDEST_HIDDEN]
+    hidden, end = WIDEST_HIDDEN, WIDEST_END
+    if layerwise.knows(call):
+        hidden, end = layerwise.WIDEST_HIDDEN, layerwise.WIDEST_END
+    too_wide = [] if call.streamed else [i for i in range(1, count) if sizes[i] > hidden]
     runs = []
-    for start, stop in itertools.pairwise([0, *wide, count]):
-        widest = WIDEST_HIDDEN if layers[stop - 1].whole_rows else WIDEST_END
-        ends = _ends(call.chain, start + (sizes[start] > WIDEST_END), stop - (sizes[stop] > widest))
+    for start, stop in itertools.pairwise([0, *too_wide, count]):
+        widest = hidden if layers[stop - 1].whole_rows else end
+        ends = _ends(call.chain, start + (sizes[start] > end), stop - (sizes[stop] > widest))
         if len(ends) < 2:
             continue
         start, stop = ends[0], ends[-1]
         if stop - start > 1 or layers[start].heavy or (count == 1 and not for_speed):
-            runs += _quick_to_compile(call, start, stop) if for_speed else [(start, stop)]
+            for run in _by_width(call, ends):
+                unrolls = for_speed and not call.part(*run).wide
+                runs += _quick_to_compile(call, *run) if unrolls else [run]
 
-    if sizes[-1] > WIDEST_HIDDEN and layers[-1].whole_rows:
-        refusal = Refusal(f"the kernels take norms and skips up to a width of {WIDEST_HIDDEN}")
-    elif wide or max(sizes[0], sizes[-1]) > WIDEST_END:
-        refusal = Refusal(TOO_WIDE)
+    if sizes[-1] > hidden and layers[-1].whole_rows:
+        refusal = Refusal(f"the kernels take norms and skips up to a width of {hidden}")
+    elif too_wide or max(sizes[0], sizes[-1]) > end:
+        refusal = Refusal(_limits(hidden, end))
     else:
         refusal = Refusal(SINGLE_LINEAR)
     pieces, done = [], 0
@@ -77,6 +89,26 @@ def _ends(chain: Chain, least: int, most: int) -> list[int]:
     """Where a piece may start or stop: not between a skip and its addition."""
     inside = {index for source, total in chain.skips for index in range(source + 1, total + 1)}
     return [index for index in range(least, most + 1) if index not in inside]
+
+
+def _by_width(call: Call, ends: list[int]) -> list[tuple[int, int]]:
+    """Wide runs, which take a launch for each layer, and the narrow ones that are one kernel."""
+    first, last, sizes = ends[0], ends[-1], call.chain.sizes
+    if not call.part(first, last).wide:
+        return [(first, last)]
+
+    def is_wide(block: tuple[int, int]) -> bool:
+        hidden = [sizes[i] for i in block if first < i < last]
+        return max(hidden, default=0) > WIDEST_HIDDEN or call.part(*block).wide
+
+    cuts = {first, last}
+    for wide, group in itertools.groupby(itertools.pairwise(ends), is_wide):
+        blocks = list(group)
+        start, stop = blocks[0][0], blocks[-1][1]
+        part = call.part(start, stop)
+        if not wide and stop - start > 1 and not (part.training and layerwise.is_offered(part)):
+            cuts |= {start, stop}
+    return list(itertools.pairwise(sorted(cuts)))
 
 
 def _kernel_piece(call: Call, start: int, stop: int, autocast: bool) -> Piece:

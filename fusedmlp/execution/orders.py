@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.higher_order_buffers import HIGHEST_ORDER, obstacle
 
 if TYPE_CHECKING:
@@ -27,6 +28,11 @@ class Orders:
         self._found: dict[int, Any] = {}
         # Once PyTorch has had to run the chain again in backward, a fused forward only adds cost.
         self.given_up: str | None = None
+        # Where first derivatives may take a launch for each layer: the columns of their link.
+        self.link_columns: int | None = None
+        first = replace(call, order=1)
+        if call.input_gradient and layerwise.is_offered(first) and not obstacle(first):
+            self.link_columns = sum(layerwise.curvature_columns(call))
 
     @classmethod
     def of(cls, programs: Sequence["Program"]) -> "Orders":
@@ -73,6 +79,7 @@ class Orders:
         """For `explain`."""
         if met := [self._described(order) for order in sorted(self._found) if order]:
             return met
-        if self.call.input_gradient and not obstacle(replace(self.call, order=HIGHEST_ORDER)):
-            return [f"has kernels for derivatives up to order {HIGHEST_ORDER}"]
+        for order in range(HIGHEST_ORDER, 0, -1) if self.call.input_gradient else ():
+            if not obstacle(replace(self.call, order=order)):
+                return [f"has kernels for derivatives up to order {order}"]
         return []

@@ -139,6 +139,8 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     if on_gpu:
         others += [_with_blocks(width, torch.bfloat16, norm) for width, norm in _BLOCKS[:2]]
     others += [call_with_steps(*each) for each in _OPERANDS]
+    # Too wide for one kernel. The shapes above have these kernels in fp32.
+    others.append(_with_blocks(272, torch.float16, _LAYER_NORM))
     # As a network that ends in a LayerNorm runs under autocast.
     ends_in_norm = _with_blocks(64, torch.float16, _LAYER_NORM).part(0, 7)
     others.append(replace(ends_in_norm, parameter_dtype=torch.float32, fp32_output=True))

@@ -14,12 +14,14 @@ An offset into saved or scratch is a *column*: that many times R elements.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from fusedmlp.kernels.chain import ADD, OPERANDS, SKIP, WIDEST_HIDDEN, Call
+from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import (
     ABSENT,
@@ -65,7 +67,8 @@ class Training:
     """The part of a layout that depends on the call alone, never on the configuration.
 
     So any forward configuration can be followed by any backward one, and torch.compile knows
-    the size of what is saved before one is chosen.
+    the size of what is saved before one is chosen. With one launch for each layer, only that size
+    and the gradients' order apply (`Program.readable`).
     """
 
     boundaries: tuple[Boundary, ...]  # before each layer and after the last, with what is saved
@@ -269,9 +272,20 @@ class _Sums:
 
 @lru_cache(maxsize=256)
 def training_layout(call: Call) -> Training:
+    by_layer = layerwise.saved_layout(call)[1] if layerwise.is_offered(call) else 0
+    if call.wide:
+        places, columns = layerwise.scratch_layout(call)
+        slots = [(at, slot) for at, slot in enumerate(call.chain.parameters) if call.wanted[at]]
+        sizes = [(at, math.prod(x.shape)) for at, x in slots if x.role not in OPERANDS]
+        operands = [(at, places[x.layer][f"d{x.role}"]) for at, x in slots if x.role in OPERANDS]
+        return Training((), (), by_layer, columns, 0, tuple(sizes), tuple(operands))
+    in_segments = _segment_layout(call)
+    return replace(in_segments, saved_columns=max(in_segments.saved_columns, by_layer))
+
+
+def _segment_layout(call: Call) -> Training:
     linears, output = specs_of(call.chain.layers)
     boundaries = [*(linear.prologue for linear in linears), output]
-    assert all(each.width <= WIDEST_HIDDEN for each in boundaries if each.whole_rows)
     cuts = [(range(2), True)] if call.streamed else _cut_segments(call)
     saved_columns = _with_saved(boundaries, cuts, call)
     slots, scratch_columns = _with_scratch(boundaries, cuts, call)

@@ -10,7 +10,8 @@ The relays take turns in carrying jets that are wider than a tile from layer to 
 import itertools
 from dataclasses import dataclass, replace
 
-from fusedmlp.kernels.chain import WIDEST_HIDDEN, Call
+from fusedmlp.kernels.chain import WIDEST_END, WIDEST_HIDDEN, Call
+from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.buffers import training_layout
 from fusedmlp.kernels.planning.specs import (
     ABSENT,
@@ -50,8 +51,14 @@ def obstacle(call: Call) -> str | None:
         return "third derivatives, and derivatives of a parameter's gradient, have no kernels"
     if not all(step.has_jets for layer in call.chain.layers for step in layer.steps):
         return "norms, skips and operands have no kernels for higher derivatives"
-    if max(call.chain.sizes[1:-1], default=0) > WIDEST_HIDDEN:
-        return f"higher derivatives have kernels for hidden layers up to {WIDEST_HIDDEN}"
+    if call.wide or call.streamed:
+        if layerwise.is_offered(call):
+            return None
+        hidden, ends = WIDEST_HIDDEN, WIDEST_END
+        if call.order == 1 and layerwise.knows(call):
+            hidden, ends = layerwise.WIDEST_HIDDEN, layerwise.WIDEST_END
+        limits = f"hidden layers up to {hidden} and ends up to {ends}"
+        return f"these derivatives have kernels for {limits}"
     if len(call.chain.layers) > _MOST_LAYERS:
         return f"higher derivatives have kernels for up to {_MOST_LAYERS} layers"
     return None

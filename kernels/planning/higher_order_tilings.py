@@ -7,8 +7,9 @@ GPU has timed them yet.
 import torch
 
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.devices import Device
-from fusedmlp.kernels.planning.tilings import Configuration, Tiling
+from fusedmlp.kernels.planning.tilings import LAYERWISE_LAST_RESORT, Configuration, Tiling, by_layer
 
 
 def _tiling(rows: int, warps: int, columns: int = 64) -> Tiling:
@@ -18,6 +19,15 @@ def _tiling(rows: int, warps: int, columns: int = 64) -> Tiling:
 
 def candidates(call: Call, device: Device) -> list[Configuration]:
     """The likeliest winner first."""
+    if not layerwise.is_offered(call):
+        return _in_one_kernel(call, device)
+    first = by_layer(call, device)
+    if call.wide or call.streamed:
+        return [first] + [last_resort(call)] * first.split_fp32
+    return [first] + [each for each in _in_one_kernel(call, device) if not each.split_fp32]
+
+
+def _in_one_kernel(call: Call, device: Device) -> list[Configuration]:
     narrow, wide = max(call.chain.sizes) <= 32, max(call.chain.sizes[1:-1], default=0) > 64
     rows = 32 // call.order
     if narrow:
@@ -39,4 +49,6 @@ def candidates(call: Call, device: Device) -> list[Configuration]:
 
 def last_resort(call: Call) -> Configuration:
     """Its tiles are too small for wgmma, and fp32 does without tensor cores."""
+    if call.wide or call.streamed:
+        return Configuration(LAYERWISE_LAST_RESORT)
     return Configuration(_tiling(16, 4, columns=32))

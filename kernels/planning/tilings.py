@@ -7,6 +7,7 @@ order within each list is a guess, which the race corrects on the user's device.
 from dataclasses import dataclass, replace
 
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.buffers import forward_plan, segmented, training_layout
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import padded
@@ -26,8 +27,11 @@ class Tiling:
     programs: int = 1  # for each multiprocessor, where a program takes several tiles
     weights: str = "in place"  # forward: or "packed" (ops/pack.py), or "resident" (ops/forward.py)
     staged: bool = False  # forward: activations pass through the L2 cache (jit/linear.py)
+    layerwise: bool = False  # one launch for each layer (ops/layerwise.py)
 
     def __str__(self) -> str:
+        if self.layerwise:
+            return f"{self.rows}×{self.columns} w{self.warps} s{self.stages} layerwise"
         words = [f"{self.rows}×{self.columns} w{self.warps} s{self.stages}"]
         words += [self.weights] * (self.weights != "in place") + ["staged"] * self.staged
         return " ".join(words)
@@ -41,11 +45,33 @@ class Configuration:
 
     def __str__(self) -> str:
         backward = f", backward {self.backward}" if self.backward else ""
+        backward = "" if self.forward.layerwise else backward
         return f"{self.forward}{backward}{', split' * self.split_fp32}"
 
 
+LAYERWISE_LAST_RESORT = Tiling(32, layerwise.BLOCK, 4, block_k=16, layerwise=True)
+
+
 def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configuration]:
-    """The likeliest winner first. With `few_rows`, each has a forward pass of one launch."""
+    """The likeliest winner first. With `few_rows`, inference takes one launch where it can."""
+    if not layerwise.is_offered(call):
+        found = _in_one_kernel(call, device, few_rows)
+    elif call.wide or call.training:
+        found = [by_layer(call, device)]
+    else:  # it moves more through memory, which may lose on a consumer card
+        found = _in_one_kernel(call, device, few_rows)
+        found += [] if few_rows else [by_layer(call, device)]
+    return found + [last_resort(call)] * found[0].split_fp32
+
+
+def by_layer(call: Call, device: Device) -> Configuration:
+    split = call.dtype.itemsize == 4 and not call.tf32
+    block_k = 32 if split and device.architecture != 90 else 64
+    tiling = Tiling(128, layerwise.BLOCK, 8, 3, block_k, layerwise=True)
+    return Configuration(tiling, tiling if call.training else None, split)
+
+
+def _in_one_kernel(call: Call, device: Device, few_rows: bool) -> list[Configuration]:
     half, call = call.dtype.itemsize == 2, segmented(call, device)
     many, few = (_half_forward if half else _fp32_forward)(call, device)
     forwards = few if few_rows else many or few
@@ -59,13 +85,15 @@ def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configurat
             replace(each, backward=backwards[min(place, len(backwards) - 1)])
             for place, each in enumerate(found)
         ]
-    return found + [last_resort(call)] * found[0].split_fp32
+    return found
 
 
 def last_resort(call: Call) -> Configuration:
     """It has no wgmma, which is what the reports of wrong results on Hopper have in common."""
     width = _width(call)
-    if call.dtype.itemsize == 4:
+    if call.wide:
+        forward = backward = LAYERWISE_LAST_RESORT
+    elif call.dtype.itemsize == 4:
         forward = Tiling(32, max(width, 64), 8, block_k=16, programs=4, staged=True)
         forward = Tiling(32, 32, 8, 1) if call.streamed else forward
         backward = Tiling(32, 32 if call.streamed else 64, 8, 1, block_k=32, programs=2)

@@ -10,7 +10,6 @@ from tests.nn.test_structure import Loop
 from tests.support import DEVICE, KERNEL_PATH, assert_same, fused_copy, randn, results
 
 CASES = {case.source: case for case in real_cases("float32", "training")}
-SPLIT = {"SB3 TD3": "torch", "rsl_rl rough": f"torch+{KERNEL_PATH}"}  # layers wider than 256
 
 
 @pytest.mark.parametrize("source", CASES)
@@ -26,6 +25,9 @@ def test_results_and_path(source, kernels, unchecked):
         randn(3, case.shape.sizes[-1]),
     )
     assert_same(results(fused, x, dy), results(model, x, dy))
-    assert kernels.count("forward") == kernels.count("backward") == (source != "SB3 TD3")
+    if max(case.shape.sizes[1:-1]) > 64:
+        assert kernels.count("layer_weight_gradient") == len(case.shape.sizes) - 1
+    else:
+        assert kernels.count("forward") == kernels.count("backward") == 1
     with torch.no_grad(), torch.autocast(DEVICE, torch.half):
-        assert fusedmlp.explain(fused, x).path == SPLIT.get(source, KERNEL_PATH)
+        assert fusedmlp.explain(fused, x).path == KERNEL_PATH

@@ -78,7 +78,7 @@ def test_explain_names_each_chain_its_path_and_the_reason(strict):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.trunk = fused_copy(network((5, 300, 300, 16, 3)))
+            self.trunk = fused_copy(network((5, 2049, 2049, 8, 16, 3)))
             self.head = network((3, 4, 2))
 
         def forward(self, x):
@@ -86,15 +86,19 @@ def test_explain_names_each_chain_its_path_and_the_reason(strict):
 
     explanation = fusedmlp.explain(Model(), randn(4, 5))
     assert [(each.sizes, each.path) for each in explanation.chains] == [
-        ((5, 300, 300), "torch"),
-        ((300, 16, 3), KERNEL_PATH),
+        ((5, 2049, 2049), "torch"),
+        ((2049, 8), KERNEL_PATH),
+        ((8, 16, 3), KERNEL_PATH),
         ((3, 4, 2), "torch"),
     ]
-    count, wide, fused, unfused = str(explanation).splitlines()
-    assert count == "2 of 6 layers fused"
-    assert wide.startswith("5-300-300 (layers trunk.0 to trunk.2): torch") and "up to 256" in wide
+    count, wide, by_layer, fused, unfused = str(explanation).splitlines()
+    assert count == "3 of 7 layers fused"
+    assert (
+        wide.startswith("5-2049-2049 (layers trunk.0 to trunk.2): torch") and "up to 2048" in wide
+    )
+    assert "passed its check" in by_layer
     assert "passed its check" in fused and "call fusedmlp.fuse" in unfused
-    assert explanation.path == f"torch+{KERNEL_PATH}" and strict == ["forward"]
+    assert explanation.path == f"torch+{KERNEL_PATH}" and "forward" in strict
 
 
 def test_explain_leaves_no_trace():
@@ -133,7 +137,7 @@ def test_bad_backends():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda: network((5, 257, 257, 3)), "up to 256"),
+        (lambda: network((5, 2049, 2049, 3)), "up to 2048"),
         (lambda: network(dtype=torch.double), "float64"),
         (lambda: nn.Sequential(nn.Sequential(nn.LazyLinear(3)), nn.Linear(3, 3)), "lazy"),
     ],

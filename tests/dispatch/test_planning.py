@@ -49,12 +49,13 @@ def normed(inputs, outputs, *steps):
 def test_layers_with_norms():
     assert pieces(called([normed(8, 8, NORM)])) == [(0, 1, True)]
     assert pieces(called([Layer(8, 8), normed(8, 8, NORM)] * 20)) == [(0, 40, True)]
-    too_wide = [Layer(8, 8), Layer(8, 8), normed(8, 257, NORM)]
+    too_wide = [Layer(8, 8), Layer(8, 8), normed(8, 2049, NORM)]
     assert pieces(called(too_wide)) == [(0, 2, True), (2, 3, False)]
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from([8, 9, 300]), st.integers(0, 2)), min_size=1), st.booleans()
+    st.lists(st.tuples(st.sampled_from([8, 9, 300, 3000]), st.integers(0, 2)), min_size=1),
+    st.booleans(),
 )
 def test_pieces_cover_the_chain_and_part_no_skip(blocks, for_speed):
     layers = [Layer(8, 8)]
@@ -69,7 +70,7 @@ def test_pieces_cover_the_chain_and_part_no_skip(blocks, for_speed):
     assert [start for start, _, _ in cut] + [len(layers)] == [0] + [stop for _, stop, _ in cut]
     for start, stop, fused in cut:
         assert not any(source < start <= total for source, total in call.chain.skips)
-        assert not fused or max(call.chain.sizes[start + 1 : stop], default=0) <= 256
+        assert not fused or max(call.chain.sizes[start + 1 : stop], default=0) <= 2048
 
 
 SOFTPLUS = Activation("softplus", 1.0, 20.0)

@@ -53,7 +53,7 @@ def test_inductor_with_dynamic_rows(strict):
 @pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_a_model_of_several_parts(dynamic, kernels):
     inner = fusedmlp.FusedMLP([3, 8, 4], activation=nn.LeakyReLU(0.3), bias=False)
-    wide = network((4, 300, 300, 2))
+    wide = network((4, 2049, 2049, 2))
     model = nn.Sequential(
         network(), nn.LayerNorm(3), inner, nn.Dropout().eval(), nn.LayerNorm(4), wide
     )

@@ -247,7 +247,7 @@ def test_a_first_derivative_alone_computes_no_weight_gradient(strict, unchecked,
     [
         (third_order, lambda: network(PINN, nn.Tanh)),
         (meta_learning, lambda: network(PINN, nn.Tanh)),
-        (eikonal, lambda: network((2, 300, 1), nn.Tanh)),
+        (eikonal, lambda: network((2, 2049, 1), nn.Tanh)),
         (eikonal, lambda: nn.Sequential(*network((2, 8)), nn.LayerNorm(8), *network((8, 1)))),
     ],
 )
@@ -305,7 +305,7 @@ def test_the_race_is_of_the_whole_step(lost_at, launches, unchecked, monkeypatch
 
 @slow
 def test_checkpointing_outlasts_a_change_of_path(launches, unchecked):
-    model, x = network((2, 300, 1), nn.Tanh), randn(7, 2)
+    model, x = network((2, 2049, 1), nn.Tanh), randn(7, 2)
 
     def loss(model, x):
         return eikonal(lambda x: checkpoint(model, x, use_reentrant=False), x)

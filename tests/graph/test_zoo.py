@@ -14,6 +14,7 @@ QUICK = ("deepxde_fnn", "e3nn_radial", "sb3_ppo")
 MOSTLY_FUSED = [
     *("nerf_pytorch", "siren", "deepxde_fnn", "e3nn_radial", "rsl_rl", "torchrl_mlp", "sb3_ppo"),
     *("sb3_sac", "cleanrl_ppo", "meshgraphnet", "torchdiffeq", "pyg_gin", "dlrm", "bro_actor"),
+    "physicsnemo_fc",
 ]
 
 
@@ -26,8 +27,9 @@ def test_results(name, kernels, unchecked):
     compare = within(1e-4, noise=1e-7 * (name == "pyg_mlp"))  # BatchNorm cancels a bias
     for order in sorted({0, case.order}):
         compare(case.step(compiled, order), case.step(case.model, order))
-    assert name not in MOSTLY_FUSED or {"forward", "backward"} <= set(kernels)
-    if name in ("deepxde_fnn", "siren", "e3nn_radial"):
+    trained = {"forward", "backward"} <= set(kernels) or "layer_weight_gradient" in kernels
+    assert name not in MOSTLY_FUSED or trained
+    if name in ("deepxde_fnn", "e3nn_radial"):
         assert kernels.count("derivative") == 1 + 2 * case.order
 
 

@@ -49,12 +49,13 @@ class Watch(torch.overrides.TorchFunctionMode):
         ((80, 48, 112, 208, 144), torch.float16, True),
         ((48, 17, 17, 17, 17, 17, 17, 80, 1), torch.float32, True),
         ((3, 272, 48), torch.float16, True),
+        ((3, 260, 17, 130), torch.float32, True),
     ],
     ids=str,
 )
 def test_every_access_is_inside_one_tensor(sizes, dtype, training, monkeypatch):
     builder = pytest.importorskip("triton.runtime.interpreter").InterpreterBuilder
-    from fusedmlp.kernels.program import Program
+    from fusedmlp.kernels.derivative_program import program_of
 
     call = uniform_call(sizes, dtype, output_activation=Activation("tanh"), training=training)
     sample, watch = random_sample(call, 3, torch.device("cpu")), Watch()
@@ -64,7 +65,7 @@ def test_every_access_is_inside_one_tensor(sizes, dtype, training, monkeypatch):
     )
     first, *_, last = offered(call, devices.INTERPRETER, 3)
     for configuration in (first, last):
-        program = Program(call, configuration, devices.INTERPRETER)
+        program = program_of(call, configuration, devices.INTERPRETER)
         program.load()
         watch.tensors.clear()
         with watch:

@@ -19,9 +19,9 @@ HALF, FLOAT = torch.float16, torch.float32
 
 
 def assert_passes(call, configuration):
-    from fusedmlp.kernels.program import Program
+    from fusedmlp.kernels.derivative_program import program_of
 
-    program = Program(call, configuration, HERE)
+    program = program_of(call, configuration, HERE)
     program.load()
     assert check(program, rows=configuration.forward.rows + 3) is None
 
@@ -65,7 +65,8 @@ def test_blocks(block, launches):
         head=(3, 0)[index % 4 > 1],
     )
     assert_passes(call, candidates(call, HERE, few_rows=True)[0])
-    assert launches.count("forward") == launches.count("backward") > 0
+    pair = ("steps", "steps_backward") if "layer" in launches else ("forward", "backward")
+    assert launches.count(pair[0]) == launches.count(pair[1]) > 0
 
 
 def beyond_fp16(case):

@@ -109,7 +109,7 @@ def normed(count):
     ("model", "said"),
     [
         (lambda: normed(3), "3 of 3 Linear layers stay unfused"),
-        (lambda: network((5, 512, 512, 3)), "3 of 3 Linear layers stay unfused"),
+        (lambda: network((5, 2049, 2049, 3)), "3 of 3 Linear layers stay unfused"),
         (lambda: nn.ModuleList([network(), normed(4)]), "^4 of 7 Linear layers stay unfused"),
         (nn.ReLU, "the model has no nn.Linear"),
     ],

@@ -187,10 +187,12 @@ MODELS = {
         lambda: [
             linear(),
             nn.ReLU(),
+            linear(),
             linear(16, 300),
             nn.ReLU(),
             linear(300, 300),
             linear(300),
+            linear(),
             linear(),
         ],
         2,

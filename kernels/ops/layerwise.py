@@ -1,0 +1,495 @@
+"""The kernels that take a chain one layer at a time, at any width.
+
+planning/layerwise.py describes the operands that pass between them, and
+planning/layerwise_passes.py the specs and the launches. A grid is (blocks of columns, shares of the
+rows), so that programs which read the same rows run at the same time.
+"""
+
+import triton
+import triton.language as tl
+
+from fusedmlp.kernels.jit.activations import (
+    activate,
+    differentiate,
+    preactivate,
+    second_and_third,
+    value_and_slope,
+)
+from fusedmlp.kernels.jit.epilogue import epilogue_backward, restore, saving_epilogue, step_values
+from fusedmlp.kernels.jit.matmul import (
+    add_part,
+    input_dot,
+    larger,
+    largest,
+    no_sum,
+    operand,
+    planes,
+    scales,
+    settled,
+)
+from fusedmlp.kernels.jit.memory import (
+    COMPILED,
+    Parameters,
+    Rows,
+    clip,
+    load_rows,
+    masked,
+    row_tile,
+    static,
+    store_rows,
+    tile_count,
+    tile_id,
+    tile_step,
+)
+from fusedmlp.kernels.jit.norms import store_norm_sums, zero_norm_sums
+from fusedmlp.kernels.ops.launchers import profiler_name
+from fusedmlp.kernels.planning import layerwise, layerwise_passes
+
+BLOCK = tl.constexpr(layerwise.BLOCK)
+_UNITS = tl.constexpr(layerwise_passes.UNITS_TO_SPLIT)
+_NOT_FINITE = tl.constexpr(2.0**114)  # the least scale of a row that holds Inf or NaN
+
+
+@triton.jit
+def offsets(M: tl.constexpr, N: tl.constexpr, pitch: tl.tensor) -> tl.tensor:
+    return tl.arange(0, M)[:, None] * pitch + tl.arange(0, N)[None, :]
+
+
+@triton.jit
+def load_or_zero(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(ptrs) if mask is None else tl.load(ptrs, mask=mask, other=0.0)
+
+
+@triton.jit
+def load_planes(ptrs: tl.tensor, mask: tl.tensor, META: tl.constexpr) -> tl.tuple:
+    part: tl.tuple = ()
+    for plane in tl.static_range(static(META.planes)):
+        part += (load_or_zero(ptrs + plane * BLOCK, mask),)
+    return part
+
+
+@triton.jit
+def store_operand(
+    ptrs: tl.tensor, scale_ptrs: tl.tensor, tile: tl.tensor, mask: tl.tensor, META: tl.constexpr
+) -> None:
+    """Each row of `tile` is one block of one row."""
+    parts, scale = operand((tile,), META.block_k, META)
+    for plane in tl.static_range(static(META.planes)):
+        tl.store(ptrs + plane * BLOCK, parts[0][plane], mask=mask)
+    if META.scaled:
+        tl.store(scale_ptrs, scale, mask=mask)
+
+
+@triton.jit
+def load_matrix(
+    ptr: tl.tensor, rows: Rows, first: tl.tensor, width: tl.tensor, N: tl.constexpr
+) -> tl.tensor:
+    """`load_rows`, for a width that is an argument."""
+    columns = first + tl.arange(0, N)[None, :]
+    at = tl.arange(0, rows.mask.shape[0])[:, None] * width + columns
+    return tl.load(ptr + rows.start * width + at, mask=rows.mask & (columns < width), other=0.0)
+
+
+@triton.jit
+def chosen(values: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """Not as a chain of selections, which LLVM turns into a load from an argument's address."""
+    if COMPILED:
+        found = tl.full((), 0, tl.int64)
+        for i in tl.static_range(len(values)):
+            found |= tl.where(index == i, tl.cast(values[i], tl.int64), 0)
+        return found.to(values[0].dtype)
+    else:
+        return values[index]
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("split_weights"))
+def split_weights_kernel(
+    weight_ptrs: tl.tuple,  # each tuple has an entry for each weight
+    operand_ptrs: tl.tuple,
+    scale_ptrs: tl.tuple,  # [span]
+    spans: tl.tuple,  # the units, with padding
+    unit_counts: tl.tuple,
+    term_counts: tl.tuple,
+    unit_strides: tl.tuple,
+    term_strides: tl.tuple,
+    across: tl.int32,  # programs for each weight
+    rows: tl.int64,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    """Anew for every pass, since weights change without a trace."""
+    slot, first = tl.program_id(0) // across, tl.program_id(0) % across * _UNITS
+    span, terms = chosen(spans, slot), chosen(term_counts, slot)
+    if first < span:
+        n, k = first + tl.arange(0, _UNITS)[:, None], tl.arange(0, BLOCK)[None, :]
+        term_stride, present = chosen(term_strides, slot), n < chosen(unit_counts, slot)
+        ptrs = chosen(weight_ptrs, slot) + n * chosen(unit_strides, slot) + k * term_stride
+        if META.scaled:
+            top = tl.full((_UNITS, BLOCK), 0.0, tl.float32)
+            for at in range(0, terms, BLOCK):
+                w = tl.load(ptrs + at * term_stride, mask=present & (at + k < terms), other=0.0)
+                top = larger(top, tl.abs(w))
+            up, down = scales(largest(top, 1))
+            tl.store(chosen(scale_ptrs, slot) + n, down)
+        targets = (
+            tl.multiple_of(chosen(operand_ptrs, slot), 16)
+            + n * (tl.cdiv(terms, BLOCK) * META.planes * BLOCK)
+            + k
+        )
+        for at in range(0, terms, BLOCK):
+            w = tl.load(ptrs + at * term_stride, mask=present & (at + k < terms), other=0.0)
+            part = planes(w * up if META.scaled else w, META)
+            for plane in tl.static_range(static(META.planes)):
+                tl.store(targets + at * META.planes + plane * BLOCK, part[plane])
+
+
+@triton.jit
+def product_of_operand(
+    a_ptr: tl.tensor,
+    a_scales_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scales_ptr: tl.tensor,
+    rows: Rows,
+    first: tl.tensor,
+    terms: tl.tensor,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> tl.tensor:
+    M: tl.constexpr = META.block_m
+    N: tl.constexpr = SPEC.block_n
+    K: tl.constexpr = META.block_k
+    PITCH: tl.constexpr = META.planes * BLOCK
+    # Rows past the end repeat the last, which costs less than masks. Sums must leave them out.
+    m = tl.minimum(tl.arange(0, M), tl.minimum(rows.total - rows.start, M).to(tl.int32) - 1)[
+        :, None
+    ]
+    summed = rows.mask if SPEC.slope and SPEC.bias else None
+    blocks, k = tl.cdiv(terms, BLOCK), tl.arange(0, K)
+    a_ptrs = a_ptr + rows.start * blocks * PITCH + m * (blocks * PITCH) + k[None, :]
+    w_ptrs = w_ptr + (first + tl.arange(0, N))[None, :] * (blocks * PITCH) + k[:, None]
+    scale_ptrs = a_scales_ptr + rows.start * blocks + m * blocks
+    acc = tl.full((M, N), 0.0, tl.float32)
+    # A block has two parts or more. Knowing of two, the compiler drops its tests before the loop.
+    for step in range(tl.maximum(tl.cdiv(terms, K), 2)):
+        block = tl.cast(step, tl.int32) // (BLOCK // K)
+        at = block * (PITCH - BLOCK) + step * K
+        a = load_planes(a_ptrs + at, summed, META)
+        w = load_planes(w_ptrs + at, None, META)
+        if META.scaled:
+            scale = tl.load(scale_ptrs + block)
+            acc += add_part(no_sum(M, N), a, w, META) * scale
+        else:
+            acc = settled(add_part(acc, a, w, META))
+    if META.scaled:
+        acc *= tl.load(w_scales_ptr + first + tl.arange(0, N))[None, :]
+    return acc
+
+
+@triton.jit
+def product_of_matrix(
+    a_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    rows: Rows,
+    first: tl.tensor,
+    terms: tl.tensor,
+    width: tl.tensor,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> tl.tensor:
+    """With the weight where it is."""
+    n = first + tl.arange(0, SPEC.block_n)[None, :]
+    acc = tl.full((META.block_m, SPEC.block_n), 0.0, tl.float32)
+    for at in range(0, terms, META.block_k):
+        a, k = load_matrix(a_ptr, rows, at, terms, META.block_k), at + tl.arange(0, META.block_k)
+        place = k[:, None] * width + n if SPEC.backward else n * terms + k[:, None]
+        w = tl.load(w_ptr + place, mask=(k[:, None] < terms) & (n < width), other=0.0)
+        acc = settled(input_dot(a.to(META.dtype), w.to(META.dtype), acc, META))
+    return acc
+
+
+@triton.jit
+def load_bias(
+    ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, SPEC: tl.constexpr, META: tl.constexpr
+) -> tl.tensor:
+    inside = columns < width if SPEC.ragged or SPEC.sink == "matrix" else None
+    return load_or_zero(ptr + columns, inside).to(META.dtype).to(tl.float32)[None, :]
+
+
+@triton.jit(do_not_specialize=["rows", "constant_bits"], repr=profiler_name("layer"))
+def layer_kernel(
+    a_ptr: tl.tensor,  # [rows, terms]
+    a_scales_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    w_scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # [rows, width]
+    out_scales_ptr: tl.tensor,
+    bias_ptr: tl.tensor,  # [width], or for its gradient [shares, width]
+    pre_ptr: tl.tensor,  # these three are [rows, blocks × SPEC.block_n]
+    curve_ptr: tl.tensor,
+    bend_ptr: tl.tensor,
+    constant_bits: tl.int64,
+    terms: tl.int32,
+    width: tl.int32,
+    rows: tl.int64,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    """One product, and then an activation or its slope."""
+    M: tl.constexpr = META.block_m
+    N: tl.constexpr = SPEC.block_n
+    NAME: tl.constexpr = SPEC.activation
+    PITCH: tl.constexpr = META.planes * BLOCK
+    block, blocks = tl.program_id(0), tl.num_programs(0)
+    first, bits = block * N, tl.cast(constant_bits, tl.int64)
+    columns, own = first + tl.arange(0, N), offsets(M, N, blocks * N)
+    constants = (
+        bits.to(tl.int32).to(tl.float32, bitcast=True),
+        (bits >> 32).to(tl.int32).to(tl.float32, bitcast=True),
+    )
+    dbias = tl.full((N,), 0.0, tl.float32)
+    # Hopper's split products leave registers for it, and no second program hides a load's wait.
+    EARLY: tl.constexpr = META.planes * META.block_k == 128
+    if EARLY and SPEC.bias and not SPEC.slope:
+        bias = load_bias(bias_ptr, columns, width, SPEC, META)
+    for index in range(tile_id(1), tile_count(rows, META), tile_step(1)):
+        tile = row_tile(index, rows, META)
+        place = tile.start * blocks + block
+        if SPEC.source == "operand":
+            acc = product_of_operand(
+                a_ptr, a_scales_ptr, w_ptr, w_scales_ptr, tile, first, terms, SPEC, META
+            )
+        elif SPEC.source == "matrix":
+            acc = product_of_matrix(a_ptr, w_ptr, tile, first, terms, width, SPEC, META)
+        else:
+            acc = load_matrix(a_ptr, tile, first, terms, N).to(tl.float32)
+
+        if not SPEC.slope:
+            if SPEC.bias:
+                acc += bias if EARLY else load_bias(bias_ptr, columns, width, SPEC, META)
+            if SPEC.signed:
+                result = tl.where(acc <= 0, no_sum(M, N), acc)
+            else:
+                pre = preactivate(acc, NAME, META.dtype)
+                if SPEC.saves:
+                    tl.store(pre_ptr + place * N + own, pre, mask=tile.mask)
+                result = activate(pre, NAME, constants, META)
+        elif SPEC.signed:
+            hi = tl.load(
+                pre_ptr + place * PITCH + offsets(M, N, blocks * PITCH), mask=tile.mask, other=0.0
+            )
+            result = tl.where(hi.to(tl.int16, bitcast=True) == -0x8000, 0.0, acc)
+        elif NAME == "identity":
+            result = acc.to(META.dtype)
+        else:
+            pre = tl.load(pre_ptr + place * N + own, mask=tile.mask, other=0.0)
+            result = differentiate(acc, pre, NAME, constants, META)
+            if SPEC.curvature == "keep":
+                value, slope = value_and_slope(pre, NAME, constants, META)
+                second, _ = second_and_third(pre.to(tl.float32), value, slope, NAME, constants)
+                tl.store(curve_ptr + place * N + own, second * acc, mask=tile.mask)
+            elif SPEC.curvature == "scale":
+                curve = tl.load(curve_ptr + place * N + own, mask=tile.mask, other=0.0)
+                tl.store(bend_ptr + place * N + own, curve * acc, mask=tile.mask)
+            elif SPEC.curvature == "add":
+                result += tl.load(bend_ptr + place * N + own, mask=tile.mask, other=0.0)
+
+        if SPEC.slope and SPEC.bias:
+            dbias += tl.sum(result.to(tl.float32), 0)
+        if SPEC.sink == "matrix":
+            at = tl.arange(0, M)[:, None] * width + columns[None, :]
+            tl.store(
+                out_ptr + tile.start * width + at, result, tile.mask & (columns < width)[None, :]
+            )
+        else:
+            if SPEC.ragged:
+                result = masked(result, (columns < width)[None, :])
+            ptrs = out_ptr + place * PITCH + offsets(M, N, blocks * PITCH)
+            store_operand(
+                ptrs, out_scales_ptr + place + offsets(M, 1, blocks), result, tile.mask, META
+            )
+    if SPEC.slope and SPEC.bias:
+        tl.store(bias_ptr + tile_id(1) * width + columns, dbias, mask=columns < width)
+
+
+@triton.jit
+def shrunk(part: tl.tuple, share: tl.tensor) -> tl.tuple:
+    """Times powers of two up to 1, as two factors, since fp16 has none under 2^-24."""
+    first = tl.clamp(share, 2.0**-24, 1.0, tl.PropagateNan.ALL).to(tl.float16)
+    second = (tl.minimum(share, 2.0**-24, tl.PropagateNan.ALL) * 2.0**24).to(tl.float16)
+    result: tl.tuple = ()
+    for plane in tl.static_range(len(part)):
+        result += (part[plane] * first * second,)
+    return result
+
+
+@triton.jit
+def largest_share(sides: tl.tuple, count: tl.tensor) -> tl.tensor:
+    """Of the rows' scales, multiplied over (pointer, blocks) of each side, but for Inf and NaN."""
+    top = tl.full((1024,), 0.0, tl.float32)
+    for at in range(0, count, 1024):
+        some, share = at + tl.arange(0, 1024), tl.full((1024,), 1.0, tl.float32)
+        for i in tl.static_range(len(sides)):
+            scale = tl.load(sides[i][0] + some * sides[i][1], mask=some < count, other=0.0)
+            share *= tl.where(scale < _NOT_FINITE, scale, 0.0)
+        top = larger(top, share)
+    return largest(top, 0)
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("layer_weight_gradient"))
+def layer_weight_gradient_kernel(
+    left_ptr: tl.tensor,  # [rows, left_width]
+    left_scales_ptr: tl.tensor,
+    right_ptr: tl.tensor,  # [rows, right_width], an operand
+    right_scales_ptr: tl.tensor,
+    partial_ptr: tl.tensor,  # [shares, the weight]
+    left_width: tl.int32,
+    right_width: tl.int32,
+    left_stride: tl.int32,  # in the weight
+    right_stride: tl.int32,
+    rows: tl.int64,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    """leftᵀ·right. The scales of both lie along the sum, so they go into the left side."""
+    P: tl.constexpr = SPEC.block
+    M: tl.constexpr = META.block_m
+    PITCH: tl.constexpr = META.planes * BLOCK
+    left_blocks, across = tl.cdiv(left_width, BLOCK), tl.cdiv(right_width, BLOCK)
+    own, share = tl.program_id(0), tile_id(1)
+    first, block = own // across * P, own % across
+    each = tl.cdiv(tile_count(rows, META), tile_step(1)) * M
+    start = share.to(tl.int64) * each
+    count = tl.minimum(rows - start, each).to(tl.int32)
+
+    m, p = tl.arange(0, M), first + tl.arange(0, P)[:, None]
+    right_ptrs = right_ptr + (start * across + block) * PITCH + offsets(M, BLOCK, across * PITCH)
+    right_scales_ptr += start * across + block
+    if SPEC.source == "matrix":
+        left_ptr += start * left_width
+        if META.scaled:  # a row with Inf must neither vanish nor crowd out the others
+            stand_in = larger(largest_share(((right_scales_ptr, across),), count), 2.0**-100)
+    else:
+        left_ptr += (start * left_blocks + first // BLOCK) * PITCH + own // across % (
+            BLOCK // P
+        ) * P
+        left_scales_ptr += start * left_blocks + first // BLOCK
+        if META.scaled:
+            top = largest_share(((left_scales_ptr, left_blocks), (right_scales_ptr, across)), count)
+            up, down = scales(top)
+            up *= 2.0**-14  # takes the largest to 1
+
+    acc = tl.full((P, BLOCK), 0.0, tl.float32)
+    for at in range(0, count, M):
+        present = m < count - at
+        right = load_planes(right_ptrs + at * (across * PITCH), present[:, None], META)
+        if META.scaled:
+            scale = tl.load(right_scales_ptr + at * across + m * across, mask=present, other=0.0)
+        if SPEC.source == "matrix":
+            ptrs = left_ptr + at * left_width + m[None, :] * left_width + p
+            left = tl.load(ptrs, mask=present[None, :] & (p < left_width), other=0.0)
+            if META.scaled:  # each column of a matrix gets a scale of its own
+                left *= tl.where(scale < _NOT_FINITE, scale, stand_in)[None, :]
+                parts, column_scale = operand((left,), M, META)
+                acc += add_part(no_sum(P, BLOCK), parts[0], right, META) * column_scale
+            else:
+                acc = settled(add_part(acc, (left.to(META.dtype),), right, META))
+        else:
+            ptrs = left_ptr + m[None, :] * (left_blocks * PITCH) + tl.arange(0, P)[:, None]
+            part = load_planes(ptrs + at * (left_blocks * PITCH), present[None, :], META)
+            if META.scaled:
+                ptrs = left_scales_ptr + at * left_blocks + m * left_blocks
+                scale *= tl.load(ptrs, mask=present, other=0.0)
+                part = shrunk(part, (scale * up)[None, :])
+            acc = settled(add_part(acc, part, right, META))
+    if META.scaled and SPEC.source == "operand":
+        acc *= down * 2.0**14
+
+    q = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    partial_ptr += share.to(tl.int64) * left_width * right_width
+    inside = (p < left_width) & (q < right_width)
+    tl.store(partial_ptr + p * left_stride + q * right_stride, acc, mask=inside)
+
+
+# Norms need whole rows. So a layer with more than an activation gets a launch after its product's.
+
+
+@triton.jit
+def store_whole_rows(
+    ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    tile: tl.tensor,
+    rows: Rows,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = SPEC.boundary.width
+    if SPEC.sink == "matrix":
+        store_rows(ptr, tile, rows, 0, WIDTH, WIDTH)
+    else:
+        ACROSS: tl.constexpr = tile.shape[1] // BLOCK
+        pieces = tl.arange(0, tile.shape[0] * ACROSS)[:, None]
+        row, block = rows.start + pieces // ACROSS, pieces % ACROSS
+        place = row * ((BLOCK + WIDTH - 1) // BLOCK) + block
+        mask = (row < rows.total) & (block * BLOCK < WIDTH)
+        ptrs = ptr + place * (META.planes * BLOCK) + tl.arange(0, BLOCK)[None, :]
+        tile = clip(tile, 0, WIDTH).reshape(tile.shape[0] * ACROSS, BLOCK)
+        store_operand(ptrs, scales_ptr + place, tile, mask, META)
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("steps"))
+def steps_kernel(
+    z_ptr: tl.tensor,  # this and the next three are [rows, width]
+    added_ptr: tl.tensor,
+    set_aside_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
+    arguments: tl.tuple,
+    rows: tl.int64,
+    SPEC: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    BOUNDARY: tl.constexpr = SPEC.boundary
+    WIDTH: tl.constexpr = BOUNDARY.width
+    tile = row_tile(tile_id(), rows, META)
+    values = step_values(Parameters(arguments, z_ptr), 0, BOUNDARY, META)
+    z = load_rows(z_ptr, tile, 0, BOUNDARY.block, WIDTH, WIDTH)
+    skip: tl.tuple = ()
+    if SPEC.adds:
+        skip = (load_rows(added_ptr, tile, 0, BOUNDARY.block, WIDTH, WIDTH),)
+    passed = saving_epilogue((z,), skip, sum_ptr, tile, 0, values, BOUNDARY, META)
+    if SPEC.sets_aside:
+        store_rows(set_aside_ptr, passed.skip[0], tile, 0, WIDTH, WIDTH)
+    store_whole_rows(out_ptr, out_scales_ptr, passed.result[0], tile, SPEC, META)
+
+
+@triton.jit(do_not_specialize=["rows"], repr=profiler_name("steps_backward"))
+def steps_backward_kernel(
+    dh_ptr: tl.tensor,  # [rows, width]
+    saved_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,  # for the gradients of skips and operands
+    out_ptr: tl.tensor,
+    out_scales_ptr: tl.tensor,
+    dbias_ptr: tl.tensor,  # [programs, width]
+    dnorm_ptr: tl.tensor,  # [programs, BOUNDARY.gradient_size]
+    arguments: tl.tuple,
+    rows: tl.int64,
+    SPEC: tl.constexpr,
+    UNSCALED: tl.constexpr,  # META, for loads that no product follows
+    META: tl.constexpr,
+) -> None:
+    BOUNDARY: tl.constexpr = SPEC.boundary
+    WIDTH: tl.constexpr = BOUNDARY.width
+    values, program = step_values(Parameters(arguments, dh_ptr), 0, BOUNDARY, META), tile_id()
+    sums, dbias = zero_norm_sums(BOUNDARY), tl.full((META.block_m, BOUNDARY.block), 0.0, tl.float32)
+    for index in range(program, tile_count(rows, META), tile_step()):
+        tile = row_tile(index, rows, META)
+        dh = load_rows(dh_ptr, tile, 0, BOUNDARY.block, WIDTH, WIDTH).to(tl.float32)
+        inputs = restore(saved_ptr, tile, 0, values, BOUNDARY, UNSCALED).inputs
+        dz, sums = epilogue_backward(dh, inputs, sums, scratch_ptr, tile, values, BOUNDARY, META)
+        dbias += dz.to(tl.float32)
+        store_whole_rows(out_ptr, out_scales_ptr, dz, tile, SPEC, META)
+    store_norm_sums(dnorm_ptr + program * BOUNDARY.gradient_size, sums, BOUNDARY)
+    if SPEC.bias:
+        columns = tl.arange(0, BOUNDARY.block)
+        tl.store(dbias_ptr + program * WIDTH + columns, tl.sum(dbias, 0), mask=columns < WIDTH)

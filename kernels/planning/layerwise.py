@@ -1,0 +1,173 @@
+"""Which calls take one launch for each layer, and what their forward pass saves.
+
+Between two launches, a layer's result is an *operand*: ready for the next product, in blocks of
+128 columns. In fp32 it is split (jit/matmul.py), with a scale for each row of each block, so the
+program that made a block can split it, and no product has to.
+
+    values  [rows, blocks, planes, 128]        scales  [rows, blocks], in fp32
+
+Padding is zero. As in buffers.py, an offset into the saved buffer is a *column*: that many times
+`rows` elements of the call's dtype.
+"""
+
+import itertools
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+
+from fusedmlp.kernels.chain import (
+    ADD,
+    OPERANDS,
+    SKIP,
+    Activation,
+    Add,
+    Affine,
+    Call,
+    Gain,
+    Layer,
+    Mask,
+    Norm,
+    Offset,
+    Plus,
+    Skip,
+    Times,
+)
+from fusedmlp.kernels.planning.specs import ABSENT, padded, row_stride
+
+BLOCK = 128
+WIDEST_HIDDEN, WIDEST_END = 2048, 4096
+
+# All that these kernels know. A call in which any other field is set is not for them.
+_BLOCK_STEPS = {Activation, Norm, Skip, Add}
+_STEPS = {*_BLOCK_STEPS, Affine, Times, Mask, Plus, Gain, Offset}
+_FIELDS = {
+    *("layers", "inputs", "outputs", "bias", "steps"),
+    *("chain", "dtype", "input_dtype", "parameter_dtype", "tf32", "input_gradient", "wanted"),
+    *("fp32_output", "order", "segment_layers", "full_range"),
+}
+
+
+def _is_known(record: Any) -> bool:
+    return all(
+        getattr(record, each.name) == each.default
+        for each in fields(record)
+        if each.name not in _FIELDS
+    )
+
+
+def _steps_of(call: Call) -> set[type]:
+    return {type(step) for layer in call.chain.layers for step in layer.steps}
+
+
+def knows(call: Call) -> bool:
+    """Whatever its sizes."""
+    records = call, call.chain, *call.chain.layers
+    return _steps_of(call) <= ({Activation} if call.order else _STEPS) and all(
+        map(_is_known, records)
+    )
+
+
+def has_own_launch(layer: Layer) -> bool:
+    """For its steps. A product's launch takes only an activation."""
+    return any(type(step) is not Activation for step in layer.steps)
+
+
+def supports(call: Call) -> bool:
+    inputs, *hidden, outputs = call.chain.sizes
+    widest_output = WIDEST_HIDDEN if call.chain.layers[-1].whole_rows else WIDEST_END
+    fits = max(hidden, default=0) <= WIDEST_HIDDEN and inputs <= WIDEST_END
+    return fits and outputs <= widest_output and knows(call)
+
+
+def is_offered(call: Call) -> bool:
+    """For wide calls nothing else is. Narrower ones gain where one kernel must stage or chunk."""
+    if call.order > 1 or not supports(call):
+        return False
+    if call.wide:
+        return True
+    gains = call.order == 1 or (call.dtype == torch.float32 and not call.streamed)
+    # Dropout and its kin would double the launches.
+    return gains and max(call.chain.sizes[1:-1], default=0) > 64 and _steps_of(call) <= _BLOCK_STEPS
+
+
+def blocks(width: int, block: int = BLOCK) -> int:
+    return -(-width // block)
+
+
+def block_after(call: Call, index: int) -> int:
+    """The columns of a tile of that layer's result. Few outputs get a narrow one."""
+    layers = call.chain.layers
+    return min(padded(layers[-1].outputs), BLOCK) if 0 < index == len(layers) - 1 else BLOCK
+
+
+def span_after(call: Call, index: int) -> int:
+    block = block_after(call, index)
+    return blocks(call.chain.layers[index].outputs, block) * block
+
+
+def operand_columns(call: Call, width: int) -> int:
+    """With room for two planes and their scales, however fp32 is multiplied."""
+    scales = 4 * blocks(blocks(width), 4) if call.dtype == torch.float32 else 0
+    return blocks(width) * BLOCK + scales
+
+
+def curvature_columns(call: Call) -> list[int]:
+    """For each layer: what a loss on first derivatives keeps of its activation."""
+    return [
+        span_after(call, index) if layer.activation.definition.curved else 0
+        for index, layer in enumerate(call.chain.layers)
+    ]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The columns of what follows one Linear."""
+
+    pre_activation: int  # in whole tiles, or before other steps as [rows, width]
+    sum: int  # the value after "add", as [rows, width]
+    operand: int  # for the next Linear
+
+
+def _pre_activation_is_read(layer: Layer, last: bool) -> bool:
+    if has_own_launch(layer):
+        before_add = itertools.takewhile(lambda step: step != ADD, layer.steps)
+        return ADD not in layer.steps or any(step.reads_input for step in before_add)
+    name = layer.activation.name
+    return name != "identity" and (last or name != "relu")  # the operand shows where ReLU is shut
+
+
+def saved_layout(call: Call) -> tuple[list[Saved], int]:
+    """With the count of columns. Neither depends on which gradients are asked for."""
+    layers, found, columns = call.chain.layers, [], 0
+    for index, layer in enumerate(layers):
+        last, stride = index == len(layers) - 1, row_stride(layer.outputs)
+        span = stride if has_own_launch(layer) else span_after(call, index)
+        starts = []
+        for size in (
+            span if _pre_activation_is_read(layer, last) else 0,
+            stride if ADD in layer.steps else 0,
+            0 if last else operand_columns(call, layer.outputs),
+        ):
+            starts.append(columns if size else ABSENT)
+            columns += size
+        found.append(Saved(*starts))
+    return found, columns
+
+
+def scratch_layout(call: Call) -> tuple[list[dict[str, int]], int]:
+    """For each layer, the columns of the gradients of skips and operands, by Boundary's names."""
+    found, columns, source = [], 0, ABSENT
+    for layer, learned in zip(call.chain.layers, call.learned, strict=True):
+        own, stride = (
+            {"skip_write": source} if ADD in layer.steps else {},
+            row_stride(layer.outputs),
+        )
+        for role in OPERANDS:
+            if role in learned:
+                own[f"d{role}"], columns = columns, columns + stride
+        if SKIP in layer.steps:
+            own["skip_read"] = source = columns
+            columns += stride * call.skip_dtype.itemsize // call.dtype.itemsize
+        found.append(own)
+    return found, columns
