@@ -6,7 +6,7 @@ is known by the address of its last parameter, for as long as that memory lives.
 
 import warnings
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -33,7 +33,7 @@ class _Audit:
 
     objection: str = ""  # to scaled products
     final: bool = False  # a mask may go, but a failure stands
-    calls: Counter[str] = field(default_factory=Counter)  # by kind
+    calls: dict[str, int] = field(default_factory=lambda: defaultdict(int))  # by kind
 
 
 _audits: dict[int, _Audit] = {}
