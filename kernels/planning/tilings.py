@@ -77,6 +77,9 @@ def _in_one_kernel(call: Call, device: Device, few_rows: bool) -> list[Configura
     forwards = few if few_rows else many or few
     if call.chain.operands:  # a pipeline would load them ahead too, and overflow shared memory
         forwards = [each if each.staged else replace(each, stages=1) for each in forwards]
+    if device.has_tensor_memory and not call.streamed:
+        most = _rows_in_tensor_memory(call)
+        forwards = [replace(each, rows=min(each.rows, most)) for each in forwards]
     forwards = list(dict.fromkeys(forwards))
     found = [Configuration(each, split_fp32=not (half or call.tf32)) for each in forwards]
     if call.training:
@@ -109,6 +112,16 @@ def _width(call: Call) -> int:
     if call.streamed:
         return padded(max(sizes[0], sizes[2]))
     return padded(max(sizes[1 : None if call.chain.layers[-1].whole_rows else -1], default=64))
+
+
+def _rows_in_tensor_memory(call: Call) -> int:
+    """The tallest forward tile that fits it. Each layer of a loop gets accumulators of its own.
+
+    Tiles of 32 rows keep theirs in registers.
+    """
+    loops = forward_plan(call, Configuration(Tiling(64, 128, 4))).loops
+    layers = max(2 if call.chain.skips else 1, *(len(loop.body) for loop in loops))
+    return max(32, 2**14 // padded(_width(call) * layers))
 
 
 def _plain(call: Call) -> bool:

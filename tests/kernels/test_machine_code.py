@@ -140,7 +140,7 @@ def test_sm_103_is_offered_what_sm_100_is():
     [
         (100, residual_call("pre-norm", 128, 3, torch.bfloat16)),
         (103, residual_call("resnet", 256, 3, torch.float16, training=False)),
-        (103, uniform_call((20, *[128, 96, 128, 112] * 2, 20), torch.float16)),
+        (103, uniform_call((20, *[128, 96, 128, 112] * 3, 20), torch.float16)),
         (103, Case("63-256x8-4", "float32").call()),
         pytest.param(100, residual_call("one layer", 256, 3, torch.float32), marks=newest_only),
         pytest.param(103, residual_call("one layer", 128, 3, torch.float32), marks=newest_only),
