@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import fusedmlp.functional as functional
+    import fusedmlp.tcnn as tcnn
     from fusedmlp.counting.modules import count
     from fusedmlp.deployment.saved import load
     from fusedmlp.dispatch.backend import backend
@@ -35,6 +36,7 @@ __all__ = [
     "load",
     "select",
     "shrink",
+    "tcnn",
     "unfuse",
 ]
 
@@ -59,8 +61,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "functional":
-        return importlib.import_module("fusedmlp.functional")
+    if name in ("functional", "tcnn"):
+        return importlib.import_module(f"fusedmlp.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'fusedmlp' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"fusedmlp.{_HOMES[name]}"), name)

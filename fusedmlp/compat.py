@@ -231,6 +231,9 @@ def will_run(node: Any) -> bool:
     return _C._current_graph_task_id() < 0 or _C._will_engine_execute_node(node)
 
 
+backward_pass: Callable[[], int] = _C._current_graph_task_id  # the one under way, or −1
+
+
 def saving_through_hooks() -> bool:
     """As under activation checkpointing."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None

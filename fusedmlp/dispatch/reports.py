@@ -21,16 +21,21 @@ class Note:
     launching: bool = False  # whether what runs now is part of launching its kernel
 
 
+class Notes(list[Note]):
+    def __init__(self) -> None:
+        self.encodings: list[tuple[tuple[int, int], str, str]] = []  # sizes, path and reason
+
+
 # By thread. While it is empty, which is nearly always, no call spends time on notes.
-recorders: dict[int, list[Note]] = {}
+recorders: dict[int, Notes] = {}
 graph_watchers: dict[int, AbstractContextManager[Any]] = {}  # entered while a compiled graph runs
 
 
 @contextmanager
-def recording() -> Iterator[list[Note]]:
+def recording() -> Iterator[Notes]:
     """Collect the notes of this thread's calls. Strict mode does not raise in them meanwhile."""
     thread = threading.get_ident()
-    outer, recorders[thread] = recorders.get(thread), []
+    outer, recorders[thread] = recorders.get(thread), Notes()
     try:
         yield recorders[thread]
     finally:
@@ -60,6 +65,13 @@ def note(
         notes.append(Note(layers, path, reason, tiles))
     elif path == "torch" and settings.now.strict and not excused:
         raise strict_error(reason)
+
+
+def note_encoding(sizes: tuple[int, int], path: str, reason: str, *, excused: bool = False) -> None:
+    if (notes := recorders.get(threading.get_ident())) is not None:
+        notes.encodings.append((sizes, path, reason))
+    else:
+        note((), path, reason, excused=excused)
 
 
 def strict_error(reason: str) -> RuntimeError:

@@ -42,7 +42,8 @@ def explain(
         if met:
             with _compiling(graphs):
                 call.run(nullcontext())
-    names, chains, fused, total = call.names(), [], 0, 0
+    names, fused, total = call.names(), 0, 0
+    chains = [ChainReport((), *each) for each in dict.fromkeys(notes.encodings)]
     for account in accounts.accounts_of(eager, graphs if met else None):
         known = (names.get(weight.parameter) for weight in account.weights)
         layers = tuple(filter(None, known))

@@ -3,26 +3,30 @@
 import importlib
 import subprocess
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.encodings import Task
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.trust import bans, isolation, verdicts
-from fusedmlp.trust.checking import check
+from fusedmlp.trust.checking import Mismatch, check
+from fusedmlp.trust.checking_encodings import check_encoder
 
 if TYPE_CHECKING:
+    from fusedmlp.kernels.encoder import Encoder
     from fusedmlp.kernels.launch import Launch
     from fusedmlp.kernels.program import Program
 
 _PASSED = "passed"
+Candidate = TypeVar("Candidate", "Program", "Encoder")
 
 
 class NoCompiler(Exception):
@@ -71,8 +75,39 @@ def admit(call: Call, configuration: Configuration, device: Device) -> "Program 
 
     Raises OutOfMemoryError if there is no room for the check, which says nothing of the kernel.
     """
+
+    def build() -> "Program":
+        from fusedmlp.kernels.derivative_program import program_of
+
+        return program_of(call, configuration, device)
+
+    named = _named(call, configuration, device)
+    return _admit(build, check, (call.generic, configuration), named, device)
+
+
+def admit_encoder(task: Task, device: Device) -> "Encoder | Refusal":
+    """The same for a task of an encoding."""
+
+    def build() -> "Encoder":
+        from fusedmlp.kernels.encoder import Encoder
+
+        return Encoder(task, device)
+
+    return _admit(
+        build, check_encoder, (task,), f"the kernel for a {task} on {device.name}", device
+    )
+
+
+def _admit(
+    build: Callable[[], Candidate],
+    judge: Callable[[Candidate], Mismatch | None],
+    key: tuple[object, ...],
+    named: str,
+    device: Device,
+) -> Candidate | Refusal:
     running: list[Launch] = []  # the kernel that the device has been given and has not finished
-    programs: list[Program] = []
+    programs: list[Candidate] = []
+    watch = bans.Watch(device)
 
     @contextmanager
     def alone(launch: "Launch") -> Iterator[None]:
@@ -84,41 +119,37 @@ def admit(call: Call, configuration: Configuration, device: Device) -> "Program 
         running.clear()
 
     def load_and_check() -> str:
-        from fusedmlp.kernels.derivative_program import program_of
-
-        programs.append(program := program_of(call, configuration, device))
+        programs.append(program := build())
         if reason := bans.reason_against(program.launches, device):
             return reason
         program.load(lambda launch: watch.noting("compiled", *suspects([launch])))
         if device.kind == "absent":
             return _PASSED
-        question = "check", call.generic, configuration, [x.digest for x in program.launches]
+        question = "check", *key, [x.digest for x in program.launches]
         if not (verdict := verdicts.recall(device, question)):
             with ExitStack() as stack:
                 for launch in program.launches:
                     stack.enter_context(launch.guarded(alone))
-                verdict = mismatch.message if (mismatch := check(program)) else _PASSED
+                verdict = mismatch.message if (mismatch := judge(program)) else _PASSED
             verdicts.remember(device, question, verdict)
         return verdict
 
     isolation.wait_for(device)  # a fault of the caller's own work must not be held against us
     try:
-        with bans.Watch(device) as watch:
+        with watch:
             verdict = isolation.isolated(device, load_and_check)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         cause = isolation.cause_of(error)
         if programs and isolation.is_lost(device):
-            raise banned(programs[0], error, running) from error
+            raise _banned(programs[0], named, error, running) from error
         if "C compiler" in str(error) or isinstance(error, subprocess.CalledProcessError):
             raise NoCompiler(f"Triton needs a C compiler and Python's headers ({cause})") from error
         verdict = f"it did not compile or run ({cause})"  # not remembered: that may pass
     if verdict == _PASSED:
         return programs[0]
-    warnings.warn(
-        f"fusedmlp dropped {_named(call, configuration, device)}: {verdict}", stacklevel=2
-    )
+    warnings.warn(f"fusedmlp dropped {named}: {verdict}", stacklevel=2)
     return Refusal(verdict)
 
 
@@ -127,10 +158,14 @@ def suspects(launches: Sequence["Launch"]) -> list["Launch"]:
     return [launch for launch in launches if launch.constants]
 
 
-def banned(
-    program: "Program", error: BaseException, culprits: Sequence["Launch"] = ()
-) -> RuntimeError:
+def banned(program: "Program", error: BaseException) -> RuntimeError:
     """Ban what has cost this process its GPU, and return what to raise."""
+    return _banned(program, _named(program.call, program.configuration, program.device), error, ())
+
+
+def _banned(
+    program: "Program | Encoder", named: str, error: BaseException, culprits: Sequence["Launch"]
+) -> RuntimeError:
     verdict = f"caused a CUDA fault ({isolation.cause_of(error)})"
     reason = verdict if culprits else f"was one of the kernels that {verdict}"
     if bans.ban(culprits or suspects(program.launches), program.device, reason):
@@ -140,7 +175,6 @@ def banned(
             "That could not be remembered. Set FUSEDMLP_CACHE_DIR to a folder that can be "
             "written, or FUSEDMLP_BACKEND=torch, and start the program again."
         )
-    named = _named(program.call, program.configuration, program.device)
     return RuntimeError(
         f"fusedmlp tried {named} on generated data, and it {verdict}. "
         f"CUDA cannot recover from that within a process. {remedy}"

@@ -13,13 +13,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.encodings import Task
 from fusedmlp.kernels.planning import higher_order_tilings
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.higher_order_buffers import HIGHEST_ORDER
@@ -27,12 +28,15 @@ from fusedmlp.kernels.planning.tilings import Configuration, candidates, last_re
 from fusedmlp.trust import admission, bans, isolation, race, verdicts
 
 if TYPE_CHECKING:
+    from fusedmlp.kernels.encoder import Encoder
     from fusedmlp.kernels.program import Program
 
 # Row counts up to each bound share a choice: bound by the host, by one wave of tiles, by a few
 # waves, and by throughput. No measurement lies behind these yet.
 ROW_BOUNDS = (0, 1024, 16384, 131072, 2**63)
 _TORCH = "torch"  # as a winner; the others are the reprs of configurations
+_COLD = Refusal("no warm-up call came before this CUDA graph capture", lasting=False)
+_NO_MEMORY = Refusal("there was no memory left to check the kernel", lasting=False)
 
 _lock = threading.RLock()  # one kernel is compiled and checked at a time
 _as_if_capturing: set[int] = set()  # threads
@@ -87,6 +91,7 @@ class Programs:
         self.device = device
         self.obstacle: Refusal | None = None  # what keeps every kernel off the device
         self.tried: dict[tuple[Call, Configuration], Program | Refusal] = {}
+        self._encoders: dict[Task, Encoder | Refusal] = {}
         self._winners: dict[tuple[Call, int], Winners] = {}
         if obstacle := admission.obstacle(device):
             self._give_up(obstacle)
@@ -109,8 +114,19 @@ class Programs:
                 order += [c for bound in ROW_BOUNDS[1:] for c in offered(call, self.device, bound)]
             found = self._first_loaded(call, order) if capturing else self._first(call, order)
         except torch.OutOfMemoryError:
-            return Refusal("there was no memory left to check the kernel", lasting=False)
+            return _NO_MEMORY
         return found if isinstance(found, Refusal) else found.for_call(call)
+
+    def encoder(self, task: Task) -> "Encoder | Refusal":
+        """As `get`, for an encoding. It has one configuration, and no race."""
+        if known := self.obstacle or self._encoders.get(task):
+            return known
+        if self.capturing():
+            return _COLD
+        try:
+            return self._once(self._encoders, task, admission.admit_encoder, task)
+        except torch.OutOfMemoryError:
+            return _NO_MEMORY
 
     def standing(self, program: "Program", rows: int) -> str:
         """Why a program that `get` gave may run, for people."""
@@ -143,18 +159,21 @@ class Programs:
             found = self.tried.get((call.generic, configuration))
             if found is not None and not isinstance(found, Refusal):
                 return found
-        return Refusal("no warm-up call came before this CUDA graph capture", lasting=False)
+        return _COLD
 
     def _admitted(self, call: Call, configuration: Configuration) -> "Program | Refusal":
         """It has the constants of the first call that asked for it."""
         key = call.generic, configuration
+        return self._once(self.tried, key, admission.admit, call, configuration)
+
+    def _once(self, known: dict[Any, Any], key: object, admit: Any, *arguments: object) -> Any:
         with _lock:
-            if key not in self.tried and not self.obstacle:
+            if key not in known and not self.obstacle:
                 try:
-                    self.tried[key] = admission.admit(call, configuration, self.device)
+                    known[key] = admit(*arguments, self.device)
                 except admission.NoCompiler as error:
                     self._give_up(Refusal(str(error)))
-            return self.obstacle or self.tried[key]
+            return self.obstacle or known[key]
 
     def _give_up(self, obstacle: Refusal) -> None:
         self.obstacle = obstacle
