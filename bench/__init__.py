@@ -1,4 +1,4 @@
-"""Benchmarks that run from the checkout. docs/performance.md lists their commands."""
+"""Benchmarks that run from the checkout. docs/reference/performance.md lists their commands."""
 
 import time
 

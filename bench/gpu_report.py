@@ -1,7 +1,7 @@
 """Check and measure this checkout on a GPU, unattended: `make gpu-report`.
 
 The stages run in the order of their worth, and save as they go. The same command, run again, goes
-on from where it stopped. docs/performance.md describes the stages and their files.
+on from where it stopped. docs/contributing/gpu-report.md describes the stages and their files.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Count what the kernels' machine code does, for a GPU that need not be here.
 
-    python -m bench.machine_code 90                      the table of docs/kernels.md
+    python -m bench.machine_code 90                      the table of docs/contributing/kernels.md
     python -m bench.machine_code 89 --shape 32-64x16-4 --dtype float16 float32 --json
 
 Each option takes several values, and every combination of them is built. Compile times mean

@@ -2,7 +2,8 @@
 
     python -m bench.shrinking [classes] [picture]
 
-It trains two originals, and prints the table in docs/shrinking.md. Needs scikit-learn and Pillow.
+It trains two originals, and prints the table in docs/reference/shrinking.md. Needs scikit-learn and
+Pillow.
 """
 
 import argparse

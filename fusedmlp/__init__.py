@@ -1,4 +1,4 @@
-"""Small MLPs as single Triton kernels. docs/api.md lists what is public."""
+"""Small MLPs as single Triton kernels. docs/reference/api.md lists what is public."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The one timing loop. docs/benchmarking.md describes the method."""
+"""The one timing loop. docs/reference/benchmarking.md describes the method."""
 
 import gc
 import math

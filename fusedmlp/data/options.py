@@ -1,4 +1,4 @@
-"""The options that say how to read and split a table. docs/data.md describes them."""
+"""The options that say how to read and split a table. docs/reference/data.md describes them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

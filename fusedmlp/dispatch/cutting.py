@@ -18,7 +18,8 @@ from fusedmlp.kernels.chain import (
 )
 from fusedmlp.kernels.planning import layerwise
 
-# In "auto", a chain is cut so that a configuration compiles in under 10 s (docs/kernels.md).
+# In "auto", a chain is cut so that a configuration compiles in under 10 s
+# (docs/contributing/kernels.md).
 _MOST_UNROLLED = 12
 SINGLE_LINEAR = "a single Linear has nothing to be fused with"
 

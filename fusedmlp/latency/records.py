@@ -1,4 +1,4 @@
-"""The result record and its file. docs/benchmarking.md lists the fields. Imports no torch.
+"""The result record and its file. docs/reference/benchmarking.md has the fields. Imports no torch.
 
 A later format version may add fields, each with a default. It never changes or drops one, so that
 every file ever written stays readable.

@@ -1,4 +1,4 @@
-"""tiny-cuda-nn's PyTorch interface, with nothing to build. See docs/tiny-cuda-nn.md."""
+"""tiny-cuda-nn's PyTorch interface, with nothing to build. See docs/reference/tiny-cuda-nn.md."""
 
 from fusedmlp.tcnn.modules import (
     Encoding,

@@ -1,7 +1,7 @@
 """The tile configurations on offer for higher derivatives. Their one tiling stands in `forward`.
 
-Each is the largest tried whose loop does not spill at widths 32 and 64 (docs/derivatives.md). No
-GPU has timed them yet.
+Each is the largest tried whose loop does not spill at widths 32 and 64
+(docs/reference/derivatives.md). No GPU has timed them yet.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """The configurations on offer for a call.
 
-They were chosen by their machine code (docs/kernels.md), and no GPU has timed them yet. The
-order within each list is a guess, which the race corrects on the user's device.
+They were chosen by their machine code (docs/contributing/kernels.md), and no GPU has timed them
+yet. The order within each list is a guess, which the race corrects on the user's device.
 """
 
 from dataclasses import dataclass, replace

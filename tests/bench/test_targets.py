@@ -52,7 +52,7 @@ def test_a_time_target_reads_device_time_in_graph_replay(device_us, met):
 
 
 def test_the_docs_list_every_target():
-    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/performance.md").read_text(encoding="utf-8")
     unlinked = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", page)
     assert [t for t in GPU_TARGETS if f"| {t.subject} | {t.goal} |" not in unlinked] == []
 

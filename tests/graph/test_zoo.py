@@ -39,4 +39,4 @@ def test_the_table_in_the_docs():
     for name, coverage in coverages.items():
         assert coverage.layers == ZOO[name]().linears
         assert name not in MOSTLY_FUSED or 3 * coverage.left_to_torch <= coverage.products
-    assert table(coverages) in (ROOT / "docs/compile.md").read_text()
+    assert table(coverages) in (ROOT / "docs/reference/compile.md").read_text()

@@ -17,7 +17,7 @@ CHOSEN = "chosen"
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """One shape and what was measured of it. docs/selection.md lists the statuses."""
+    """One shape and what was measured of it. docs/reference/selection.md lists the statuses."""
 
     shape: Shape
     status: str
