@@ -10,7 +10,7 @@ from torch import nn
 from fusedmlp import compat
 from fusedmlp.dispatch.cutting import fused_layers
 from fusedmlp.nn import forwards, sequential
-from fusedmlp.nn.chains import Run, find_steps, flatten, is_fused
+from fusedmlp.nn.chains import Run, find_steps, flatten, is_fused, role
 from fusedmlp.nn.module import FusedMLP
 from fusedmlp.subclasses import COMPILED, FUSED, ORIGINAL, SCHEDULE, subclass
 
@@ -126,10 +126,10 @@ def require_module(model: object) -> None:
 
 
 def _holds_linear(module: nn.Module) -> bool:
-    """Or a chain of convolutions."""
+    """Or convolutions that may make a chain, if only in eval mode."""
     children = flatten(compat.children(module)) if isinstance(module, nn.Sequential) else []
     linear = any(isinstance(child, nn.Linear) for child in children)
-    return linear or any(isinstance(step, Run) for step in find_steps(children))
+    return linear or sum(role(child) == "linear" for child in children) > 1
 
 
 class _FusedBelow(nn.Sequential):

@@ -121,6 +121,14 @@ def test_a_checkpoint_draws_the_same_masks_again(strict, unchecked):
     assert strict == ["forward", "forward", "backward"]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.newest_only
+def test_with_inductor(strict, unchecked):
+    function = CASES["film_and_a_code_for_all_rows"][0]
+    assert_as_eager(function, fusedmlp.compile(function, inductor=True))
+    assert strict == ["forward"] * 2 + ["backward"] * 2
+
+
 def test_other_row_counts_need_no_new_plan(strict, unchecked, monkeypatch):
     def block(x):  # its input is also an operand
         return c((x + b(x)).relu())

@@ -76,12 +76,15 @@ def with_convolutions():
     return nn.Sequential(*layers).to(DEVICE).eval()
 
 
+@pytest.mark.filterwarnings("ignore:fuse found no chain")
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_convolutions_of_size_one(layout, strict, unchecked):
     model, x = with_convolutions()[:4], randn(2, 5, 3, 4).to(memory_format=layout)
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert_same(results(fused_copy(model), x), results(model, x))
     assert strict == ["forward", "backward"] and fused_copy(model)(x).stride() == model(x).stride()
+    fusedmlp.fuse(model.train()).eval()(x)
+    assert strict[3:] == ["forward"]
     with fusedmlp.backend("torch"):
         assert str(fusedmlp.explain(fused_copy(model), x)).startswith("0 of 2 layers fused\n5-16-3")
 
