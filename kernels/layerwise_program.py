@@ -22,7 +22,7 @@ _LONGEST_SHARE = 2**16  # rows. Tensor cores truncate, so a much longer sum woul
 
 class LayerwiseProgram(Program):
     def _prepare(self, call: Call, configuration: Configuration, device: Device) -> list[Launch]:
-        planner = Planner(call.generic, configuration)
+        planner = Planner(call.generic, configuration, device)
         self._layout = "layerwise", planner.scaled, planner.planes
         self._gradient_size, self._bend_columns = planner.gradient_size, planner.curvatures[-1]
         self._saved_columns = training_layout(call.generic).saved_columns if call.training else 0

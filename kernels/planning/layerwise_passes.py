@@ -15,6 +15,7 @@ import torch
 from fusedmlp.kernels.chain import ADD, OPERANDS, SKIP, Call
 from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.buffers import training_layout
+from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.layerwise import BLOCK, blocks
 from fusedmlp.kernels.planning.specs import (
     ABSENT,
@@ -133,7 +134,7 @@ class Pass:
 class Planner:
     """Each of the public methods makes a pass. `call` is generic."""
 
-    def __init__(self, call: Call, configuration: Configuration) -> None:
+    def __init__(self, call: Call, configuration: Configuration, device: Device) -> None:
         if not layerwise.supports(call):
             raise ValueError("the kernels with one launch for each layer do not know this call")
         self.call, self.layers = call, call.chain.layers
@@ -142,6 +143,8 @@ class Planner:
             call.tf32 or configuration.split_fp32,
             1 + configuration.split_fp32,
         )
+        # Two programs of four warps then fit on a multiprocessor, and hide each other's waits.
+        self.paired = not self.scaled and (device.architecture == 90 or self.tiling.warps == 4)
         self.operand_dtype = torch.float16 if self.scaled else call.dtype
         self.saved, self.last = layerwise.saved_layout(call)[0], len(self.layers) - 1
         self.ragged = any(size % BLOCK for size in call.chain.sizes[1 : max(2, self.last + 1)])
@@ -347,9 +350,13 @@ class Planner:
     ) -> None:
         source = "result" if index is None else left.form
         spec = Product(source, result.form, BLOCK, backward and source == "matrix", **options)
-        tiling = replace(self.tiling, programs=1 if self.scaled else 2)
+        tiling = replace(self.tiling, programs=1)
+        if self.paired and source == "operand":
+            tiling = replace(tiling, warps=4, programs=2)
         if source == "matrix" and self.scaled:  # TF32's planes take twice the room
             tiling = replace(tiling, block_k=16, stages=min(tiling.stages, 2))
+        elif source == "matrix" and torch.float32 in (left.at.kind, self.call.parameter_dtype):
+            tiling = replace(tiling, block_k=min(tiling.block_k, 32))  # and so do tiles to be cast
         if index is None or not backward:
             own = self.last if index is None else index
             spec = replace(spec, block_n=layerwise.block_after(self.call, own))

@@ -199,7 +199,7 @@ def test_what_they_do_not_know_is_refused():
     ):
         assert all(isinstance(x.call, Refusal) for x in cut(call, autocast=False, for_speed=False))
         with pytest.raises(ValueError, match="do not know"):
-            Planner(call, by_layer(call, devices.INTERPRETER))
+            Planner(call, by_layer(call, devices.INTERPRETER), devices.INTERPRETER)
 
 
 def test_a_tiny_value_keeps_its_relu_open(strict, unchecked):
