@@ -18,6 +18,7 @@ from fusedmlp.kernels.jit.activations import (
 from fusedmlp.kernels.jit.epilogue import epilogue_backward, restore, saving_epilogue, step_values
 from fusedmlp.kernels.jit.matmul import (
     add_part,
+    as_accumulator,
     input_dot,
     larger,
     largest,
@@ -251,7 +252,9 @@ def layer_kernel(
     EARLY: tl.constexpr = META.planes * META.block_k == 128
     if EARLY and SPEC.bias and not SPEC.slope:
         bias = load_bias(bias_ptr, columns, width, SPEC, META)
-    for index in range(tile_id(1), tile_count(rows, META), tile_step(1)):
+    # Addresses that are worked out before the loop would spill beside a second and a third tile.
+    IN_LOOP: tl.constexpr = SPEC.curvature != ""
+    for index in tl.range(tile_id(1), tile_count(rows, META), tile_step(1), disable_licm=IN_LOOP):
         tile = row_tile(index, rows, META)
         place = tile.start * blocks + block
         if SPEC.source == "operand":
@@ -282,6 +285,8 @@ def layer_kernel(
             result = acc.to(META.dtype)
         else:
             pre = tl.load(pre_ptr + place * N + own, mask=tile.mask, other=0.0)
+            if SPEC.curvature == "keep":  # or both derivatives would change their layout
+                pre = as_accumulator(pre, META)
             result = differentiate(acc, pre, NAME, constants, META)
             if SPEC.curvature == "keep":
                 value, slope = value_and_slope(pre, NAME, constants, META)
