@@ -1,6 +1,8 @@
 """What must hold before a kernel sees the user's data: of the machine, and of the kernel."""
 
 import importlib
+import os
+import shutil
 import subprocess
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -144,13 +146,21 @@ def _admit(
         cause = isolation.cause_of(error)
         if programs and isolation.is_lost(device):
             raise _banned(programs[0], named, error, running) from error
-        if "C compiler" in str(error) or isinstance(error, subprocess.CalledProcessError):
+        if _cannot_build(error):
             raise NoCompiler(f"Triton needs a C compiler and Python's headers ({cause})") from error
         verdict = f"it did not compile or run ({cause})"  # not remembered: that may pass
     if verdict == _PASSED:
         return programs[0]
     warnings.warn(f"fusedmlp dropped {named}: {verdict}", stacklevel=2)
     return Refusal(verdict)
+
+
+def _cannot_build(error: Exception) -> bool:
+    """Whether Triton could not build its launcher. It needs no compiler if that is in its cache."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if type(error) in (RuntimeError, FileNotFoundError):
+        return not any(map(shutil.which, compilers))
+    return isinstance(error, subprocess.CalledProcessError)
 
 
 def suspects(launches: Sequence["Launch"]) -> list["Launch"]:

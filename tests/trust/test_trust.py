@@ -123,7 +123,7 @@ def test_no_memory_for_the_check_is_no_verdict(monkeypatch, kernels):
 
 
 def no_compiler(self, device):
-    raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable")
+    raise RuntimeError("in whatever words Triton has")
 
 
 @pytest.mark.parametrize("cause", ["Triton cannot be imported", "C compiler", "sm_75"])
@@ -132,6 +132,8 @@ def test_a_machine_without_kernels_gets_one_warning(cause, monkeypatch, kernels)
     stand_in = replace(devices.absent(75), name="T4") if cause == "sm_75" else None
     if cause == "C compiler":
         monkeypatch.setattr(Launch, "load", no_compiler)
+        monkeypatch.delenv("CC", raising=False)
+        monkeypatch.setenv("PATH", "")
     elif cause != "sm_75":
         monkeypatch.setitem(sys.modules, "triton", None)
     place = "cpu" if stand_in else DEVICE
@@ -139,6 +141,14 @@ def test_a_machine_without_kernels_gets_one_warning(cause, monkeypatch, kernels)
     with standing_in(stand_in):
         (message,) = caught(lambda: [assert_same(fused_copy(each)(x), each(x)) for each in models])
     assert cause in message and not kernels
+
+
+def test_only_a_missing_compiler_is_held_against_the_machine(monkeypatch):
+    monkeypatch.setenv("CC", sys.executable)
+    assert not admission._cannot_build(RuntimeError("C compiler"))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert admission._cannot_build(FileNotFoundError())
+    assert not admission._cannot_build(ValueError())
 
 
 def loaded(call):
