@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fusedmlp.selection.shrinking.api import shrink
     from fusedmlp.shapes.shape import Shape
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Exp",
     "FusedMLP",

@@ -1,4 +1,4 @@
-"""Whole models in files: today's, and those that version 0.1.0 wrote."""
+"""Whole models in files: today's, and those that an earlier release wrote."""
 
 import io
 import pickle
