@@ -2,6 +2,7 @@
 
 import copy
 import copyreg
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ COMPILED = "_fusedmlp_compiled"  # on one that `compile` made
 # On a forward: it runs its children as chains. On an instance, False switches all fusing off.
 FUSED = "_fusedmlp_fused"
 SCHEDULE = "_fusedmlp_schedule"  # on an instance: what a copy finds again for itself
+_SHARED_WITH = "_fusedmlp_shared_with"  # on a class: the one that takes what is assigned to it
+_SHARES = "_fusedmlp_shares"  # on its metaclass
 
 
 class _Unannounced(nn.Module):
@@ -55,7 +58,31 @@ def subclass(original: Any, members: Mapping[str, Any], *below: type) -> type:
 def bare_subclass(original: Any, members: Mapping[str, Any], *below: type) -> type:
     hooked = any("__init_subclass__" in vars(each) for each in original.__mro__[:-1])
     first = (_Unannounced,) if hooked and not issubclass(original, _Unannounced) else ()
-    return type(original)(original.__name__, (*first, original, *below), dict(members))
+    meta: Any = type(original)
+    if not original.__module__.startswith("torch.nn.") and not hasattr(meta, _SHARES):
+        meta = _sharing(meta)
+    return meta(original.__name__, (*first, original, *below), {**members, _SHARED_WITH: original})
+
+
+@functools.cache
+def _sharing(meta: Any) -> type:
+    """So that `type(self).calls += 1` still counts on the model's own class."""
+
+    def shared(usual: Any, on_original: Any) -> Any:
+        def change(kind: Any, name: str, *value: Any) -> None:
+            own = vars(kind)
+            if _SHARED_WITH not in own or name in own or name.startswith(("__", "_abc_")):
+                usual(kind, name, *value)
+            else:
+                on_original(own[_SHARED_WITH], name, *value)
+
+        return change
+
+    members = {
+        "__setattr__": shared(meta.__setattr__, setattr),
+        "__delattr__": shared(meta.__delattr__, delattr),
+    }
+    return type(meta.__name__, (meta,), {**members, _SHARES: True})
 
 
 def _briefly_as(module: Any, kind: type) -> Iterator[None]:

@@ -103,3 +103,16 @@ def test_a_parametrization_that_comes_and_goes(inplace, through_original, chains
 def test_only_a_module_can_change_in_place():
     with pytest.raises(TypeError, match=r"takes an nn\.Module, not method"):
         fusedmlp.compile(Field().act, inplace=True)
+
+
+@pytest.mark.parametrize("wrap", [fusedmlp.fuse, lambda m: fusedmlp.compile(m, inplace=True)])
+def test_state_on_the_class_is_still_shared(wrap):
+    class Counted(nn.Sequential):
+        count = 0
+
+    for model in [wrap(Counted(*network())) for _ in "ab"]:
+        assert type(model) is not Counted
+        type(model).count += 1
+    assert Counted.count == 2
+    del type(model).count
+    assert not hasattr(Counted, "count")
