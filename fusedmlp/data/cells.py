@@ -74,7 +74,7 @@ def cell_number(cell: Any) -> float:
 def texts(column: pd.Series) -> pa.ChunkedArray:
     """Every cell as text without outer spaces. An absent one is empty."""
     if _is_text(column):
-        cells = pa.chunked_array(pa.table({"": column}).column(0)).fill_null("")
+        cells = pa.table([pa.array(column.array)], [""]).column(0).fill_null("")
     else:
         try:
             codes, distinct = pd.factorize(column)

@@ -108,7 +108,7 @@ def _zone_name(name: str) -> str:
 
 def _days(times: pd.Series) -> np.ndarray:
     """A time with a zone counts in UTC."""
-    moments = pd.to_datetime(times, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
+    moments = pd.DatetimeIndex(times).to_numpy("datetime64[us]")
     return np.asarray((moments - np.datetime64(0, "us")) / np.timedelta64(1, "D"))
 
 

@@ -171,9 +171,14 @@ class Encoder:
     def names(self) -> tuple[str, ...]:
         return tuple(feature.name for feature in self.features)
 
-    @property
+    @cached_property
     def input_names(self) -> tuple[str, ...]:
         return tuple(name for feature in self.features for name in feature.input_names)
+
+    @cached_property
+    def levels(self) -> frozenset[str]:
+        levelled = (one for one in self.features if isinstance(one, Category))
+        return frozenset(level for one in levelled for level in (*one.levels, *one.rare))
 
     @property
     def named(self) -> bool:

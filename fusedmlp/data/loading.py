@@ -62,6 +62,7 @@ def load_data(
     form = Form(
         wanted=wanted, encoding=options.encoding, decimal=options.decimal, dates=options.dates
     )
+    form = replace(form, levels=encoder.levels) if encoder else form
     table = open_table(_as_pair(data), form)
     key = ("--time", time) if group is None else ("--group", group)
     ignore, categories = _as_names(options.ignore), _as_names(options.categories)
@@ -241,6 +242,8 @@ def _with_test_rows(
     """The user's test rows, read as the others were, go below them."""
     columns = [*inputs, *targets]
     form = replace(main.form, wanted=tuple(one.name for one in columns), named=main.table.named)
+    levels = (pd.unique(one.values) for one in columns if one.kind == CATEGORY)
+    form = replace(form, levels=form.levels.union(*levels))
     reader = Reader(open_table(_as_pair(test), form), form, main.drop_bad_rows)
     wanted = [(one.name, one.kind, one.style) for one in columns]
     found = read_columns(reader, wanted, [main.table.names])

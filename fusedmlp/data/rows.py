@@ -72,6 +72,10 @@ class RowEncoder:
         """If `rows` is one row: that, and where the features are in it."""
         if type(rows) is np.ndarray and rows.size in self._places and rows.dtype.kind in "biufUO":
             rows = rows.tolist()
+        elif type(rows) is pd.DataFrame and len(rows) == 1 and rows.columns.is_unique:
+            rows = dict(zip(rows.columns.tolist(), rows.to_numpy(object)[0], strict=True))
+        elif type(rows) is pd.Series and len(self._names) > 1 and rows.index.is_unique:
+            rows = rows.to_dict()
         if type(rows) in (list, tuple):
             if len(rows) == 1 and type(rows[0]) in (list, tuple, dict):
                 rows = rows[0]

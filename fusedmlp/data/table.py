@@ -29,6 +29,7 @@ class Form:
 
     wanted: tuple[str, ...] = ()
     named: bool = False  # whether they once stood in a header, and are not just positions
+    levels: frozenset[str] = frozenset()  # categories in training: no remark, and no total's label
     encoding: str | None = None
     decimal: str | None = None
     dates: str | None = None

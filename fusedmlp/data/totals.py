@@ -30,7 +30,8 @@ def _ends_in_totals(table: Table, form: Form) -> bool:
     )
     for place, cell in enumerate(last):
         if re.match(_LABEL, cell, re.IGNORECASE) and not any(last[:place]):
-            return bool((cells.labels(reader.texts(place)) == cell).sum() == 1)
+            once = (cells.labels(reader.texts(place)) == cell).sum() == 1
+            return bool(once) and cell not in form.levels
     # A percentage does not add up, whether or not its name or its cells say what it is.
     places = [
         place

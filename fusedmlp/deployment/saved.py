@@ -88,7 +88,7 @@ class Saved:
         if getattr(rows, "ndim", 2) == 1 and len(names) > 1:  # one row
             labelled = hasattr(rows, "to_dict") and isinstance(rows.index[0], str)
             rows = rows.to_dict() if labelled else objects.as_array(rows, "rows")[None]
-        given = Form(wanted=names, named=self.encoder.named, **form)
+        given = Form(wanted=names, named=self.encoder.named, levels=self.encoder.levels, **form)
         reader = Reader(sources.open_table(rows, given), given, drop_bad_rows=None)
         columns = self.encoder.read(reader, self.report["data"]["target_names"])
         reader.raise_problems()

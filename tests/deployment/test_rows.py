@@ -19,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fusedmlp
+from fusedmlp.data.loading import load_data
 from fusedmlp.data.rows import RowEncoder
 from fusedmlp.deployment.saved import Saved
 from fusedmlp.errors import InputError
@@ -61,7 +62,8 @@ def test_one_row_gives_what_a_file_gives_without_a_table(mixed, cells):
     pd.DataFrame([row]).to_csv(path, index=False)
     _, x, doubts = saved.read(path)
     answer = saved.outputs(np.r_[x, x])[:1, 0]
-    for form in (row, [row], cells, np.array([cells], dtype=object)):
+    frame = pd.DataFrame([row])
+    for form in (row, [row], cells, np.array([cells], dtype=object), frame, frame.iloc[0]):
         own, said = RowEncoder(saved.encoder)(form)
         np.testing.assert_allclose(own, x, rtol=1e-14, atol=1e-14)
         assert said == doubts
@@ -140,6 +142,32 @@ def test_a_row_of_totals_gets_no_answer(mixed, tmp_path):
     (path := tmp_path / "rows.csv").write_text(ROWS.to_csv() + "Total,1,2,3,,,,,\n")
     with pytest.warns(UserWarning, match="line 8: a row of totals"):
         assert len(fusedmlp.load(mixed).predict(path)) == 6
+
+
+@pytest.mark.parametrize("last", ["Average,1,2", "very poor,,"])
+def test_a_category_of_training_is_no_total_and_no_remark(single, tmp_path, last):
+    grades = ["good", "Average", "very poor"] * 20
+    frame = pd.DataFrame({"grade": grades, "a": [None, *range(59)], "b": [*range(59), None]})
+    (path := tmp_path / "rows.csv").write_text(f"grade,a,b\ngood,3,4\ngood,5,6\n{last}\n")
+    selection = fusedmlp.select(frame.assign(y=np.arange(60.0)), **single | {"params": 500})
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        assert len(selection.predict(path)) == 3
+    assert len(load_data(frame, target="grade", test=path).split.test) == 3
+
+
+@pytest.mark.parametrize("column", [ROWS["wait"], ROWS["at"], ROWS["at"].dt.tz_localize(None)])
+def test_a_frame_of_one_row_and_one_type_is_read_as_a_longer_one(column):
+    frame = pd.concat([column.dt.as_unit("ns")] * 4, ignore_index=True).to_frame()
+    data = load_data(frame.assign(y=np.arange(24.0)))
+    np.testing.assert_allclose(RowEncoder(data.encoder)(frame[:1])[0], data.x[:1], atol=1e-9)
+
+
+def test_frames_of_any_storage_read_alike(mixed):
+    saved = fusedmlp.load(mixed)
+    arrow = ROWS.astype({"at": pd.ArrowDtype(pa.timestamp("us", ZONE))})
+    for rows in (ROWS.astype({"shop": "string[python]"}), ROWS.convert_dtypes(), arrow):
+        assert saved.encode(rows).equal(saved.encode(ROWS))
+        torch.testing.assert_close(saved.encode(rows[:1]), saved.encode(ROWS)[:1])
 
 
 def test_a_header_of_numbers_is_no_row_if_training_had_one(xy, single, tmp_path):
