@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
-from fusedmlp.reports.bench_plot import DOTS_PER_INCH, label_ticks, png
+from fusedmlp.reports.bench_plot import DOTS_PER_INCH, label_log_axis, label_ticks, png
 from fusedmlp.reports.console import visible
 from fusedmlp.reports.select_text import Record, conditions, held_out_scores
 from fusedmlp.selection.scoring.quality import AUC, SHARES, show_error
@@ -29,6 +30,9 @@ def draw(report: Record) -> bytes:
     if scores := held_out_scores(report):
         figure.set_figwidth(11.5)
         axes, beside = figure.subplots(1, 2, width_ratios=[2.6, 1])
+        shrink = report.get("shrink")
+        if shrink and shrink["labelled"] and (error := shrink["original"]["test_error"]):
+            beside.axhline(error, ls="-.", color="black", label="the original, on test rows")
         _draw_scores(beside, scores, metric)
     else:
         axes = figure.subplots()
@@ -65,12 +69,12 @@ def draw(report: Record) -> bytes:
 
     axes.set_xscale("log")
     axes.margins(0.1)
-    label_ticks(axes.xaxis, duration)
+    label_log_axis(axes.xaxis, duration)
     if metric:
         _scale_errors(axes, metric, least)
     else:
         axes.set_yscale("log")
-        label_ticks(axes.yaxis, "{:,.0f}".format)
+        label_log_axis(axes.yaxis, "{:,.0f}".format)
     axes.set_xlabel("median latency of a call")
     axes.set_ylabel(f"validation {metric}" if metric else "parameters (quality was not measured)")
     axes.grid(alpha=0.25)
@@ -101,9 +105,16 @@ def _draw_scores(axes: Axes, scores: Mapping[str, Record], metric: str) -> None:
 
 
 def _scale_errors(axes: Axes, metric: str, least: float) -> None:
+    show = partial(show_error, metric=metric)
     if metric not in SHARES and least > 0:  # a log scale cannot show zero
         axes.set_yscale("log")
-    label_ticks(axes.yaxis, lambda error: show_error(error, metric))
+        label_log_axis(axes.yaxis, show)
+        return
+    low, high = axes.get_ylim()
+    # From end to end at least half of the values' size, so that a gap of 1% looks like one.
+    margin = max(abs(low + high) / 4 - (high - low), 0) / 2
+    axes.set_ylim(low - margin, high + margin)
+    label_ticks(axes.yaxis, show)
     if metric == AUC:
         axes.invert_yaxis()
 

@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fusedmlp.latency.records import Environment
-from fusedmlp.reports.bench_plot import label_ticks, png
+from fusedmlp.reports.bench_plot import label_log_axis, png
 from fusedmlp.reports.counting import say, show_table
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import duration
@@ -73,6 +73,6 @@ def draw_study(document: Mapping[str, Any]) -> bytes:
             axes.set(xscale="log", yscale="log")
             axes.set_xticks(depths, list(map(str, depths)))
             axes.set_xticks([], minor=True)
-            label_ticks(axes.yaxis, "{:.3g}".format)
+            label_log_axis(axes.yaxis, "{:.3g}".format)
     figure.suptitle("Equal parameters and FLOP: median and range over the seeds", weight="bold")
     return png(figure)
