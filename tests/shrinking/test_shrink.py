@@ -2,6 +2,7 @@ import copy
 import importlib.util
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ from fusedmlp.selection.scoring import costs
 from fusedmlp.selection.shrinking.distilling import Distiller, class_loss
 from fusedmlp.selection.shrinking.inputs import open_model
 from fusedmlp.selection.shrinking.original import from_module
+from fusedmlp.selection.trials import journal
 from tests.support import DEVICE, KERNEL_PATH
 
 CPU = torch.device("cpu")
@@ -352,6 +354,30 @@ def test_the_plot_shows_the_original(monkeypatch, labelled):
     (line,) = (one for one in axes.lines if one.get_label() == "the original")
     assert axes.get_xlim()[0] < line.get_xdata()[0] == original["median_us"] < axes.get_xlim()[1]
     assert (line.get_ydata()[0] == original["error"] > 0) == labelled
+    beside = [one.get_ydata()[0] for one in figures[0].axes[1].lines]
+    assert (original["test_error"] in beside) == labelled
+    assert axes.get_ylim()[1] > 1.99 * axes.get_ylim()[0]  # however near the errors are
+
+
+def test_training_does_not_spoil_a_refit():
+    report = fusedmlp.shrink(mlp(1), X, to=0.5, **QUICK).report
+    assert min(one["refit_error"] for one in report["candidates"]) < 1e-3
+    assert all(one["error"] <= 1.001 * one["refit_error"] for one in report["candidates"])
+
+
+def test_without_labels_a_module_resumes_what_its_float64_chain_began():
+    """As an earlier release began it, which took the targets from such a copy."""
+
+    def stop(stage, done, total):
+        if stage == "Learning rates" and done == 2:
+            raise KeyboardInterrupt
+
+    save(model := mlp(1, nn.ReLU))
+    with pytest.raises(KeyboardInterrupt):
+        fusedmlp.shrink("model.pt", X, to=20, out="small", progress=stop, **QUICK)
+    with patch.object(journal, "__version__", "later"):
+        notes = fusedmlp.shrink(model, X, to=20, out="small", **QUICK).report["notes"]
+    assert "Resumed with 2 saved trials." in notes
 
 
 def test_the_scores_before_a_last_softmax_are_taught():

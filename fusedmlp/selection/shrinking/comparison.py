@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,10 +35,13 @@ class Distilling(Training):
     device: torch.device
 
     def identity(self) -> dict[str, Any]:
-        chain = self.original.chain  # without one, the original is known only by its answers
-        answers = self.lesson.y.numpy().data
-        digest = chain.digest() if chain else hashlib.sha256(answers).hexdigest()
-        return {**super().identity(), "original": digest}
+        identity, data = super().identity(), self.problem.data
+        if (chain := self.original.chain) is None:  # then it is known only by its answers
+            return {**identity, "original": hashlib.sha256(self.lesson.y.numpy().data).hexdigest()}
+        if not (self.task.labelled or data.classes):
+            # Saved runs know such targets by the chain's float64 outputs, not a module's own.
+            identity["data"] = replace(data, y=chain.outputs(data.x)).digest()
+        return {**identity, "original": chain.digest()}
 
     def probe(self) -> None:
         return None

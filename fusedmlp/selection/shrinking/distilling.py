@@ -1,7 +1,7 @@
 """A trial of `shrink`: a refitted or a fresh network learns to give the original's outputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,12 +15,13 @@ from fusedmlp.errors import InputError
 from fusedmlp.kernels.activations import Sine
 from fusedmlp.nn.fusing import fuse_quietly
 from fusedmlp.nn.module import FusedMLP
+from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.shrinking.original import Original
 from fusedmlp.selection.shrinking.plans import Plan
 from fusedmlp.selection.shrinking.refit import refit
-from fusedmlp.selection.trials.training import Trainer, Trial
+from fusedmlp.selection.trials.training import Outcome, Trainer, Trial
 from fusedmlp.shapes.shape import Shape
 
 REFIT_ROWS = 6144
@@ -87,6 +88,15 @@ def class_loss(scores: Tensor, heads: Sequence[int]) -> Callable[[Tensor, Tensor
 @dataclass(frozen=True)
 class Distiller(Trainer):
     lesson: Lesson
+
+    def train(self, trial: Trial, deadline: Deadline) -> Outcome | None:
+        """A full run never ends worse than its refit. A short one may, or rates would tie."""
+        outcome, start = super().train(trial, deadline), self.lesson.starts.get(trial.shape)
+        if outcome is None or outcome.failure or not start or trial.steps < self.recipe.steps:
+            return outcome
+        own = {name: tensor.contiguous() for name, tensor in start.items()}
+        refitted = replace(self.score(trial.shape, own), seconds=outcome.seconds)
+        return refitted if refitted.rank < outcome.rank else outcome
 
     def usual_rate(self, shape: Shape) -> float:
         """Where the search starts. At widths 432 and 640 the best were 1 to 3 over the width."""

@@ -31,6 +31,7 @@ RUN_FILE = "run.json"
 _RECORDED = ("error", "loss", "seconds", "failure", "noise")
 _MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _AS_READ = {"data", "inputs", "outputs"}  # of an identity: what depends on how a table is read
+_SAME_LOSS = 1e-4  # the targets of `shrink` may differ by a module's rounding
 
 Score = Callable[[Shape, Weights], Outcome]
 
@@ -121,7 +122,7 @@ class Journal:
                 return outcome
             if weights:
                 again = self.score(Shape(json.loads(metadata["trial"])[0]), weights)
-                if math.isclose(again.loss, outcome.loss, rel_tol=1e-6):
+                if math.isclose(again.loss, outcome.loss, rel_tol=_SAME_LOSS):
                     return replace(outcome, noise=again.noise)
         return None
 
@@ -147,11 +148,14 @@ class Journal:
         if newer:
             raise CannotResume(f"{path} is from a newer release", "upgrade fusedmlp, or ")
         held, remedy = f"{self.folder} holds an unfinished run", "finish it with that release, or "
+        taught = ", or a module now gives the targets in its own dtype" * (
+            "original" in self.identity
+        )
         if _may_be_read_otherwise(document, changed):
             raise CannotResume(
                 f"{held} of an earlier release, with other inputs or another split than the data "
                 "gives now. Unless the data changed, that is because identifiers, dates or "
-                "repeated rows are treated differently",
+                f"repeated rows are treated differently{taught}",
                 remedy,
             )
         if changed:
@@ -161,7 +165,8 @@ class Journal:
         if earlier and trials and not any(map(self._read_trial, trials)):
             raise CannotResume(
                 f"{held} of an earlier release, whose trials no longer score as recorded. Unless "
-                "they are damaged, that is because flags and long tails are scaled differently",
+                "they are damaged, that is because flags and long tails are scaled "
+                f"differently{taught}",
                 remedy,
             )
         if document.get("timing", "") == self.timing:
