@@ -25,7 +25,8 @@ def test_fit_image(tmp_path):
     )
     qualities = re.findall(r"fused +[\d.]+ ms per step, ([\d.]+) dB", printed)
     assert len(qualities) == 2 and min(map(float, qualities)) > 18  # a flat grey scores about 11
-    assert Image.open(out).size == (3 * 27, 32)
+    assert float(re.findall(r"grid +[\d.]+ ms per step, ([\d.]+) dB", printed)[0]) > 18
+    assert Image.open(out).size == (4 * 27, 32)
 
 
 @pytest.mark.exhaustive

@@ -37,7 +37,7 @@ def test_two_processes_get_eagers_results(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    assert [output.count("matches eager") for output in outputs] == [6, 6]
+    assert [output.count("matches eager") for output in outputs] == [7, 7]
 
 
 def interpreter_has_loops():
@@ -98,6 +98,16 @@ def main(store, rank):
                 trained(fusedmlp.unfuse(fused), rank)
             assert len(calls) == 2 * chains and type(fused) is kind
             print("matches eager")
+    grid = {"otype": "HashGrid", "n_levels": 3, "log2_hashmap_size": 7, "n_dims_to_encode": 3}
+    configs = {"otype": "Composite", "nested": [grid]}, {"n_neurons": 16, "n_hidden_layers": 1}
+    field = fusedmlp.tcnn.NetworkWithInputEncoding(5, 3, *configs, dtype=torch.float32)
+    field.params.data.uniform_(-0.2, 0.2)
+    expected = trained(nn.parallel.DistributedDataParallel(copy.deepcopy(field)), rank)
+    calls.clear()
+    with fusedmlp.backend("triton", strict=True):
+        assert_same(trained(nn.parallel.DistributedDataParallel(field), rank), expected)
+    assert len(calls) == 2
+    print("matches eager")
     dist.destroy_process_group()
 
 
