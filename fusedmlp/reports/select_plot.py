@@ -95,7 +95,8 @@ def _draw_scores(axes: Axes, scores: Mapping[str, Record], metric: str) -> None:
         axes.vlines(place, *one["interval"], color=colour)
         axes.plot(place, one["error"], marker, color=colour, markersize=size)
         value, spot = show_error(one["error"], metric), (place, one["error"])
-        axes.annotate(value, spot, (8, -3), textcoords="offset points", fontsize=7.5)
+        text = axes.annotate(value, spot, (8, -3), textcoords="offset points", fontsize=7.5)
+        text.set_bbox({"color": "white", "pad": 1})  # the original's line may run through it
     names = ["the pick", *(name.replace(" ", "\n") for name in list(scores)[1:])]
     axes.set_xticks(range(len(names)), names, fontsize="small")
     axes.set(xlim=(-0.4, len(names) - 0.2), ylabel=f"test {metric}")

@@ -80,7 +80,8 @@ def build_table(
                 long.append(record.line)
                 continue
         remark = width > 2 and not any(cells[1:]) and re.search(r"^(#|```)|\w\W* \w", cells[0])
-        remark = remark and not is_figures(cells[0]) and cells[0].strip() not in form.levels
+        if remark and (is_figures(cells[0]) or cells[0].strip() in form.levels):
+            remark = None
         if remark or (header and cells == header.cells):
             skipped.append(record.line)
             continue
