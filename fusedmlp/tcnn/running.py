@@ -30,6 +30,10 @@ class Runner:
         self.matrices = layout.parts[0].first_parameter  # values
         self.size = self.matrices + sum(part.parameters for part in layout.parts)
         self.description = repr((layout[:2], [_plain(part) for part in layout.parts], self.size))
+        self._in_tables = [
+            part._replace(first_parameter=part.first_parameter - self.matrices)
+            for part in layout.parts
+        ]
         self._site = Site(chain) if chain else None
         self._shapes = [(x.outputs, x.inputs) for x in chain.layers] if chain else []
         if outputs:  # the rows that pad the last matrix are never read
@@ -50,7 +54,10 @@ class Runner:
 
         matrices, learning = params, torch.is_grad_enabled() and params.requires_grad
         if isinstance(kernels, Refusal) or kernels.programs.device.kind == "absent":
-            y = scale.enter(encode(self.layout.parts, x, params)).to(inner)
+            tables = params
+            if 0 < self.matrices < self.size:  # two slices would each get a whole gradient
+                matrices, tables = params.split([self.matrices, self.size - self.matrices])
+            y = scale.enter(encode(self._in_tables, x, tables)).to(inner)
         elif learning and self.size > self.matrices:
             gate = Gate.of(params, self.matrices)
             y = Encoded.apply(Job(kernels, gate, scale), scale.enter(x), gate.params)
