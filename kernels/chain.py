@@ -191,13 +191,16 @@ def may_follow(steps: tuple[Step, ...], step: Step) -> bool:
 class Layer:
     """A Linear, and what follows it up to the next one: after a pre-norm block, (ADD, SKIP, norm).
 
-    A front end gives sizes of 0, and dispatch reads them from each call's weights.
+    A front end gives sizes of 0, and dispatch reads them from each call's weights. For an ensemble
+    it gives 1 member, and an input whose rows the members share out equally and in order.
     """
 
     inputs: int
     outputs: int
     bias: bool = True
     steps: tuple[Step, ...] = ()
+    members: int = 0  # of an ensemble, in which each parameter has a member axis in front
+    transposed: bool = False  # an ensemble's weight is [members, inputs, outputs]
 
     @property
     def activation(self) -> Activation:
@@ -239,11 +242,14 @@ class Layer:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of its parameters, by role. No other place says which there are, or in what order."""
-        shapes: dict[str, tuple[int, ...]] = {"weight": (self.outputs, self.inputs)}
+        weight = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        shapes: dict[str, tuple[int, ...]] = {"weight": weight}
         if self.bias:
             shapes["bias"] = (self.outputs,)
         for step in self.steps:
             shapes.update(step.shapes(self.outputs))
+        if self.members:
+            return {k: x if k in OPERANDS else (self.members, *x) for k, x in shapes.items()}
         return shapes
 
     @property
@@ -272,6 +278,11 @@ class Chain:
     @cached_property
     def sizes(self) -> tuple[int, ...]:
         return (self.layers[0].inputs, *(layer.outputs for layer in self.layers))
+
+    @cached_property
+    def members(self) -> int:
+        """0 unless it is an ensemble."""
+        return self.layers[0].members
 
     @cached_property
     def parameters(self) -> tuple[Slot, ...]:
@@ -361,6 +372,7 @@ class Call:
         sizes = self.chain.sizes
         return (
             len(sizes) == 3
+            and not self.chain.members
             and WIDEST_HIDDEN < sizes[1] <= 2**22  # offsets within parameters are 32-bit
             and max(sizes[0], sizes[2]) * self.dtype.itemsize <= _STREAMED_END_BYTES
             and not any(layer.whole_rows for layer in self.chain.layers)
@@ -378,6 +390,10 @@ class Call:
     def generic(self) -> "Call":
         """Without the activations' constants. Calls that agree in this share their kernels."""
         return replace(self, chain=Chain(tuple(layer.generic for layer in self.chain.layers)))
+
+    def of_members(self, members: int, *, transposed: bool = False) -> "Call":
+        layers = (replace(x, members=members, transposed=transposed) for x in self.chain.layers)
+        return replace(self, chain=Chain(tuple(layers)))
 
     def in_full_range(self) -> "Call":
         return replace(self, tf32=False, full_range=self.dtype == torch.float32)

@@ -1,5 +1,6 @@
 """From a chain and the facts of its tensors to a `Call`, without running anything."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,6 +29,8 @@ from fusedmlp.kernels.chain import (
 )
 
 LEAST_EPS = 1e-30
+# Of an ensemble. They bound the check's memory, the grid's last axis and 32-bit offsets.
+_MOST_MEMBERS, _MOST_MEMBER_LAYERS, _MOST_MEMBER_PARAMETERS = 128, 256, 2**28
 
 
 class Facts(NamedTuple):
@@ -82,6 +85,11 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
     shapes = chain.by_layer(each.shape for each in parameters)
     for layer, own in zip(chain.layers, shapes, strict=True):
         weight = own["weight"]
+        if layer.members:
+            if len(weight) != 3 or weight[0] != parameters[0].shape[0]:
+                return Refusal(f"a weight of the shape {list(weight)} does not fit its ensemble")
+            layer = replace(layer, members=weight[0])
+            weight = weight[:0:-1] if layer.transposed else weight[1:]
         if weight[1:] != (size,):
             return Refusal(f"{size} features reach a weight of the shape {list(weight)}")
         if (norm := layer.norm) and norm.name == "rms" and norm.eps == DEFAULT_EPS:
@@ -92,6 +100,8 @@ def describe(chain: Chain, facts: CallFacts) -> Call | Refusal:
             return refusal
         size = weight[0]
 
+    if chain.members and (refusal := _too_large(Chain(tuple(layers)))):
+        return refusal
     dtype = autocast or x.dtype
     return Call(
         Chain(tuple(layers)),
@@ -127,11 +137,22 @@ def widened(layers: Sequence[Layer], device_type: str) -> bool:
     return wide and layers[-1].in_fp32
 
 
+def _too_large(ensemble: Chain) -> Refusal | None:
+    if not 0 < ensemble.members <= _MOST_MEMBERS:
+        return Refusal(f"the kernels take ensembles of up to {_MOST_MEMBERS} members")
+    size = sum(math.prod(slot.shape) for slot in ensemble.parameters if slot.role not in OPERANDS)
+    if len(ensemble.layers) > _MOST_MEMBER_LAYERS or size > _MOST_MEMBER_PARAMETERS:
+        return Refusal("this ensemble has more layers or parameters than the kernels take")
+    return None
+
+
 def _objection(layer: Layer, shapes: dict[str, tuple[int, ...]]) -> Refusal | None:
     for role, shape in layer.shapes.items():
         broadcasts = role in OPERANDS and shapes[role][-1:] in ((), (1,), shape[1:])
         if shapes[role] != shape and not broadcasts:
             return Refusal(f"a {role} has the shape {list(shapes[role])}, not {list(shape)}")
+    if layer.members and "mean" in shapes:
+        return Refusal("the kernels take no BatchNorm in an ensemble")
     if not (layer.inputs and layer.outputs):
         return Refusal("a layer has no inputs or no outputs")
     for step in layer.steps:

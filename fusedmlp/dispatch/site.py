@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedmlp import compat
-from fusedmlp.dispatch import planning
+from fusedmlp.dispatch import ensembles, planning
 from fusedmlp.dispatch.backend import State, settings
 from fusedmlp.dispatch.plans import Step, all_torch, make_plan, programs_for
 from fusedmlp.dispatch.reports import is_traced, listening_here, note, note_launching, recorders
@@ -58,6 +58,7 @@ class Site:
         self._frozen = frozen  # the parameters never change, so they are not looked at again
         self._addresses: tuple[int, ...] = ()  # of parameters that were seen not to be nested
         self._routes: list[_Route] = []
+        self._stacked: Site | None = None  # for calls under vmap
 
     def run(self, x: Any, parameters: Sequence[Tensor]) -> Tensor:
         """For any input, in any state but under torch.compile, which tracing.py serves."""
@@ -67,6 +68,10 @@ class Site:
             if compat.only_labels(type(x)):
                 return compat.under_labels(lambda plain: self(plain, parameters), x)
             reason = "the input is no ordinary tensor"
+        elif ensembles.is_mapped(x, parameters[0]) and not self.chain.members:
+            self._stacked = self._stacked or Site(ensembles.stacked(self.chain))
+            if (y := ensembles.run_mapped(self._stacked, self.chain, x, parameters)) is not None:
+                return y
         note(self._reference.weights(parameters), "torch", reason, excused=is_traced(x))
         return self._reference(x, parameters)
 

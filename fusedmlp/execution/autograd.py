@@ -135,7 +135,7 @@ def fits_kernels(call: Call, tensors: Sequence[Tensor], parameters: Sequence[Ten
 
 
 class FusedChain(torch.autograd.Function):
-    """For an input without a gradient, or a chain with operands; derivatives.py has the rest.
+    """For an input without a gradient, operands or an ensemble; derivatives.py has the rest.
 
     In the older style, as one with `setup_context` costs several times as much per call.
     """
@@ -163,7 +163,7 @@ def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
     if not torch.is_grad_enabled():
         if fits_kernels(call, (x, dy), parameters):
             return through_kernels(call, ctx.program.backward, tensors, dy)
-    elif call.chain.operands:
+    elif call.chain.operands or call.chain.members:
         ctx.orders.program(1)  # there is none, and it notes why
     else:
         ctx.orders.note_no_kernel()

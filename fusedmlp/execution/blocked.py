@@ -20,6 +20,7 @@ def block_rows(reference: Reference, x: Tensor, parameters: Sequence[Tensor]) ->
     tensors, weights = [x, *parameters], reference.weights(parameters)
     if (
         len(weights) < 2
+        or reference.members
         or not x.is_cpu
         or compat.any_autocast()
         or not all(isinstance(tensor, Tensor) and not tensor.is_nested for tensor in parameters)

@@ -32,7 +32,7 @@ def differentiable(
 ) -> Tensor:
     """The output of a training program, as a step in autograd's graph."""
     call = program.call
-    if not call.input_gradient or call.chain.operands:
+    if not call.input_gradient or call.chain.operands or call.chain.members:
         return FusedChain.apply((program, orders), x, *parameters)
     # A hook on these would be called with None after a loss on derivatives alone.
     if hooked := [slot for slot in _offsets(call.generic) if compat.has_hooks(parameters[slot])]:

@@ -97,7 +97,7 @@ class _Layers:
             weights = [[each for node in row for each in self._weights[node]] for row in rows]
             for done, run in itertools.groupby(weights, lambda own: own[0].key in counted):
                 if not done:
-                    missed = compiled and not match.is_lone_convolution
+                    missed = compiled and not match.stays_as_written
                     why = _why_untraced(match) if missed else _remedy(match)
                     yield Noted.of(list(run), "torch", excuses[0] if excuses else why)
         for node, own in self._weights.items():
@@ -168,5 +168,5 @@ def _remedy(match: Match) -> str:
 def _why_unmatched(node: fx.Node) -> str:
     product = spellings.any_product(node)
     if product and not product.channels_first and value(product.weight).dim() > 2:
-        return "its weight is a stack of matrices, as in an ensemble"
+        return "its weight is a stack of matrices, and its input does not have that one axis first"
     return "it runs under torch.func, or on tensors that are not ordinary ones"

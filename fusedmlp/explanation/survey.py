@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fusedmlp.compat import HARMLESS_MODES
+from fusedmlp.dispatch.compat import unbatched
 from fusedmlp.dispatch.reports import Note
 from fusedmlp.graph import compat, spellings
 from fusedmlp.graph.nodes import VALUE, operation, value
@@ -63,6 +64,7 @@ class _Unusual(Tensor):
 
 def identity(tensor: Tensor) -> Hashable:
     """By address, since a frozen model runs on aliases of its parameters."""
+    tensor = unbatched(tensor)
     has_address = compat.is_ordinary(tensor) and not tensor.is_meta and tensor.numel()
     return ("address", tensor.data_ptr()) if has_address else id(tensor)
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fusedmlp.compat import finds_chains
+from fusedmlp.compat import finds_chains, transformed
 from fusedmlp.dispatch.reports import graph_watchers, recorders
 from fusedmlp.dispatch.site import Site
 from fusedmlp.dispatch.tracing import emit_chain
+from fusedmlp.execution.reference import Reference
 from fusedmlp.graph import compat
 from fusedmlp.graph.nodes import value
 from fusedmlp.graph.rewriting import Runner, restore_checkpoints, rewrite
@@ -42,6 +43,12 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
 @finds_chains
 def fuse_plain_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """For `compile`. Dynamo keeps graphs by backend, and torch.compile's need not be plain."""
+    return fuse_graph(module, inputs)
+
+
+@finds_chains
+def fuse_mapped_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For a module that is called under vmap."""
     return fuse_graph(module, inputs)
 
 
@@ -86,6 +93,8 @@ def _through_dispatch(chain: Chain) -> Runner:
 
 def _as_operators(chain: Chain) -> Runner:
     def fused_chain(x: Tensor, parameters: list[Tensor]) -> Tensor:
+        if transformed():  # the operators have no rule for vmap
+            return Reference(chain.layers)(x, parameters)
         return emit_chain(chain, x, parameters)
 
     return fused_chain

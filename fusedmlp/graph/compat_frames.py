@@ -41,7 +41,9 @@ _NOT_WARM = (
 )
 
 
-def traced(function: Callable[..., Any], backend: Backend, tally: Tally) -> Callable[..., Any]:
+def traced(
+    function: Callable[..., Any], backend: Backend, tally: Tally, *, under_vmap: bool = False
+) -> Callable[..., Any]:
     """As torch.compile, with Dynamo set up so that the function behaves as it does in eager."""
     # Dynamo's patches would last, and hold for the whole process: one of them switches off the
     # checks of torch.distributions.
@@ -49,7 +51,7 @@ def traced(function: Callable[..., Any], backend: Backend, tally: Tally) -> Call
         context: Any = torch._dynamo.optimize(backend)
     if hasattr(context, "callback"):  # it has none if Dynamo is switched off
         context.enter_exit_hooks.clear()
-        context.callback = _Converter(context.callback, tally)
+        context.callback = _Converter(context.callback, tally, under_vmap)
     return context(function)
 
 
@@ -62,7 +64,8 @@ def _left_alone(inner: Any = FrameAction.SKIP) -> ConvertFrameReturn:
 class _Converter:
     """Dynamo calls this only for a frame that it has no graph for, so it costs a call nothing."""
 
-    def __init__(self, convert: Any, tally: Tally) -> None:
+    def __init__(self, convert: Any, tally: Tally, under_vmap: bool) -> None:
+        self._within = _allowing_vmap if under_vmap else contextlib.nullcontext
         self._torchdynamo_orig_backend, self._tally = convert, tally
         self._variants, self._growth = collections.Counter[CodeType](), plain.Growth()
 
@@ -91,7 +94,12 @@ class _Converter:
     def _convert(self, frame: Any, arguments: tuple[Any, ...]) -> Any:
         attempts = _Attempts(frame, self._tally)
         try:
-            with _like_eager(frame.f_code), only_plain(self._growth), attempts.watched():
+            with (
+                _like_eager(frame.f_code),
+                only_plain(self._growth),
+                attempts.watched(),
+                self._within(),
+            ):
                 result = self._torchdynamo_orig_backend(frame, *arguments)
         except TorchRuntimeError:  # eager raises the error that the user knows
             return _left_alone()
@@ -212,6 +220,11 @@ def _like_eager(code: CodeType) -> Iterator[None]:
         mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True),
     ):
         yield
+
+
+def _allowing_vmap() -> Any:
+    """Dynamo traces under vmap only for its backend "eager". Ours too runs a graph as it is."""
+    return mock.patch.object(InstructionTranslator, "_throw_if_in_functorch", lambda _: None)
 
 
 def _skips(first: CodeType, usual: Any, code: Any, *arguments: Any, **options: Any) -> bool:

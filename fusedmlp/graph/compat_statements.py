@@ -171,7 +171,8 @@ def _call_function(usual: Any, tx: Any, callee: Any, arguments: Any, options: An
             return tx.push(_computed(callee.held, arguments, callee.what))
         callee.refuse()
     function = callee.as_python_constant() if callee.is_python_constant() else None
-    if isinstance(function, type) and not plain.may_construct(function):
+    is_vmaps = _module_of(tx) == "torch.utils._pytree"  # it drains an iterator into a deque
+    if isinstance(function, type) and not (is_vmaps or plain.may_construct(function)):
         _refuse(f"a call of {function.__name__}")
     if function is not None and not plain.takes_symbols(function) and any(map(_is_symbol, given)):
         _refuse(f"{function.__name__} of a number that changes")

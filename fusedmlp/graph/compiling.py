@@ -9,7 +9,13 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from fusedmlp.graph.functions import CompiledFunction, must_run_plain, pickled_as, with_own_code
+from fusedmlp.graph.functions import (
+    CompiledFunction,
+    is_ensemble,
+    must_run_plain,
+    pickled_as,
+    with_own_code,
+)
 from fusedmlp.graph.shortfall import Tally
 from fusedmlp.subclasses import COMPILED, FUSED, ORIGINAL, bare_subclass, subclass
 
@@ -112,7 +118,9 @@ def _twin_class(model: nn.Module, inductor: bool) -> type:
         @functools.wraps(getattr(kind, name), updated=())
         def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
             # A replica, as DataParallel makes, has parameters of its own.
-            if must_run_plain(arguments) or self.__dict__ is not shared:
+            if must_run_plain(arguments, model) or self.__dict__ is not shared:
+                if self.__dict__ is shared and is_ensemble(model, arguments):
+                    return compiled.run_mapped(arguments, options)
                 return getattr(kind, name)(self, *arguments, **options)
             return compiled.run(arguments, options)
 
@@ -158,7 +166,9 @@ def _method(function: Callable[..., Any], inductor: bool, tally: Tally) -> Calla
 
     @functools.wraps(function, updated=())
     def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        if must_run_plain(arguments) or FUSED in self.__dict__:
+        if must_run_plain(arguments, self) or FUSED in self.__dict__:
+            if FUSED not in self.__dict__ and is_ensemble(self, arguments):
+                return compiled.run_mapped((self, *arguments), options)
             return function(self, *arguments, **options)
         return compiled.run((self, *arguments), options)
 

@@ -11,16 +11,19 @@ from typing import Any
 
 import torch
 
-from fusedmlp.compat import TRACED, has_global_hooks, observer
+from fusedmlp.compat import TRACED, has_global_hooks, is_plain, observer
 from fusedmlp.dispatch.backend import settings
-from fusedmlp.dispatch.reports import note, recorders
+from fusedmlp.dispatch.compat import unbatched
+from fusedmlp.dispatch.ensembles import maps_over
+from fusedmlp.dispatch.reports import listening, note, recorders
 from fusedmlp.graph import backend, compat
 from fusedmlp.graph.shortfall import Tally
 
 _numbers = itertools.count(1)
+_MAPPED = object()  # the state of calls under vmap
 
 
-def must_run_plain(arguments: tuple[Any, ...]) -> bool:
+def must_run_plain(arguments: tuple[Any, ...], module: Any = None) -> bool:
     """Under another compiler, a tracer, a mode or hook that watches, or the backend "torch"."""
     if torch.compiler.is_compiling():
         return True
@@ -33,9 +36,17 @@ def must_run_plain(arguments: tuple[Any, ...]) -> bool:
     for each in arguments:
         if type(each) is torch.Tensor and (each.is_nested or each.layout is not torch.strided):
             reason = "the input is no ordinary tensor"
-    if reason:
+    if reason and listening() and not is_ensemble(module, arguments):
         note([], "torch", reason, excused=reason is TRACED)
     return bool(reason)
+
+
+def is_ensemble(module: Any, arguments: tuple[Any, ...]) -> bool:
+    """Whether a call that would run plain is one under vmap, over the module's parameters."""
+    if module is None or torch.compiler.is_compiling() or not arguments:
+        return False
+    tensors = (each for each in arguments if isinstance(each, torch.Tensor))
+    return maps_over(module, arguments[0]) and all(is_plain(unbatched(x)) for x in tensors)
 
 
 class CompiledFunction:
@@ -59,14 +70,21 @@ class CompiledFunction:
             self._tally.judge()
         return result
 
+    def run_mapped(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return (self._traced.get(_MAPPED) or self._trace(_MAPPED))(*arguments, **options)
+
     def _trace(self, state: object) -> Callable[..., Any]:
         from fusedmlp.graph.compat_frames import traced
 
         if self._generates:  # Dynamo would run it to its end before the first item is asked for
             return self.__wrapped__
         chosen = backend.with_inductor() if state else backend.fuse_plain_graph
+        chosen = backend.fuse_mapped_graph if state is _MAPPED else chosen
         entry = with_own_code(lambda *given, **more: function(*given, **more), self.__wrapped__)
-        function, self._traced[state] = self.__wrapped__, traced(entry, chosen, self._tally)
+        function, self._traced[state] = (
+            self.__wrapped__,
+            traced(entry, chosen, self._tally, under_vmap=state is _MAPPED),
+        )
         return self._traced[state]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

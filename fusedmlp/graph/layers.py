@@ -9,7 +9,14 @@ import torch
 from torch import fx
 
 from fusedmlp.graph import operands, spellings
-from fusedmlp.graph.nodes import operation, returns_its_argument, same_sizes, tensor, value
+from fusedmlp.graph.nodes import (
+    has_gradient,
+    operation,
+    returns_its_argument,
+    same_sizes,
+    tensor,
+    value,
+)
 from fusedmlp.graph.operands import Dropout, Given
 from fusedmlp.graph.spellings import Factor, Nonlinearity, Product
 from fusedmlp.kernels.chain import (
@@ -96,7 +103,8 @@ class Reading:
         return [each for each in given if isinstance(each, fx.Node)]
 
     def layer(self, activation: Activation = IDENTITY) -> Layer:
-        return Layer(0, 0, self.bias is not None, self.steps).with_step(activation)
+        stacked = min(self.product.members, 1), self.product.read_transposed
+        return Layer(0, 0, self.bias is not None, self.steps, *stacked).with_step(activation)
 
     def readers(self) -> list[fx.Node]:
         """Of the result, apart from the sum that it was set aside for."""
@@ -180,7 +188,7 @@ def _with_tensor(
     if tensor(other) is None or tensor(node) is None:
         return None
     longer = _by_hand(reading, node)
-    given = Given(other, kept=multiplies and value(reading.result).requires_grad)
+    given = Given(other, kept=multiplies and has_gradient(reading.result))
     if _is_vector(other, reading):
         if not (multiplies or reading.pending) and reading.steps[-1:] == (Affine(shift=False),):
             return _with_step(replace(longer, steps=reading.steps[:-1]), Affine(), given)
@@ -196,7 +204,7 @@ def _mixed(reading: Reading, u: Any, v: Any, nodes: list[fx.Node]) -> Reading | 
     if tensor(nodes[-1]) is None or not all(_takes(reading, each, nodes[-1]) for each in (u, v)):
         return None
     scaled = _with_step(_by_hand(reading, *nodes), TIMES, Given(u, less=v, per_row=True))
-    kept = value(reading.result).requires_grad
+    kept = has_gradient(reading.result)
     return scaled and _with_step(scaled, PLUS, Given(v, kept, per_row=True))
 
 

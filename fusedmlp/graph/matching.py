@@ -33,9 +33,9 @@ class Match:
         return self.layers[0].product.x
 
     @property
-    def is_lone_convolution(self) -> bool:
-        """It stays as it is written: changing its layout would cost more than a kernel saves."""
-        return len(self.layers) == 1 and self.layers[0].product.channels_first
+    def stays_as_written(self) -> bool:
+        """For a lone convolution or ensemble layer, a new layout costs more than a kernel saves."""
+        return len(self.layers) == 1 and any(self.layers[0].product.kind)
 
     @property
     def nodes(self) -> list[fx.Node]:
@@ -127,6 +127,7 @@ class _Matcher:
             for layers in self._readings(node)
             # A layer alone gains nothing from a factor in its weight.
             if self._may_end(layers[-1]) and (len(layers) > 1 or not layers[0].weight_factors)
+            if len(layers) == 1 or _has_our_layout(layers[-1])
         )
         return Match(longest)
 
@@ -151,6 +152,8 @@ class _Matcher:
                 return
             if tensor(longer.result) is None or not self._taken.isdisjoint(added):
                 return
+            if nodes.is_mapped(longer.result) != nodes.is_mapped(node):
+                return
             # A step of several nodes reads its operands before its last one.
             if not self._clear(
                 [last.result, *added], operands + longer.operands * (len(added) > 1)
@@ -167,7 +170,7 @@ class _Matcher:
         if last.pending and ACTIVATIONS[last.activation.name].overflows:
             return None  # the factor may be what brings the value back into range
         product = self._products[readers[0]]
-        if product.channels_first != last.product.channels_first:
+        if product.kind != last.product.kind:
             return None
         if product.channels_first and not last.is_narrow:
             return None
@@ -193,7 +196,7 @@ class _Matcher:
         ):
             return None
         heads = tuple(_bare(starts[reader].layers[0]) for reader in readers)
-        if any(each.product.channels_first for each in trunk.layers + heads):
+        if any(any(each.product.kind) for each in trunk.layers + heads):
             return None
         kinds = {_kind(head) for head in heads}
         # Without the trunk between them, each head's loss may have a backward pass of its own.
@@ -216,6 +219,11 @@ class _Matcher:
         for node in early:
             first.prepend(node)
         return joined
+
+
+def _has_our_layout(last: Reading) -> bool:
+    """einsum may put the member axis elsewhere in memory, and a later view depend on that."""
+    return not last.product.members or value(last.result).is_contiguous()
 
 
 def _made_after(first: fx.Node, wanted: Sequence[fx.Node]) -> list[fx.Node]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional as F
 
+from fusedmlp.dispatch.compat import is_batched, unbatched
 from fusedmlp.graph import compat
 
 VALUE = "example_value"  # where Dynamo keeps a node's result, as a tensor without data
@@ -36,7 +37,7 @@ def operation(node: fx.Node) -> str:
     elif target is getattr:
         name = node.args[1]
     elif target in (torch.ops.aten.numpy_T, torch.ops.aten.mT):  # how Dynamo writes .T and .mT
-        name = "T"
+        name = "mT" if target is torch.ops.aten.mT else "T"
     else:
         name = getattr(target, "__name__", "")
         # Dynamo takes a patch of `F.relu` for PyTorch's own, if it was there when Dynamo loaded.
@@ -60,9 +61,17 @@ def value(node: Any) -> Any:
 
 
 def tensor(node: Any) -> Tensor | None:
-    """The node's value, if that is an ordinary dense tensor of real numbers."""
+    """The node's value, if that is an ordinary dense tensor of real numbers, or vmap's of one."""
     found = value(node)
-    return found if compat.is_ordinary(found) and found.is_floating_point() else None
+    return found if compat.is_ordinary(unbatched(found)) and found.is_floating_point() else None
+
+
+def is_mapped(node: Any) -> bool:
+    return is_batched(value(node))
+
+
+def has_gradient(node: fx.Node) -> bool:
+    return unbatched(value(node)).requires_grad
 
 
 def same_sizes(first: Iterable[Any], second: Iterable[Any]) -> bool:
@@ -136,7 +145,7 @@ class Effects:
         if not name or not isinstance(result, (Tensor, tuple, list, *_NUMBERS)):
             return True
         written = _written(node, name)
-        if not all(compat.is_ordinary(value(each)) for each in written):
+        if not all(compat.is_ordinary(unbatched(value(each))) for each in written):
             return True
         return bool(written) and not _memory(written).isdisjoint(self._shared | _memory(operands))
 
@@ -151,4 +160,5 @@ def _written(node: fx.Node, name: str) -> list[fx.Node]:
 
 
 def _memory(nodes: Iterable[Any]) -> set[int]:
-    return {compat.storage_id(each) for each in map(value, nodes) if compat.is_ordinary(each)}
+    values = (unbatched(value(node)) for node in nodes)
+    return {compat.storage_id(each) for each in values if compat.is_ordinary(each)}

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
+from fusedmlp.dispatch import ensembles
+from fusedmlp.dispatch.compat import unbatched
 from fusedmlp.execution.dropout import mask_of, ones_for
 from fusedmlp.graph import compat, nodes, shortfall, spellings
 from fusedmlp.graph.heads import run_heads
 from fusedmlp.graph.layers import Reading, constant_product
 from fusedmlp.graph.matching import Match, find_chains
-from fusedmlp.graph.nodes import operation, value
+from fusedmlp.graph.nodes import has_gradient, operation, value
 from fusedmlp.graph.operands import Dropout, Given
 from fusedmlp.graph.spellings import Factor
 from fusedmlp.kernels.chain import Activation, Chain
@@ -28,7 +30,7 @@ def rewrite(
 ) -> None:
     """With `settle`, each value of an activation's constant gets a graph of its own."""
     graph = module.graph
-    matches = [each for each in find_chains(graph) if not each.is_lone_convolution]
+    matches = [each for each in find_chains(graph) if not each.stays_as_written]
     shortfall.count(graph, inputs, matches)
     builder = _Builder(graph)
     # One chain may read another's result, so nothing is replaced until every call is there.
@@ -79,7 +81,7 @@ class _Builder:
             runner, more = _with_constants(layers, make_runner), (constants,)
         assert match.place
         with self._graph.inserting_before(match.place):
-            learns = any(value(each.result).requires_grad for each in match.layers + match.heads)
+            learns = any(has_gradient(each.result) for each in match.layers + match.heads)
             parameters = []
             for layer in match.layers:
                 parameters += self._parameters(layer, learns)
@@ -88,7 +90,7 @@ class _Builder:
                 y = self._add(runner, self._add(torch.movedim, match.x, 1, -1), parameters, *more)
                 return [self._add(_channels_first, y, value(layers[-1].result).is_contiguous())]
             if not match.heads:
-                return [self._add(runner, match.x, parameters, *more)]
+                return [self._add(runner, self._input(match), parameters, *more)]
             by_role = list(zip(*(self._parameters(e, learns) for e in match.heads), strict=True))
             heads = self._add(_with_heads(runner), match.x, parameters, by_role, *more)
             return [self._add(operator.getitem, heads, head) for head in range(len(match.heads))]
@@ -98,27 +100,40 @@ class _Builder:
         self._calls.add(node)
         return node
 
+    def _input(self, match: Match) -> fx.Node:
+        """An ensemble's has rows for each member."""
+        product, shape = match.layers[0].product, value(match.x).shape
+        if product.members and not nodes.same_sizes(shape[:-2], [product.members]):
+            return self._add(ensembles.for_each_member, match.x, product.members)
+        if nodes.is_mapped(product.weight) and not nodes.is_mapped(match.x):
+            return self._add(ensembles.batched, match.x)
+        return match.x
+
+    def _vector(self, node: fx.Node, layer: Reading, dims: int) -> fx.Node:
+        if members := layer.product.members:
+            return self._add(_by_member, node, members)
+        return self._add(torch.flatten, node) if dims > 1 else node
+
     def _parameters(self, layer: Reading, learns: bool) -> list[fx.Node]:
-        weight, bias = layer.product.weight, layer.bias
-        if layer.product.transposed:
-            weight = self._behind(weight, spellings.transposed_from(weight)) or self._add(
-                torch.t, weight
-            )
+        weight, bias, members = layer.product.weight, layer.bias, layer.product.members
+        if layer.product.transposed and not layer.product.read_transposed:
+            stored = self._behind(weight, spellings.transposed_from(weight))
+            weight = stored or self._add(_transposes if members else torch.t, weight)
         if layer.product.channels_first:
             weight = self._add(torch.flatten, weight, 1)
-        if bias is not None and value(bias).dim() > 1:
+        if bias is not None and members:
+            bias = self._vector(bias, layer, value(bias).dim())
+        elif bias is not None and value(bias).dim() > 1:
             source = bias.args[0] if operation(bias) == "unsqueeze" and bias.args else None
             flat = source if source is not None and value(source).dim() == 1 else None
             bias = self._behind(bias, flat) or self._add(torch.flatten, bias)
         # The backward pass recomputes from both. Eager keeps a weight only for the input's
         # gradient and a bias never, so the user is free to overwrite them.
-        if (
-            learns
-            and not value(layer.product.x).requires_grad
-            and _may_change(layer.product.weight)
-        ):
+        if learns and not has_gradient(layer.product.x) and _may_change(layer.product.weight):
             weight = self._add(torch.clone, weight)
-        if learns and layer.bias and (layer.product.bias is None or _may_change(layer.bias)):
+        # An ensemble has no F.linear, so a parameter that it adds counts as a Linear's bias.
+        by_hand = layer.product.bias is None and not (members and _is_parameter(layer.bias))
+        if learns and layer.bias and (by_hand or _may_change(layer.bias)):
             bias = self._add(torch.clone, bias)
         parameters = [self._scaled(weight, layer.weight_factors)]
         if bias is not None:
@@ -128,10 +143,10 @@ class _Builder:
     def _taken(self, given: Given | Dropout, layer: Reading, match: Match, learns: bool) -> fx.Node:
         """For a slot of one of the layer's steps."""
         if isinstance(given, Dropout):
-            key = match.x, layer.product.sizes[1], value(given.node).dtype
+            key = match.x, layer.product.sizes[1], value(given.node).dtype, layer.product.kind
             with self._graph.inserting_before(given.node):
                 if key not in self._ones or self._ones[key] > given.node:
-                    self._ones[key] = self._add(ones_for, *key)
+                    self._ones[key] = self._add(ones_for, self._input(match), *key[1:3])
                 dtype = value(layer.nodes[0]).dtype
                 return self._add(mask_of, self._ones[key], given.p, given.inplace, dtype)
         node = given.node
@@ -140,7 +155,7 @@ class _Builder:
         elif learns and not given.kept and self._may_be_overwritten(node, match):
             node = self._add(torch.clone, node)  # the backward pass recomputes from it
         if not given.per_row:
-            return self._add(torch.flatten, node) if value(given.node).dim() > 1 else node
+            return self._vector(node, layer, value(given.node).dim())
         if layer.product.channels_first:
             return self._add(_channels_last, node, value(layer.result).dim())
         return node
@@ -174,6 +189,16 @@ class _Builder:
         return node
 
 
+def _transposes(weights: Tensor) -> Tensor:
+    return weights.mT
+
+
+def _by_member(vector: Tensor, members: int) -> Tensor:
+    """From [members, 1, width], or from a vector that all share."""
+    rows = vector.reshape(-1, vector.size(-1))
+    return rows if len(rows) == members else rows.expand(members, -1)
+
+
 def _channels_last(operand: Tensor, dims: int) -> Tensor:
     return operand[(None,) * (dims - operand.dim())].movedim(1, -1)
 
@@ -186,7 +211,11 @@ def _channels_first(y: Tensor, contiguous: bool) -> Tensor:
 def _may_change(node: fx.Node) -> bool:
     """A tensor with no gradient is state, such as a buffer, unless it is a frozen parameter."""
     source = spellings.transposed_from(node) or node
-    return not (value(node).requires_grad or isinstance(value(source), torch.nn.Parameter))
+    return not (has_gradient(node) or _is_parameter(source))
+
+
+def _is_parameter(node: fx.Node | None) -> bool:
+    return isinstance(unbatched(value(node)), torch.nn.Parameter)
 
 
 def _with_constants(readings: Sequence[Reading], make_runner: MakeRunner) -> Callable[..., Tensor]:

@@ -15,7 +15,11 @@ from fusedmlp.graph.nodes import arguments, operation, same_sizes, tensor, value
 from fusedmlp.kernels.activations import GELUS
 from fusedmlp.kernels.chain import Activation, Affine, Norm
 
-_MATMULS = {"matmul": "other", "linalg_matmul": "other", "mm": "mat2"}  # the second one's keyword
+# The keywords of their factors.
+_MATMULS = {"matmul": "other", "linalg_matmul": "other", "mm": "mat2", "bmm": "mat2"}
+_WITH_BIAS = {"addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2")}
+# With members, in the first group: "ebi,eio->ebo", or "bi,eio->ebo" for a shared input.
+_STACKED_EINSUM = re.compile(r"(\w?)(\w)(\w),(\w)(\w\w)->\4\2(\w)")
 _EINSUM = re.compile(r"(\.\.\.|[a-zA-Z]*)([a-zA-Z]),([a-zA-Z]{2})->\1([a-zA-Z])")
 
 
@@ -30,8 +34,25 @@ class Product:
     @property
     def sizes(self) -> tuple[Any, Any]:
         """Inputs and outputs."""
-        rows, columns = value(self.weight).shape[:2]
+        shape = value(self.weight).shape
+        rows, columns = shape[1:] if self.members else shape[:2]
         return (rows, columns) if self.transposed else (columns, rows)
+
+    @property
+    def members(self) -> int:
+        """Of a weight that is a stack of matrices. Otherwise 0."""
+        shape = value(self.weight).shape
+        return shape[0] if len(shape) == 3 and not self.channels_first else 0
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """The layers of a chain agree in this."""
+        return self.channels_first, self.members, nodes.is_mapped(self.weight)
+
+    @property
+    def read_transposed(self) -> bool:
+        """The kernels read an ensemble's weight as it is stored."""
+        return bool(self.members) and self.transposed and transposed_from(self.weight) is None
 
 
 @dataclass(frozen=True)
@@ -64,12 +85,20 @@ class Normalisation:
 
 
 def product(node: fx.Node) -> Product | None:
-    """Rows times one matrix, and perhaps a bias."""
+    """Rows times one matrix, or one for each member, and perhaps a bias."""
     found = any_product(node)
     if found is None or any(tensor(each) is None for each in (node, found.x, found.weight)):
         return None
     fits = found.bias is None or is_bias(found.bias, found, node)
-    return found if fits and (found.channels_first or value(found.weight).dim() == 2) else None
+    mapped = nodes.is_mapped(found.weight)
+    if not fits or mapped != nodes.is_mapped(node):
+        return None
+    if found.members:
+        leading = value(found.x).shape[:-2]
+        rows = any(same_sizes(leading, each) for each in ([], [1], [found.members]))
+        return found if rows and value(node).dim() == 3 and not mapped else None
+    fits = not mapped if found.channels_first else value(found.weight).dim() == 2
+    return found if fits else None
 
 
 def any_product(node: fx.Node) -> Product | None:
@@ -79,9 +108,10 @@ def any_product(node: fx.Node) -> Product | None:
         return Product(given["input"], given["weight"], False, given["bias"])
     if name in _MATMULS and (given := arguments(node, "input", _MATMULS[name])):
         return Product(given["input"], given[_MATMULS[name]], True)
-    if name == "addmm" and (given := arguments(node, "input", "mat1", "mat2", beta=1, alpha=1)):
+    keys = _WITH_BIAS.get(name)
+    if keys and (given := arguments(node, "input", *keys, beta=1, alpha=1)):
         plain = given["beta"] == given["alpha"] == 1
-        return Product(given["mat1"], given["mat2"], True, given["input"]) if plain else None
+        return Product(given[keys[0]], given[keys[1]], True, given["input"]) if plain else None
     if name in ("conv1d", "conv2d", "conv3d"):
         return _convolution(node)
     return _einsum(node) if name == "einsum" else None
@@ -105,10 +135,15 @@ def _convolution(node: fx.Node) -> Product | None:
 
 def _einsum(node: fx.Node) -> Product | None:
     given = arguments(node, "equation", "x", "weight")
-    match = given and _EINSUM.fullmatch(str(given["equation"]).replace(" ", ""))
-    if not (given and match) or any(tensor(given[key]) is None for key in ("x", "weight")):
+    if not given or any(tensor(given[key]) is None for key in ("x", "weight")):
         return None
-    rows, inner, weight, outer = match.groups()
+    equation = str(given["equation"]).replace(" ", "")
+    if match := _EINSUM.fullmatch(equation):
+        rows, inner, weight, outer = match.groups()
+    elif (match := _STACKED_EINSUM.fullmatch(equation)) and match[1] in ("", match[4]):
+        rows, inner, weight, outer = match[4] + match[2], match[3], match[5], match[6]
+    else:
+        return None
     letters = rows.strip(".") + inner + outer
     if len(set(letters)) < len(letters) or set(weight) != {inner, outer}:
         return None
@@ -122,10 +157,13 @@ def is_bias(node: Any, of: Product, z: fx.Node) -> bool:
     bias, weight = tensor(node), value(of.weight)
     return (
         bias is not None
-        and (of.channels_first or weight.dim() == 2)
+        and (of.channels_first or weight.dim() == 2 or of.members > 0)
         and (bias.dtype, bias.device) == (weight.dtype, weight.device)
         and 0 < bias.dim() <= value(z).dim()
-        and same_sizes(bias.shape, [1] * (bias.dim() - 1) + [of.sizes[1]])
+        and (
+            same_sizes(bias.shape, [1] * (bias.dim() - 1) + [of.sizes[1]])
+            or (of.members > 0 and same_sizes(bias.shape, [of.members, 1, of.sizes[1]]))
+        )
     )
 
 
@@ -298,17 +336,18 @@ def is_idle(node: fx.Node, z: fx.Node) -> bool:
 
 
 def transposed_from(node: fx.Node) -> Any:
-    """The matrix that the node is the transpose of, or None."""
+    """The matrix, or the stack of them, that the node is the transpose of, or None."""
     name, source = operation(node), node.args[0] if node.args else None
-    if tensor(source) is None or value(source).dim() != 2 or node.kwargs:
+    if tensor(source) is None or (count := value(source).dim()) not in (2, 3) or node.kwargs:
         return None
     dims: Any = node.args[1:]
     dims = dims[0] if len(dims) == 1 and isinstance(dims[0], (tuple, list)) else dims
-    order = [dim % 2 for dim in dims if isinstance(dim, int)]
+    order = [dim % count for dim in dims if isinstance(dim, int)]
     swaps = (
-        name in ("t", "T", "mT")
-        or (name == "transpose" and sorted(order) == [0, 1])
-        or (name == "permute" and order == [1, 0])
+        name == "mT"
+        or (name in ("t", "T") and count == 2)
+        or (name == "transpose" and sorted(order) == [count - 2, count - 1])
+        or (name == "permute" and order in ([1, 0], [0, 2, 1]))
     )
     return source if swaps else None
 

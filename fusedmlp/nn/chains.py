@@ -130,7 +130,7 @@ class Run:
         width = 0
         module: Any
         for place, module in enumerate(self.modules):
-            own = compat.parameters_at([(module, name) for name in parameter_names(module)])
+            own = _parameters_of(module)
             found += [own[0].flatten(1), *own[1:]] if type(module) in CONVOLUTIONS else own
             if type(module) is nn.Linear:
                 width = own[0].shape[0]
@@ -165,7 +165,7 @@ def _mask_dtypes(layer: Layer, x: Tensor) -> tuple[torch.dtype, torch.dtype]:
 def _fits(module: Any, linear: Any) -> bool:
     """A step that the kernels would refuse is left out, so that the layers around it still fuse."""
     outputs = covered = tuple(linear.weight.shape[:1])
-    own = compat.parameters_at([(module, name) for name in parameter_names(module)])
+    own = _parameters_of(module)
     if type(module) is _NORM_AFTER[type(linear)]:
         own, covered = [*own, module.running_mean], tuple(module.running_mean.shape)
     elif type(module) in _BATCH_NORMS or type(linear) is not nn.Linear:
@@ -241,7 +241,16 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def _owns_its_parameters(module: nn.Module) -> bool:
-    return all(compat.is_parameter(module, name) for name in parameter_names(module))
+    """Under vmap, tensordict puts plain attributes in their place."""
+    return all(
+        compat.is_parameter(module, name) or (compat.transformed() and name in module.__dict__)
+        for name in parameter_names(module)
+    )
+
+
+def _parameters_of(module: nn.Module) -> list[Any]:
+    found = [getattr(module, name) for name in parameter_names(module)]
+    return [each for each in found if each is not None]
 
 
 def code_of(kind: type) -> list[tuple[Any, str]]:

@@ -4,18 +4,19 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedmlp import compat
-from fusedmlp.dispatch import tracing
+from fusedmlp.dispatch import ensembles, tracing
 from fusedmlp.dispatch.backend import settings
 from fusedmlp.dispatch.plans import programs_for
 from fusedmlp.dispatch.reports import is_traced, listening, note, strict_error
 from fusedmlp.dispatch.site import ORDINARY, Site
+from fusedmlp.kernels.chain import Chain
 from fusedmlp.nn import chains
 from fusedmlp.nn.chains import Run, role
 from fusedmlp.subclasses import FUSED, SCHEDULE
@@ -160,13 +161,31 @@ def run(sequential: nn.Module, x: Any) -> Any:
     if settings.now.name == "torch":
         return call_each(compat.children(sequential), x, "the backend is 'torch'")
     if reason := compat.observer() or (compat.has_global_hooks() and "global hooks are set"):
-        return call_each(compat.children(sequential), x, reason)
+        through = _run_mapped if ensembles.maps_over(sequential, x) else call_each
+        return through(compat.children(sequential), x, reason)
     schedule = own.get(SCHEDULE)
     if not (schedule and schedule.holds_for(sequential)):
         schedule = own[SCHEDULE] = Schedule(sequential)
     for step in schedule.steps:
         x = step(x)
     return x
+
+
+def _run_mapped(modules: list[Any], x: Any, reason: str) -> Any:
+    """An ensemble under vmap, whose parameters are new on every call."""
+    for step in chains.find_steps(modules):
+        if not isinstance(step, Run):
+            x = _noted(step)(x) if isinstance(step, nn.Linear) else step(x)
+        elif not step.dims and ensembles.is_mapped(x, step.linears[0].weight):
+            x = step.through(_site_of(step.chain()).run, ensembles.batched(x))
+        else:
+            x = call_each(step.modules, x, reason)
+    return x
+
+
+@lru_cache(maxsize=64)
+def _site_of(chain: Chain) -> Site:
+    return Site(chain)
 
 
 def _run_traced(sequential: Any, x: Any) -> Any:

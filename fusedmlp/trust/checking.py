@@ -69,8 +69,10 @@ def check(program: "Program", *, rows: int | None = None, repeats: int = 1) -> M
     tilings = [program.configuration.forward, program.configuration.backward]
     tile = max(tiling.rows for tiling in tilings if tiling)
     on_gpu = device.kind == "gpu"
-    programs = None if rows else 1 + on_gpu
-    rows = rows or (max(4 * tile, 512) if on_gpu else max(tile, 64)) + 3
+    members = call.chain.members or 1
+    programs = None if rows else (1 + on_gpu) * members
+    own = -(-rows // members) if rows else (max(4 * tile, 512) if on_gpu else max(tile, 64)) + 3
+    rows = own * members
 
     def run(sample: Sample) -> _Result | Mismatch:
         first = _run_kernels(program, sample, programs)
@@ -120,15 +122,15 @@ def _run_torch(call: Call, sample: Sample, dtype: torch.dtype) -> _Result:
     z: list[Tensor] = []
     h = Reference(call.chain.layers)(x, parameters, pre_activations=z)
     if not call.training:
-        return _Result(h, None, [], z)
+        return _Result(h, None, [], [each.flatten(0, -2) for each in z])
     dx, *rest = torch.autograd.grad(h, [x, *parameters, *z], sample.dy.to(dtype), allow_unused=True)
     wanted = [g if asked else None for g, asked in zip(rest, call.wanted, strict=False)]
     return _Result(
         h.detach(),
         dx if call.input_gradient else None,
         per_layer(call, wanted),
-        [each.detach() for each in z],
-        [dx, *rest[len(parameters) :]],
+        [each.detach().flatten(0, -2) for each in z],
+        [each.flatten(0, -2) for each in (dx, *rest[len(parameters) :])],
     )
 
 
@@ -146,9 +148,11 @@ def _difference(result: _Result, expected: _Result) -> str | None:
 
 
 def _only(sample: Sample, usable: Tensor) -> Sample:
-    """The same number of rows, with usable ones standing in for the rest."""
-    good = usable.nonzero()[:, 0]
-    return sample.of_rows(good[torch.arange(len(usable), device=good.device) % len(good)])
+    """The same number of rows, with each member's usable ones standing in for its others."""
+    places = torch.arange(usable.shape[-1], device=usable.device)
+    good = [own.nonzero()[:, 0] for own in usable.view(-1, len(places))]
+    chosen = [own[places % len(own)] + member * len(places) for member, own in enumerate(good)]
+    return sample.of_rows(torch.cat(chosen))
 
 
 def _check_integers(
@@ -156,7 +160,8 @@ def _check_integers(
 ) -> Mismatch | None:
     truth = _run_torch(call, sample, torch.float64)
     largest = torch.stack([each.abs().amax(1) for each in (*truth.z, *truth.dz)]).amax(0)
-    if not (usable := largest <= _EXACT_UP_TO).any():
+    usable = largest.view(call.chain.members or 1, -1) <= _EXACT_UP_TO
+    if not usable.any(1).all():
         return None
     if not usable.all():
         sample = _only(sample, usable)
@@ -185,8 +190,9 @@ def _check_random(
     dtype = eager_dtype(call)
     truth, eager = _run_torch(call, sample, torch.float64), _run_torch(call, sample, dtype)
     # Where most rows may flip, both sides have so many flips that they can be compared.
-    clear = clear_of_kinks(call, truth.z, eager.z)
+    clear = clear_of_kinks(call, truth.z, eager.z).view(call.chain.members or 1, -1)
     if 0.1 < clear.float().mean() < 1:
+        clear |= ~clear.any(1, keepdim=True)
         sample = _only(sample, clear)
         truth, eager = _run_torch(call, sample, torch.float64), _run_torch(call, sample, dtype)
     if isinstance(result := run(sample), Mismatch):

@@ -5,6 +5,7 @@ loses bits. That shows only in a result that does not depend on the large value.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fusedmlp.execution.autograd import through_kernels
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.chain import OPERANDS, Call, Chain
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.program import Program
@@ -33,6 +34,9 @@ def masked_layer(call: Call, parameters: Sequence[Tensor]) -> int | None:
 
     A weight of zeros alone does no harm, and nor does an input that nothing reads.
     """
+    if call.chain.members:
+        found = (masked_layer(*each) for each in _members(call, parameters))
+        return min((index for index in found if index is not None), default=None)
     weights = [each.detach() for each in Reference(call.chain.layers).weights(parameters)]
     weights[0] = weights[0][:, weights[0].any(0)]
     counts = torch.stack([each.count_nonzero() for each in weights]).tolist()
@@ -60,6 +64,37 @@ def imprecision(program: "Program", x: Tensor, parameters: Sequence[Tensor], see
         assert dx is not None
         found["the input's gradient"] = dx
 
+    members = _members(call, parameters) if call.chain.members else [(call, parameters)]
+    shares = zip(*(each.chunk(len(members)) for each in (x, dy, *found.values())), strict=True)
+    for member, (own_x, own_dy, *got) in zip(members, shares, strict=True):
+        own = dict(zip(found, got, strict=True))
+        if wrong := _beyond_rounding(*member, own_x, own_dy, own, generator):
+            return wrong
+    return ""
+
+
+def _members(call: Call, parameters: Sequence[Tensor]) -> list[tuple[Call, Sequence[Tensor]]]:
+    """Each as a plain chain. Its operands are right only if they have a row for every row."""
+    layers, count = call.chain.layers, call.chain.members
+    plain = Chain(tuple(replace(each, members=0, transposed=False) for each in layers))
+    by_slot = []
+    for slot, each in zip(call.chain.parameters, parameters, strict=True):
+        if slot.role in OPERANDS:
+            by_slot.append(torch.atleast_1d(each).tensor_split(count))
+        else:
+            transposed = slot.role == "weight" and layers[slot.layer].transposed
+            by_slot.append((each.mT if transposed else each).unbind())
+    return [(replace(call, chain=plain), own) for own in zip(*by_slot, strict=True)]
+
+
+def _beyond_rounding(
+    call: Call,
+    parameters: Sequence[Tensor],
+    x: Tensor,
+    dy: Tensor,
+    found: dict[str, Tensor],
+    generator: torch.Generator,
+) -> str:
     exact = _by_torch(call, x, parameters, dy, torch.float64)
     noise = _TF32_NOISE if call.tf32 else _NOISE
     with _Noisy(noise, generator):
@@ -80,13 +115,17 @@ def imprecision(program: "Program", x: Tensor, parameters: Sequence[Tensor], see
 def _some_rows(
     call: Call, x: Tensor, parameters: Sequence[Tensor], generator: torch.Generator
 ) -> tuple[Tensor, list[Tensor]]:
-    """One from each equal share of the rows, and the one with the largest value."""
+    """One from each equal share of a member's rows, and the one with its largest value."""
     leading, x = x.shape[:-1], x.detach().reshape(-1, x.shape[-1])
-    count = min(len(x), _MOST_ROWS, max(1, _MOST_VALUES // sum(call.chain.sizes)))
-    offsets = torch.randint(len(x), (count,), generator=generator, device=x.device)
-    chosen = (torch.arange(count, device=x.device) * len(x) + offsets) // count
-    largest = torch.linalg.vector_norm(x, torch.inf, 1).nan_to_num(0, 0).argmax(0, keepdim=True)
-    chosen, own = torch.cat([chosen, largest]), [each.detach() for each in parameters]
+    members = call.chain.members or 1
+    rows = len(x) // members
+    count = min(rows, _MOST_ROWS, max(1, _MOST_VALUES // sum(call.chain.sizes)))
+    offsets = torch.randint(rows, (members, count), generator=generator, device=x.device)
+    chosen = (torch.arange(count, device=x.device) * rows + offsets) // count
+    sizes = torch.linalg.vector_norm(x, torch.inf, 1).nan_to_num(0, 0).view(members, rows)
+    chosen = torch.cat([chosen, sizes.argmax(1, keepdim=True)], 1)
+    chosen = (chosen + torch.arange(members, device=x.device)[:, None] * rows).flatten()
+    own = [each.detach() for each in parameters]
     for at in call.chain.operands:
         width = call.chain.parameters[at].shape[1]
         own[at] = own[at].expand(*leading, width).reshape(-1, width)[chosen].nan_to_num(0, 0, 0)

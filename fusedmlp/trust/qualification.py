@@ -59,6 +59,11 @@ _OPERANDS = (
     (40, torch.float32, [(Affine(eps=1e-5), TIMES, PLUS, Activation("silu"), MASK)] * 4),
     (24, torch.float16, [*_WITHOUT_STEM, (Affine(shift=False), ADD, TIMES)]),
 )
+# Members, and whether weights are [inputs, outputs]: PETS, and twin critics with norms.
+_ENSEMBLES = (
+    (3, True, 200, torch.float32, [(RELU,)] * 4),
+    (2, False, 50, torch.float16, [(MASK, _LAYER_NORM, RELU)] * 2),
+)
 # Losses on derivatives: a PINN, a distance field, and one whose layers are wider than a tile.
 _DERIVATIVES = (
     ((2, 20, 20, 20, 1), torch.float32, Activation("tanh"), 2),
@@ -139,6 +144,10 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     if on_gpu:
         others += [_with_blocks(width, torch.bfloat16, norm) for width, norm in _BLOCKS[:2]]
     others += [call_with_steps(*each) for each in _OPERANDS]
+    others += [
+        call_with_steps(width, dtype, steps).of_members(members, transposed=transposed)
+        for members, transposed, width, dtype, steps in _ENSEMBLES
+    ]
     # Too wide for one kernel. The shapes above have these kernels in fp32.
     others.append(_with_blocks(272, torch.float16, _LAYER_NORM))
     # As a network that ends in a LayerNorm runs under autocast.

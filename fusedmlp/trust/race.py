@@ -76,6 +76,7 @@ def times(
     """
     call, place = programs[0].call, programs[0].device.tensors
     rows = min(rows, _MOST_ROWS)
+    rows += -rows % (call.chain.members or 1)
     sample = random_sample(call, min(rows, 4096), place)
     sample = sample.of_rows(torch.arange(rows, device=place) % len(sample.x))
     x, dy = sample.x, sample.dy

@@ -1,12 +1,12 @@
 """Generated weights and inputs for a chain. The caller's random state is never touched."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from fusedmlp.kernels.chain import ADD, OPERANDS, RELU, Call, Layer
+from fusedmlp.kernels.chain import ADD, OPERANDS, RELU, Call, Layer, Operand
 
 ByRole = dict[str, Tensor]
 _LARGE_MEAN = 32.0  # in standard deviations. Half precision would round too much of a row away.
@@ -32,6 +32,15 @@ def _fenced(tensor: Tensor) -> Tensor:
     return torch.cat([tensor.flatten(), fence])[: tensor.numel()].view(tensor.shape)
 
 
+def _of_members(layer: Layer, draw: Callable[[Layer], ByRole]) -> ByRole:
+    one = replace(layer, members=0, transposed=False)
+    other = replace(one, steps=tuple(x for x in one.steps if not isinstance(x, Operand)))
+    members = [draw(one), *(draw(other) for _ in range(1, layer.members))]
+    stacked = {role: torch.stack([each[role] for each in members]) for role in other.shapes}
+    stacked["weight"] = stacked["weight"].mT if layer.transposed else stacked["weight"]
+    return members[0] | stacked
+
+
 def _sample(
     call: Call, device: torch.device, x: Tensor, dy: Tensor, draw: Callable[[Layer], ByRole]
 ) -> Sample:
@@ -39,7 +48,7 @@ def _sample(
     def placed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(call.dtype).to(device, dtype)
 
-    drawn = [draw(layer) for layer in call.chain.layers]
+    drawn = [_of_members(x, draw) if x.members else draw(x) for x in call.chain.layers]
     parameters = [
         _fenced(
             placed(drawn[index][role], call.dtype if role in OPERANDS else call.parameter_dtype)
@@ -95,11 +104,11 @@ def saturating_sample(call: Call, rows: int, device: torch.device) -> Sample:
             levels = torch.tensor(_FAR_OUT, dtype=torch.float32, device="cpu").roll(-index)
             values = activation.definition.function(levels, activation.a, activation.b)
             levels = levels.where(values.abs() <= _LOUDEST, -levels)
-            offsets[1::4] = levels.repeat(layer.outputs // 32 + 1)[: len(offsets[1::4])]
+            offsets[..., 1::4] = levels.repeat(layer.outputs // 32 + 1)[: (layer.outputs + 2) // 4]
         elif normed and "scale" in own:
-            own["scale"][1::4] *= 4
+            own["scale"][..., 1::4] *= 4
         elif not index:  # in every layer, this would grow with depth
-            own["weight"][1::4] *= 8
+            (own["weight"].mT if layer.transposed else own["weight"])[..., 1::4, :] *= 8
     return sample
 
 

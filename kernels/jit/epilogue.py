@@ -19,6 +19,7 @@ from fusedmlp.kernels.jit.memory import (
     clip,
     entry,
     load_rows,
+    of_member,
     static,
     store_rows,
 )
@@ -56,6 +57,7 @@ def step_values(
     parameters: Parameters, it: tl.tensor, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> StepValues:
     ADVANCE: tl.constexpr = BOUNDARY.advance
+    WIDTH: tl.constexpr = BOUNDARY.width
     if BOUNDARY.constants < 0:
         bits = tl.full((), 0, tl.int64)
     else:
@@ -65,8 +67,8 @@ def step_values(
     mean_ptr = address(parameters, it, BOUNDARY.mean, ADVANCE, META)
     return StepValues(
         (a, b),
-        address(parameters, it, BOUNDARY.scale, ADVANCE, META),
-        address(parameters, it, BOUNDARY.shift, ADVANCE, META),
+        of_member(address(parameters, it, BOUNDARY.scale, ADVANCE, META), WIDTH, META.members),
+        of_member(address(parameters, it, BOUNDARY.shift, ADVANCE, META), WIDTH, META.members),
         it,
         (mean_ptr, address(parameters, it, BOUNDARY.variance, ADVANCE, META)),
         address(parameters, it, BOUNDARY.factor, ADVANCE, META, True),

@@ -2,6 +2,9 @@
 
 Throughout the kernels, META is a `specs.Meta`, LINEAR a `specs.Linear` and BOUNDARY a
 `specs.Boundary`. `it` counts the iterations of a loop over layers, and is 0 outside one.
+
+In an ensemble, the members share out the rows of every buffer equally and in order, and each
+parameter and its gradient have a member axis in front. The grid's last axis gives the member.
 """
 
 from typing import Any, NamedTuple
@@ -50,15 +53,31 @@ def tile_step(AXIS: tl.constexpr = 0) -> tl.tensor:
 
 
 @triton.jit
+def of_member(first: tl.tensor, SIZE: tl.tensor, MEMBERS: tl.constexpr) -> tl.tensor:
+    """From a pointer or a row of the first member to that of this program's."""
+    if MEMBERS > 1:
+        first += tl.program_id(2) % MEMBERS * SIZE
+    return first
+
+
+@triton.jit
+def per_member(total: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    if META.members > 1:
+        total //= META.members
+    return total
+
+
+@triton.jit
 def row_tile(tile: tl.tensor, total: tl.tensor, META: tl.constexpr) -> Rows:
-    start = tl.cast(tile, tl.int64) * META.block_m
-    left = tl.minimum(total - start, META.block_m).to(tl.int32)
+    start, own = tl.cast(tile, tl.int64) * META.block_m, per_member(total, META)
+    left = tl.minimum(own - start, META.block_m).to(tl.int32)
+    start = of_member(start, own, META.members)
     return Rows(total, start, tl.arange(0, META.block_m)[:, None] < left)
 
 
 @triton.jit
 def tile_count(total: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    return ((total + (META.block_m - 1)) // META.block_m).to(tl.int32)
+    return ((per_member(total, META) + (META.block_m - 1)) // META.block_m).to(tl.int32)
 
 
 @triton.jit
@@ -169,7 +188,9 @@ def weight_and_bias(
         return w_ptr, tl.multiple_of(b_ptr, 16)
     else:
         w_ptr = address(parameters, it, LINEAR.weight, ADVANCE, META)
-        return w_ptr, address(parameters, it, LINEAR.bias, ADVANCE, META)
+        w_ptr = of_member(w_ptr, LINEAR.outputs * LINEAR.inputs, META.members)
+        b_ptr = address(parameters, it, LINEAR.bias, ADVANCE, META)
+        return w_ptr, of_member(b_ptr, LINEAR.outputs, META.members)
 
 
 @triton.jit
@@ -192,7 +213,10 @@ def load_weight(
     if LINEAR.packed >= 0:
         return tl.load(w_ptr + offs_n * LINEAR.packed_stride + offs_k)
     else:
-        ptrs = w_ptr + offs_n * LINEAR.inputs + offs_k
+        if LINEAR.transposed:
+            ptrs = w_ptr + offs_k * LINEAR.outputs + offs_n
+        else:
+            ptrs = w_ptr + offs_n * LINEAR.inputs + offs_k
         if tl.constexpr(LINEAR.outputs) % BLOCK_N + tl.constexpr(LINEAR.inputs) % BLOCK_K == 0:
             block = tl.load(ptrs)
         else:

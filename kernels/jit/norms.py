@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.jit.memory import clip, load_vector
+from fusedmlp.kernels.jit.memory import clip, load_vector, of_member
 
 
 @triton.jit
@@ -159,6 +159,7 @@ def zero_norm_sums(BOUNDARY: tl.constexpr) -> tl.tuple:
 @triton.jit
 def store_norm_sums(partial_ptr: tl.tensor, sums: tl.tuple, BOUNDARY: tl.constexpr) -> None:
     offsets = tl.arange(0, BOUNDARY.block)
+    partial_ptr = of_member(partial_ptr, BOUNDARY.width, BOUNDARY.members)
     if BOUNDARY.dscale >= 0:
         tl.store(partial_ptr + BOUNDARY.dscale + offsets, sums[0], mask=offsets < BOUNDARY.width)
     if BOUNDARY.dshift >= 0:

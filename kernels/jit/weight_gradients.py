@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fusedmlp.kernels.jit.matmul import dot, settled, sum_over_rows
+from fusedmlp.kernels.jit.memory import of_member
 from fusedmlp.kernels.planning.specs import Meta
 
 
@@ -71,7 +72,7 @@ def store_sums(
     dw, db = sums
     offs_n, offs_k = first_n + tl.arange(0, N), first_k + tl.arange(0, K)
     if LINEAR.dbias >= 0:
-        ptrs = partial_ptr + LINEAR.dbias + offs_n
+        ptrs = of_member(partial_ptr + LINEAR.dbias, LINEAR.outputs, META.members) + offs_n
         mask = (offs_n < LINEAR.outputs) & (first_k == 0)
         if by_ones(META):
             copy = tl.arange(0, 16)[:, None]
@@ -83,5 +84,9 @@ def store_sums(
             offs_n, offs_k = offs_n[:, None], offs_k[None, :]
         else:
             offs_n, offs_k = offs_n[None, :], offs_k[:, None]
-        block_ptrs = partial_ptr + LINEAR.dweight + offs_n * LINEAR.inputs + offs_k
+        ptr = of_member(partial_ptr + LINEAR.dweight, LINEAR.outputs * LINEAR.inputs, META.members)
+        if LINEAR.transposed:
+            block_ptrs = ptr + offs_k * LINEAR.outputs + offs_n
+        else:
+            block_ptrs = ptr + offs_n * LINEAR.inputs + offs_k
         tl.store(block_ptrs, dw, mask=(offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs))

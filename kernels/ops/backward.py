@@ -294,7 +294,7 @@ class Backward(BackwardLauncher):
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         partials = self.partials(at, gradients, self._stride)
         buffers = at.x, at.dy, at.dx, at.saved, at.scratch, partials.data_ptr()
-        self.run(at, (len(partials), 1, 1), *buffers)
+        self.run(at, (len(partials), 1, self.members), *buffers)
         if self.size:
             torch.sum(partials[:, : self.size], 0, out=gradients)
 

@@ -20,6 +20,7 @@ from fusedmlp.kernels.jit.memory import (
     Rows,
     load_rows,
     load_weight,
+    of_member,
     opaque_zero,
     row_tile,
     start_from_bias,
@@ -177,8 +178,9 @@ def forward_kernel(
 ) -> None:
     parameters, program = Parameters(arguments, table_ptr, workspace_ptr), tile_id()
     if META.stage_width:  # few programs, so that their stages stay in the cache
+        stage = of_member(program, tile_step(), META.members)
         stage_ptr = (
-            workspace_ptr + SPEC.packed + program * META.planes * META.block_m * META.stage_width
+            workspace_ptr + SPEC.packed + stage * META.planes * META.block_m * META.stage_width
         )
         for index in tl.range(program, tile_count(rows, META), tile_step(), disable_licm=True):
             context = Context(parameters, saved_ptr, stage_ptr, row_tile(index, rows, META))
@@ -251,7 +253,7 @@ class ForwardLauncher(Launcher):
         self._stage = self.meta.planes * self.meta.block_m * self.meta.stage_width
         # Otherwise there is one program for each tile.
         self._persistent = self.tiling.staged or self.tiling.weights == "resident"
-        self.simple = not (self.pack or self._persistent)
+        self.simple = not (self.pack or self._persistent or call.chain.members)
         pointers = (call.input_dtype, call.output_dtype, call.dtype, self.operand_dtype)
         self.prepare(kernel, pointers, spec, self._work(spec))
 
@@ -266,17 +268,17 @@ class ForwardLauncher(Launcher):
         programs: int,  # how many it takes to fill the device
     ) -> None:
         programs, workspace = self._grid(rows, programs), 0
-        if size := self._packed + programs * self._stage:
+        if size := self._packed + programs * self.members * self._stage:
             held = x.new_empty(size, dtype=self.operand_dtype)
             workspace = held.data_ptr()
         rest = workspace, binding.table_address, binding.arguments, rows
         if self.pack:
             self.pack.launch(*self.pack.grid, stream, *rest)
-        self.launch(programs, 1, 1, stream, x.data_ptr(), y, saved, *rest)
+        self.launch(programs, 1, self.members, stream, x.data_ptr(), y, saved, *rest)
 
     def _grid(self, rows: int, programs: int) -> int:
-        tiles = -(-rows // self.tiling.rows)
-        return min(tiles, programs) if self._persistent else tiles
+        tiles = -(-rows // (self.tiling.rows * self.members))
+        return min(tiles, programs // self.members or 1) if self._persistent else tiles
 
     def _work(self, spec: ForwardSpec) -> Work:
         size = sum(math.prod(slot.shape) for slot in self.call.chain.parameters)

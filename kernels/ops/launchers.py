@@ -34,6 +34,7 @@ def meta_of(call: Call, tiling: Tiling, split_fp32: bool) -> Meta:
         planes=1 + split_fp32,
         stage_width=padded(max(call.chain.sizes[1:-1], default=0)) * tiling.staged,
         num_stages=min(tiling.stages, 2),
+        members=call.chain.members or 1,
     )
 
 
@@ -91,7 +92,12 @@ class Launcher:
 
     def __init__(self, call: Call, tiling: Tiling, split_fp32: bool) -> None:
         self.call, self.tiling, self.meta = call, tiling, meta_of(call, tiling, split_fp32)
+        self.members = self.meta.members
         self.operand_dtype = torch.float16 if self.meta.scaled else call.dtype
+
+    def tiles(self, rows: int) -> int:
+        """Of one member."""
+        return -(-rows // (self.tiling.rows * self.members))
 
     def prepare(
         self,
@@ -141,8 +147,8 @@ class BackwardLauncher(Launcher):
         raise NotImplementedError
 
     def partials(self, at: Buffers, like: Tensor, size: int, blocks: int = 1) -> Tensor:
-        """[shares of the rows, size], where each share takes `blocks` programs."""
-        tiles = -(-at.rows // self.tiling.rows)
+        """[shares of the rows, size], where each share takes `blocks` programs for each member."""
+        tiles, blocks = self.tiles(at.rows), blocks * self.members
         shares = min(tiles, at.programs // blocks, _MOST_PARTIAL_BYTES // (4 * size + 4))
         return like.new_empty((max(1, shares), size))
 

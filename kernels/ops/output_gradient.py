@@ -65,7 +65,7 @@ class OutputGradient(BackwardLauncher):
             partials = self.partials(at, gradients, self.size)
             programs, partial = len(partials), partials.data_ptr()
         else:
-            programs, partial = -(-at.rows // self.tiling.rows), 0
-        self.run(at, (programs, 1, 1), at.given, at.dy, at.saved, at.scratch, partial)
+            programs, partial = self.tiles(at.rows), 0
+        self.run(at, (programs, 1, self.members), at.given, at.dy, at.saved, at.scratch, partial)
         if self.size:
             torch.sum(partials, 0, out=gradients)

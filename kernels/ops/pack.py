@@ -72,6 +72,8 @@ def pack_kernel(
 class Pack(Launcher):
     def __init__(self, call: Call, configuration: Configuration, spec: ForwardSpec) -> None:
         super().__init__(call, replace(configuration.forward, warps=4), configuration.split_fp32)
+        if call.chain.members:
+            raise NotImplementedError("an ensemble's weights cannot be packed")
         widest = max(linear.n_span for loop in spec.loops for linear in loop.body)
         self.grid = widest // _UNITS.value, max(loop.iterations for loop in spec.loops), 1
         self.prepare(pack_kernel, (self.operand_dtype,), spec)

@@ -17,6 +17,7 @@ from fusedmlp.kernels.jit.matmul import as_accumulator
 from fusedmlp.kernels.jit.memory import (
     Parameters,
     load_rows,
+    per_member,
     row_tile,
     tile_count,
     tile_id,
@@ -41,14 +42,14 @@ def weight_gradient_kernel(
     SEGMENT: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of the weight, shares of the rows, iterations of the segment's loop)."""
+    """The grid is (blocks of the weight, shares of the rows, the loop's iterations × members)."""
     LINEAR: tl.constexpr = SEGMENT.linears[0]
     HEAD: tl.constexpr = SEGMENT.head
     N: tl.constexpr = LINEAR.block_n
     K: tl.constexpr = LINEAR.block_k
     ACROSS: tl.constexpr = (LINEAR.inputs + K - 1) // K
     n, k = tl.program_id(0) // ACROSS * N, tl.program_id(0) % ACROSS * K
-    share, it = tile_id(1), tl.program_id(2)
+    share, it = tile_id(1), per_member(tl.program_id(2), META)
     dz_ptr += rows * it * HEAD.advance.scratch
     values = step_values(Parameters(arguments, table_ptr), it, HEAD, META)
 
@@ -59,7 +60,8 @@ def weight_gradient_kernel(
         h = restore(saved_ptr, tile, k, values, HEAD, META).result[0].to(META.dtype)
         sums = add_to_sums(sums, as_accumulator(dz, META), h, LINEAR, META)
 
-    partial_ptr += (share.to(tl.int64) * tl.num_programs(2) + it) * LINEAR.gradient_size
+    iterations = per_member(tl.num_programs(2), META)
+    partial_ptr += (share.to(tl.int64) * iterations + it) * LINEAR.gradient_size
     store_sums(partial_ptr, sums, n, k, LINEAR, META)
 
 
@@ -89,5 +91,6 @@ class WeightGradient(BackwardLauncher):
         partials = self.partials(at, gradients, self.size, self._blocks * self._iterations)
         x = at.x if self._segment.first else at.saved
         dz = at.dy if self._segment.last else at.scratch + self._dz_bytes * at.rows
-        self.run(at, (self._blocks, len(partials), self._iterations), x, dz, partials.data_ptr())
+        grid = self._blocks, len(partials), self._iterations * self.members
+        self.run(at, grid, x, dz, partials.data_ptr())
         torch.sum(partials, 0, out=gradients)

@@ -145,7 +145,7 @@ def _pattern(linear: Linear) -> object:
     present = [
         each != ABSENT for each in (*offsets, own.dscale, own.dshift, own.dfactor, own.dterm)
     ]
-    return own.width, linear.outputs, own.steps, *present
+    return own.width, linear.outputs, linear.transposed, own.steps, *present
 
 
 def _advancing(
@@ -264,7 +264,7 @@ class _Sums:
         for role in roles:
             if layer >= 0 and role in self._call.learned[layer]:
                 own = self._call.chain.layers[layer]
-                size = own.outputs * (own.inputs if role == "weight" else 1)
+                size = math.prod(own.shapes[role])
                 found[f"d{role}"], self.size = self.size, self.size + size
                 self.gradients.append((self._slots[layer][role], size))
         return found

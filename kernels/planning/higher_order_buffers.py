@@ -49,6 +49,8 @@ def obstacle(call: Call) -> str | None:
     """Why derivatives of `call.order` have no kernels, if they have none."""
     if call.order > HIGHEST_ORDER:
         return "third derivatives, and derivatives of a parameter's gradient, have no kernels"
+    if call.chain.members:
+        return "ensembles have no kernels for higher derivatives"
     if not all(step.has_jets for layer in call.chain.layers for step in layer.steps):
         return "norms, skips and operands have no kernels for higher derivatives"
     if call.wide or call.streamed:

@@ -40,6 +40,7 @@ class Meta:
     planes: int
     stage_width: int  # of a stage (jit/linear.py), or 0
     num_stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
+    members: int = 1  # of an ensemble (jit/memory.py)
     source: str = _SOURCE
 
 
@@ -73,6 +74,7 @@ class Boundary:
     activation: str = "identity"
     norm: Norm | None = None
     steps: tuple[Step, ...] = ()
+    members: int = 1
     # What its steps need.
     whole_rows: bool = False
     in_fp32: bool = False
@@ -125,7 +127,7 @@ class Boundary:
 
     @property
     def gradient_size(self) -> int:
-        return self.width * ((self.dscale != ABSENT) + (self.dshift != ABSENT))
+        return self.members * self.width * ((self.dscale != ABSENT) + (self.dshift != ABSENT))
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ class Linear:
     packed: int = ABSENT  # its offset in the workspace (ops/pack.py)
     outermost: bool = False  # the chain's first or last, whose outer columns may be in any units
     epilogue: Boundary | None = None  # the next boundary, in a kernel that ends a layer with it
+    members: int = 1
+    transposed: bool = False  # its weight, and so that gradient, is [inputs, outputs]
 
     @property
     def advance(self) -> Advance:
@@ -188,7 +192,8 @@ class Linear:
 
     @property
     def gradient_size(self) -> int:
-        return self.outputs * (self.inputs * (self.dweight != ABSENT) + (self.dbias != ABSENT))
+        columns = self.inputs * (self.dweight != ABSENT) + (self.dbias != ABSENT)
+        return self.members * self.outputs * columns
 
     def before(self, **changes: Any) -> "Linear":
         return replace(self, prologue=replace(self.prologue, **changes))
@@ -270,13 +275,17 @@ def specs_of(layers: Sequence[Layer]) -> tuple[list[Linear], Boundary]:
     boundary = Boundary(layers[0].inputs, layers[0].inputs, first=True)
     for layer in layers:
         entry = {role: next(numbers) for role in entry_roles(layer)}
-        linears.append(Linear(boundary, layer.outputs, entry["weight"], entry.get("bias", ABSENT)))
+        own, members = (entry["weight"], entry.get("bias", ABSENT)), layer.members or 1
+        linears.append(
+            Linear(boundary, layer.outputs, *own, members=members, transposed=layer.transposed)
+        )
         boundary = Boundary(
             layer.outputs,
             row_stride(layer.outputs),
             layer.activation.name,
             layer.norm,
             layer.generic.steps,
+            members,
             layer.whole_rows,
             layer.in_fp32,
             layer.heavy,

@@ -74,7 +74,8 @@ def by_layer(call: Call, device: Device) -> Configuration:
 def _in_one_kernel(call: Call, device: Device, few_rows: bool) -> list[Configuration]:
     half, call = call.dtype.itemsize == 2, segmented(call, device)
     many, few = (_half_forward if half else _fp32_forward)(call, device)
-    forwards = few if few_rows else many or few
+    # Packing knows no members, and the resident kernel has not been proved with them.
+    forwards = few if few_rows or call.chain.members else many or few
     if call.chain.operands:  # a pipeline would load them ahead too, and overflow shared memory
         forwards = [each if each.staged else replace(each, stages=1) for each in forwards]
     if device.has_tensor_memory and not call.streamed:

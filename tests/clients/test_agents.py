@@ -26,6 +26,48 @@ def test_torchrls_mlp(front_end, strict):
     assert strict == ["forward", "forward", "backward"]
 
 
+def torchrl_sac_update(front_end):
+    """The losses and gradients, and the shapes that PyTorch multiplied."""
+    from tensordict import TensorDict
+    from tensordict.nn import NormalParamExtractor, TensorDictModule
+    from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
+    from torchrl.objectives import SACLoss, SoftUpdate
+
+    torch.manual_seed(0)
+    body = nn.Sequential(MLP(3, 4, num_cells=[12]), NormalParamExtractor())
+    policy = TensorDictModule(body, ["observation"], ["loc", "scale"])
+    actor = ProbabilisticActor(policy, ["loc", "scale"], distribution_class=TanhNormal)
+    critic = front_end(MLP(5, 1, num_cells=[16, 16], activation_class=nn.ReLU))
+    loss = SACLoss(actor, ValueOperator(critic, ["observation", "action"]), target_entropy=-2.0)
+    SoftUpdate(loss.to(DEVICE), tau=0.1)
+    done = torch.zeros(6, 1, dtype=torch.bool, device=DEVICE)
+    after = {"observation": randn(6, 3), "reward": randn(6, 1), "done": done, "terminated": done}
+    batch = TensorDict(
+        {"observation": randn(6, 3), "action": randn(6, 2).tanh(), "next": after}, [6]
+    )
+
+    def update():
+        losses = [each for name, each in loss(batch.clone()).items() if name.startswith("loss")]
+        leaves = [each for each in loss.parameters() if each.requires_grad]
+        return [*losses, *torch.autograd.grad(sum(losses), leaves)]
+
+    update()
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, record_shapes=True) as profile:
+        found = update()
+    products = [each for each in profile.events() if each.name.endswith("mm")]
+    return found, [set().union(*each.input_shapes) for each in products]
+
+
+@pytest.mark.parametrize("front_end", [fusedmlp.fuse, fusedmlp.compile])
+def test_torchrls_sac_leaves_no_product_of_its_critics(front_end, kernels, unchecked):
+    pytest.importorskip("torchrl")
+    (ours, left), (eager, products) = map(torchrl_sac_update, (front_end, lambda each: each))
+    assert_same(ours, eager)
+    assert sum(16 in each for each in products) >= 17 and not any(16 in each for each in left)
+    assert kernels.count("forward") == 2 * 3 and kernels.count("backward") == 2 * 2
+
+
 @pytest.mark.exhaustive
 def test_stable_baselines_ppo(strict, tmp_path):
     sb3 = pytest.importorskip("stable_baselines3")

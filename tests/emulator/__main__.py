@@ -30,6 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     which.add_argument("--quick", action="store_true", help="as in `fusedmlp check`")
     which.add_argument("--sizes", type=sizes, help="every configuration for this chain")
     which.add_argument("--random", type=int, metavar="N", help="one for each of N random chains")
+    parser.add_argument("--ensembles", action="store_true", help="random chains with members")
     parser.add_argument("--operands", action="store_true", help="give the random chains some")
     parser.add_argument("--seed", type=int, default=0, help="of the first random chain")
     parser.add_argument("--exact-sums", action="store_true", help="ideal tensor cores")
@@ -57,6 +58,7 @@ def main(arguments: list[str] | None = None) -> int:
         elif given.random is not None:
             seeds = range(given.seed, given.seed + given.random)
             draw = project.random_case_with_operands if given.operands else project.random_case
+            draw = project.random_ensemble if given.ensembles else draw
             todo = [(draw(device, seed), f" (seed {seed})") for seed in seeds]
         else:
             todo = [(case, "") for case in project.cases(device, quick=given.quick)]

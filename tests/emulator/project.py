@@ -185,11 +185,24 @@ def random_case_with_operands(device: Device, seed: int) -> Case:
     return Case(call, draw.choice(every_configuration(call, device)))
 
 
+def random_ensemble(device: Device, seed: int) -> Case:
+    """One of those two kinds of chain, with members."""
+    draw = random.Random(f"ensemble {seed}")
+    while True:
+        some = draw.choice([random_case, random_case, random_case_with_operands])
+        call = replace(some(device, draw.getrandbits(30)).call, order=0)
+        call = call.of_members(draw.randint(1, 4), transposed=draw.random() < 0.5)
+        if not call.wide and all(slot.role != "mean" for slot in call.chain.parameters):
+            return Case(call, draw.choice(every_configuration(call, device)))
+
+
 def describe(outcome: Outcome) -> str:
     call = outcome.case.call
     layers = call.chain.layers
     words = [str(Shape(call.chain.sizes)), layers[0].activation.name]
     words += sorted({step.kind for layer in layers for step in layer.steps} - {"activation"})
+    words += [f"{call.chain.members} members"] * bool(call.chain.members)
+    words += ["transposed"] * layers[0].transposed
     words += ["no bias"] * (not any(layer.bias for layer in layers))
     words += ["tf32" if call.tf32 else str(call.dtype).removeprefix("torch.")]
     words += ["autocast"] * (call.parameter_dtype != call.dtype)

@@ -59,6 +59,13 @@ def test_random_chains_with_operands(architecture, seeds):
         assert_pass([project.random_case_with_operands(device, x) for x in seeds], device, gpu)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("architecture", "seeds"), [(90, range(2)), (89, range(2, 4))])
+def test_random_ensembles(architecture, seeds):
+    with project.emulated(architecture) as (device, gpu):
+        assert_pass([project.random_ensemble(device, x) for x in seeds], device, gpu)
+
+
 @cache
 def divided(device):
     return coverage.divided(project.cases(device), device)

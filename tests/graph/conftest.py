@@ -2,6 +2,7 @@ import logging
 
 import pytest
 
+from fusedmlp.execution.reference import Reference
 from fusedmlp.graph import backend
 
 # pytest would give this logger a handler, and Dynamo would then spend its time describing graphs.
@@ -21,7 +22,7 @@ def chains(monkeypatch):
 
     class Site(backend.Site):
         def run(self, x, parameters):
-            weights = [own["weight"] for own in self.chain.by_layer(parameters)]
+            weights = Reference(self.chain.layers).weights(parameters)
             calls.append("-".join(map(str, [x.shape[-1], *map(len, weights)])))
             calls.layers.append(self.chain.layers)
             return super().run(x, parameters)

@@ -22,6 +22,14 @@ PRODUCTS = [
     "torch.addmm({b}, h, {w}.t())",
     "F.linear(h, {w} * mask, {b})",
 ]
+# For an ensemble, whose {w} is a stack of matrices and whose {m} has a vector for each member.
+STACKED_PRODUCTS = [
+    "h @ {w} + {m}",
+    "(h @ {w}.mT) * {k} + {b}",
+    "torch.matmul(h, {w} * mask)",
+    "torch.baddbmm({m}, h.expand(5, 5, 8), {w}.transpose(1, 2))",
+    "torch.einsum('ebi,eio->ebo', h.expand(5, 5, 8), {w})",
+]
 STEPS = [
     "h = h.relu()",
     "h.relu_()",
@@ -65,24 +73,28 @@ SURPRISES = [
 ]
 
 
-def generate(seed):
+def generate(seed, stacked=False):
     """The source of `forward(x)`, and how many weights and vectors it uses."""
-    rng, lines, used = random.Random(seed), [], {"w": 0, "b": 0}
+    rng, lines, used = random.Random(seed), [], {"w": 0, "b": 0, "m": 0}
+    products, steps, surprises = PRODUCTS, STEPS, SURPRISES
+    if stacked:
+        products, steps = STACKED_PRODUCTS, [*STEPS[:-1], "h = h * {m}"]
+        surprises = [each for each in SURPRISES if "F.linear" not in each]
 
     def some(choices, most):
         return rng.choices(choices, k=rng.randint(0, most))
 
     def layer():
-        steps = some(STEPS, 2) + (some(SURPRISES, 2) if rng.random() < 0.4 else [])
-        return [f"h = {rng.choice(PRODUCTS)}", *rng.sample(steps, len(steps))]
+        after = some(steps, 2) + (some(surprises, 2) if rng.random() < 0.4 else [])
+        return [f"h = {rng.choice(products)}", *rng.sample(after, len(after))]
 
     for _ in range(rng.randint(2, 4)):
         lines += layer()
         if rng.random() < 0.25:
             block = itertools.chain(*(layer() for _ in range(rng.randint(1, 2))))
             add = rng.choice(["h = skip + h", "h += skip", "skip += h; h = skip"])
-            lines += ["skip = h", *some(STEPS, 1), *block, add, *some(STEPS, 1)]
-    lines += [f"out.append({rng.choice(PRODUCTS)})" for _ in range(rng.choice([0, 0, 2]))] or [
+            lines += ["skip = h", *some(steps, 1), *block, add, *some(steps, 1)]
+    lines += [f"out.append({rng.choice(products)})" for _ in range(rng.choice([0, 0, 2]))] or [
         "out.append(h)"
     ]
 
@@ -98,19 +110,20 @@ def generate(seed):
     return "\n    ".join(["def forward(x):", *body]), used
 
 
-def compare_with_eager(seed, dtype, tolerance):
-    source, used = generate(seed)
+def compare_with_eager(seed, dtype, tolerance, stacked=False):
+    source, used = generate(seed, stacked)
     torch.manual_seed(seed)
 
     def draw(*shape):
         return torch.randn(shape, device=DEVICE, dtype=dtype)
 
-    w = [torch.nn.Parameter(draw(WIDTH, WIDTH) / 3) for _ in range(used["w"])]
+    w = [torch.nn.Parameter(draw(*[5] * stacked, WIDTH, WIDTH) / 3) for _ in range(used["w"])]
     b = [torch.nn.Parameter(draw(WIDTH)) for _ in range(used["b"])]
+    m = [torch.nn.Parameter(draw(5, 1, WIDTH)) for _ in range(used["m"])]
     gain, pattern = torch.nn.Parameter(draw() + 2), draw(WIDTH, WIDTH).sign().relu()
-    names = {"torch": torch, "F": F, "w": w, "b": b, "gain": gain, "pattern": pattern}
+    names = {"torch": torch, "F": F, "w": w, "b": b, "m": m, "gain": gain, "pattern": pattern}
     exec(source, names)
-    forward, x, leaves = names["forward"], draw(5, WIDTH), [*w, *b, gain]
+    forward, x, leaves = names["forward"], draw(5, WIDTH), [*w, *b, *m, gain]
     for order, grad_mode in ((seed % 2, True), (0, True), (0, False)):
         with torch.set_grad_enabled(grad_mode):
             try:
@@ -146,3 +159,13 @@ def test_through_the_kernels(seeds, kernels, unchecked):
     for seed in seeds:
         compare_with_eager(seed, torch.float32, 1e-4)
     assert kernels.count("forward") >= len(seeds) and "backward" in kernels
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [range(4), pytest.param(range(4, 24), marks=[pytest.mark.exhaustive, pytest.mark.newest_only])],
+)
+def test_ensembles(seeds, kernels, unchecked):
+    for seed in seeds:
+        compare_with_eager(seed, torch.float32, 1e-4, stacked=True)
+    assert kernels.count("forward") >= len(seeds) / 2 and "backward" in kernels

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from tests.zoo.cases import Case, N, entry, rand, stack
+from tests.zoo.cases import Case, N, entry, pairs, rand, stack
 
 
 @entry
@@ -112,6 +112,23 @@ def torchrl_ensemble():
     """pytorch/rl torchrl/objectives/sac.py: the twin critics run under vmap."""
 
     return Case(_Mapped(lambda: _Joining(*stack([23, 256, 256, 1], nn.ReLU)), 2), (rand(N, 23),), 3)
+
+
+@entry
+def mbrl_pets():
+    """facebookresearch/mbrl-lib mbrl/models/gaussian_mlp.py: seven members, as in MBPO."""
+
+    class Members(nn.Module):
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            self.weight = nn.Parameter(rand(7, inputs, outputs) / inputs**0.5)
+            self.bias = nn.Parameter(torch.zeros(7, 1, outputs))
+
+        def forward(self, z):
+            return z @ self.weight + self.bias
+
+    layers = [each for pair in pairs([23, *[200] * 4, 36]) for each in (Members(*pair), nn.ReLU())]
+    return Case(nn.Sequential(*layers[:-1]), (rand(7, N, 23),), 5)
 
 
 @entry
