@@ -160,7 +160,10 @@ _SWEPT = (
 _FEW = slice(2, None, 9)
 STAGES = {
     "targets": Stage(
-        [*_TARGETS, [targets.DROPOUT]], partial(_against, ()), 0.5, ("fused", "eager")
+        [*_TARGETS, [targets.DROPOUT], [targets.ENSEMBLE]],
+        partial(_against, ()),
+        0.5,
+        ("fused", "eager"),
     ),
     "graphs": Stage(_TARGETS, partial(_against, _GRAPHS), 0.5, _GRAPHS, rehearsed=_FEW),
     "opponents": Stage(

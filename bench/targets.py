@@ -36,6 +36,7 @@ RESIDUAL_INFERENCE = Case(
 )
 RESIDUAL_TRAINING = replace(RESIDUAL_INFERENCE, mode="training")
 DROPOUT = Case(uniform(32, 128, 4, 10), 4_096, mode="training", sweep="targets", dropout=0.1)
+ENSEMBLE = Case(uniform(23, 200, 4, 36), 256, mode="training", sweep="targets", members=7)
 # Those whose targets name another opponent than eager come first, as compilers are slow to race.
 LARGE_BATCHES = (
     DEEP_INFERENCE,
@@ -164,6 +165,7 @@ GPU_TARGETS = (
     _speed_up(f"{_RESIDUAL}, inference", [RESIDUAL_INFERENCE], 3, _COMPILED),
     _speed_up(f"{_RESIDUAL}, training", [RESIDUAL_TRAINING], 1.5, _COMPILED),
     _speed_up(f"{DROPOUT.shape} with dropout, 4,096 rows, training, full float32", [DROPOUT], 3),
+    _speed_up(f"7 members of {ENSEMBLE.shape}, 256 rows, training, full float32", [ENSEMBLE], 3),
     _speed_up("Every real network, float32 and float16, both modes", REAL, 0.95),
 )
 

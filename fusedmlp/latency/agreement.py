@@ -45,8 +45,9 @@ class Reference:
 
     def disagreement(self, step: Step, *, gradients: bool = True) -> str | None:
         """How the step for the first input buffer is wrong, if it is."""
-        if self._workload.case.dropout and self._workload.case.training:
-            return self._disagreement_with_dropout(step)
+        case = self._workload.case
+        if case.members or (case.dropout and case.training):
+            return self._disagreement_with_eager(step)
         with self._only_sampled_rows_send_gradients():
             given = step()
         output, *found = given if isinstance(given, tuple) else (given,)
@@ -61,8 +62,8 @@ class Reference:
             return f"wrong output: off by {error:.2g} where eager allows {self._output_limit:.2g}"
         return self._gradient_disagreement(found) if found and gradients else None
 
-    def _disagreement_with_dropout(self, step: Step) -> str | None:
-        """A sample of rows would get other masks, so eager's whole step from one seed decides."""
+    def _disagreement_with_eager(self, step: Step) -> str | None:
+        """A whole step from one seed decides, where a sample of rows has other masks or axes."""
         device, results = self._workload.device, []
         seed = (
             torch.cuda.manual_seed if device.type == "cuda" else torch.default_generator.manual_seed
@@ -70,9 +71,9 @@ class Reference:
         for each in (step, self._workload.steps(self._model, self._model.parameters())[0]):
             with torch.random.fork_rng([device] if device.type == "cuda" else []):
                 seed(0)
-                results.append(list(each()))
+                results.append(given if isinstance(given := each(), tuple) else (given,))
         found, eager = results
-        for name, part in (("output", slice(1)), ("gradients", slice(1, None))):
+        for name, part in (("output", slice(1)), ("gradients", slice(1, None)))[: len(eager)]:
             error = _distance(found[part], eager[part])
             limit = math.sqrt(self._rounding) * _size([each.double() for each in eager[part]])
             if not error <= limit:

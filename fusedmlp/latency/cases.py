@@ -24,6 +24,7 @@ class Case:
     sweep: str = "shapes"
     block: str = "plain"  # or "residual", which residual.py describes
     dropout: float = 0.0  # after each hidden layer of a plain network
+    members: int = 0  # of an ensemble of plain networks, which share their input
 
     @property
     def training(self) -> bool:
@@ -41,7 +42,11 @@ class Case:
     @property
     def parameters(self) -> int:
         norms = norm_parameters(self.shape) if self.block == "residual" else 0
-        return self.shape.parameters + norms + 2 * self.shape.sizes[-1] * self.layer_norm
+        return (
+            self.shape.parameters * (self.members or 1)
+            + norms
+            + 2 * self.shape.sizes[-1] * self.layer_norm
+        )
 
     def result(self, implementation: str, **measured: Any) -> Result:
         described = {name: value for name, value in vars(self).items() if name != "shape"}

@@ -60,14 +60,14 @@ def least_flops(case: Case) -> int:
     shape = case.shape
     # Backward has two products for each layer, but no gradient is asked for the input.
     per_row = 3 * shape.flops - 2 * shape.layers[0].macs if case.training else shape.flops
-    return case.rows * per_row
+    return case.rows * per_row * (case.members or 1)
 
 
 def least_bytes(case: Case) -> int:
     """Inputs and weights read once, outputs written once; in training, their gradients too."""
     passes = 2 if case.training else 1
     stored = case.rows * case.shape.sizes[0] + passes * case.parameters
-    computed = passes * case.rows * case.shape.sizes[-1]
+    computed = passes * case.rows * case.shape.sizes[-1] * (case.members or 1)
     return stored * element_bytes(case.stored_dtype) + computed * element_bytes(case.dtype)
 
 

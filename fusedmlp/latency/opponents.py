@@ -61,7 +61,7 @@ def _tiny_cuda_nn(workload: Workload) -> Variant:
         raise NotApplicable("it computes in float16 only")
     if len(hidden) != 1 or not hidden <= set(_TCNN_WIDTHS):
         raise NotApplicable(f"its fused network needs one hidden width of {_TCNN_WIDTHS}")
-    plain = case.block == "plain" and not (case.layer_norm or case.dropout)
+    plain = case.block == "plain" and not (case.layer_norm or case.dropout or case.members)
     if not plain or not {case.activation, case.output_activation} <= set(_TCNN_ACTIVATIONS):
         raise NotApplicable("it lacks this network's activation or normalisation")
     import tinycudann

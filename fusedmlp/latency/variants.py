@@ -54,7 +54,8 @@ def eager(workload: Workload) -> Variant:
 
 
 def fused_copy(workload: Workload) -> nn.Module:
-    fusing = fusedmlp.fuse if workload.case.block == "plain" else fusedmlp.compile
+    plain = workload.case.block == "plain" and not workload.case.members
+    fusing = fusedmlp.fuse if plain else fusedmlp.compile
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*layers stay unfused")  # the result's path says so
         return fusing(workload.copy_of_model())

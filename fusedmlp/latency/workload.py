@@ -110,7 +110,9 @@ def build_workload(case: Case, device: torch.device) -> Workload:
     inputs = tuple(draw(size, dtype=stored) for _ in range(buffers))
     output_gradient = None
     if case.training:
-        output_gradient = draw((case.rows, case.shape.sizes[-1]), dtype=resolve_dtype(case.dtype))
+        members = (case.members,) if case.members else ()
+        outputs = (*members, case.rows, case.shape.sizes[-1])
+        output_gradient = draw(outputs, dtype=resolve_dtype(case.dtype))
         # Small enough that a sum over the rows stays finite in float16, yet not subnormal there.
         output_gradient *= case.rows**-0.25
     return Workload(case, device, model, inputs, output_gradient)
@@ -126,6 +128,19 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.down(self.activation(self.up(self.norm(x))))
+
+
+class _Members(nn.Module):
+    """As PETS writes an ensemble's layer. Each member has the Linear's units in another order."""
+
+    def __init__(self, linear: nn.Linear, members: int) -> None:
+        super().__init__()
+        shifts = range(members)
+        self.weight = nn.Parameter(torch.stack([linear.weight.T.roll(k, 1) for k in shifts]))
+        self.bias = nn.Parameter(torch.stack([linear.bias.roll(k)[None] for k in shifts]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight + self.bias
 
 
 def _in_blocks(layers: list[Any]) -> list[nn.Module]:
@@ -152,6 +167,8 @@ def _network(case: Case) -> nn.Sequential:
                 nn.init.normal_(layer.bias, std=0.1)
         if case.block == "residual":
             layers = _in_blocks(layers)
+        elif case.members:
+            layers = [_Members(x, case.members) if isinstance(x, nn.Linear) else x for x in layers]
         elif case.dropout:
             for at in range(2 * case.shape.depth, 0, -2):
                 layers.insert(at, nn.Dropout(case.dropout))

@@ -32,6 +32,7 @@ def conditions(result: Result) -> str:
     usual = result.activation == "relu" or result.sweep == "real"
     words = [result.mode, result.dtype, *[result.activation] * (not usual)]
     words += [f"dropout {result.dropout:g}"] if result.dropout else []
+    words += [f"{result.members} members"] if result.members else []
     return ", ".join(words + ["residual blocks"] * (result.block == "residual"))
 
 

@@ -236,6 +236,17 @@ def test_dropout_follows_each_hidden_layer_and_its_masks_are_checked(device):
     assert right.error is None and wrong.error.startswith("wrong output")
 
 
+@pytest.mark.parametrize("mode", ["inference", "training"])
+def test_every_member_of_an_ensemble_is_checked(mode, device):
+    case = replace(CASE, mode=mode, members=3)
+    assert (
+        sum(p.numel() for p in build_workload(case, device).model.parameters()) == case.parameters
+    )
+    last_one = altered(lambda model: model[0].weight.data[-1].zero_())
+    right, wrong = measure_cases([case], device, {"fused": fused, "last one": last_one}, BRIEF)
+    assert right.error is None and wrong.error.startswith("wrong output")
+
+
 def test_shapes_that_compete_are_timed_together():
     cases = default_cases("float32", [1, 64])
     found = list(heats(cases))
