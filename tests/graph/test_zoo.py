@@ -14,6 +14,8 @@ QUICK = ("deepxde_fnn", "e3nn_radial", "sb3_ppo")
 MOSTLY_FUSED = [
     *("nerf_pytorch", "siren", "deepxde_fnn", "e3nn_radial", "rsl_rl", "torchrl_mlp", "sb3_ppo"),
     *("sb3_sac", "cleanrl_ppo", "meshgraphnet", "torchdiffeq", "pyg_gin", "dlrm", "bro_actor"),
+    *("torchani_2x", "pina_modified_mlp", "pina_piratenet", "fno_channel_mlp", "gaussians_4d"),
+    "zuko_nsf",
     "physicsnemo_fc",
 ]
 
@@ -23,10 +25,11 @@ MOSTLY_FUSED = [
 )
 def test_results(name, kernels, unchecked):
     case = ZOO[name]()
-    compiled = fusedmlp.compile(case.model.to(DEVICE))
-    compare = within(1e-4, noise=1e-7 * (name == "pyg_mlp"))  # BatchNorm cancels a bias
-    for order in sorted({0, case.order}):
-        compare(case.step(compiled, order), case.step(case.model, order))
+    expected = {order: case.step(case.model.to(DEVICE), order) for order in sorted({0, case.order})}
+    compiled = fusedmlp.compile(case.model, inplace=case.inplace)
+    compare = within(1e-4, noise=1e-7 * (name in ("pyg_mlp", "pointnet", "onet_decoder")))
+    for order in expected:  # the noise is where BatchNorm cancels a bias
+        compare(case.step(compiled, order), expected[order])
     trained = {"forward", "backward"} <= set(kernels) or "layer_weight_gradient" in kernels
     assert name not in MOSTLY_FUSED or trained
     if name in ("deepxde_fnn", "e3nn_radial"):

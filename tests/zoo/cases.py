@@ -18,13 +18,17 @@ class Case:
     args: tuple
     linears: int  # dense layers that one call runs; an ensemble's layer counts once
     order: int = 0  # how often the authors' loss differentiates the output by the input
+    inplace: bool = False  # its layers run outside its own methods
+
+    def call(self, model, *args):
+        return model(*args)
 
     def step(self, model, order=0):
         """The outputs and the parameters' gradients, for a loss on derivatives of that order."""
         torch.manual_seed(1)
         x, *more = (each.to(next(self.model.parameters()).device) for each in self.args)
         x = x.clone().requires_grad_(order > 0)
-        outputs = model(x, *more)
+        outputs = self.call(model, x, *more)
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
         loss, y = sum((each - 0.3).square().mean() for each in outputs), outputs[0]
         for _ in range(order):

@@ -2,14 +2,18 @@
 
 import warnings
 from dataclasses import dataclass
+from functools import partial
+from unittest import mock
 
 from torch.autograd.profiler_legacy import profile
+from torch.distributions import Distribution
 
 import fusedmlp
 from bench.tuning import launch_left_out
 from tests.zoo import ZOO
 
 PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::mv"}
+PRODUCTS |= {"aten::convolution", "aten::convolution_backward"}
 HEADER = ("Network", "Layers", "Fused by `fuse`", "Fused by `compile`", "Products in kernels")
 
 
@@ -36,15 +40,16 @@ def operators_of(call, names):
 
 def coverage_of(name):
     case = ZOO[name]()
-    compiled = fusedmlp.compile(case.model)
-    explained = fusedmlp.explain(compiled, *case.args, gpu="sm_90")
     products = operators_of(lambda: case.step(case.model), PRODUCTS)
-    with launch_left_out():
+    compiled = fusedmlp.compile(case.model, inplace=case.inplace)
+    explained = fusedmlp.explain(partial(case.call, compiled), *case.args, gpu="sm_90")
+    # Outputs then hold whatever was in memory, which a distribution may reject.
+    with launch_left_out(), mock.patch.object(Distribution, "_validate_args", False):
         case.step(compiled)
         left = operators_of(lambda: case.step(compiled), PRODUCTS)
     with warnings.catch_warnings(action="ignore"):
-        fusedmlp.fuse(case.model)
-    by_fuse = fusedmlp.explain(case.model, *case.args, gpu="sm_90").fused_layers
+        fused = fusedmlp.fuse(ZOO[name]().model)
+    by_fuse = fusedmlp.explain(partial(case.call, fused), *case.args, gpu="sm_90").fused_layers
     return Coverage(explained.total_layers, by_fuse, explained.fused_layers, products, left)
 
 
