@@ -1,10 +1,13 @@
 """The backends for Dynamo. All calls from this front end into dispatch are here."""
 
 import contextlib
+import itertools
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from fusedmlp.compat import finds_chains, transformed
@@ -29,15 +32,28 @@ def fuse_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., A
     compat.notice_later_hooks()
     rewrite(module, inputs, _through_dispatch)
     restore_checkpoints(module)
-    forward = compat.forward_of(module)
+    forward, grad_mode = compat.forward_of(module), torch.is_grad_enabled()
 
     def run(*inputs: Any) -> Any:
-        if not recorders:
-            return forward(*inputs)
-        with graph_watchers.get(threading.get_ident()) or contextlib.nullcontext():
-            return forward(*inputs)
+        try:
+            if not recorders:
+                return forward(*inputs)
+            with graph_watchers.get(threading.get_ident()) or contextlib.nullcontext():
+                return forward(*inputs)
+        except BaseException as error:
+            _leave_blocks(error)
+            torch.set_grad_enabled(grad_mode)
+            raise
 
     return run
+
+
+def _leave_blocks(error: BaseException) -> None:
+    """In a graph, a `with` is two calls, and its variable is cleared at the second."""
+    for frame, _ in itertools.islice(traceback.walk_tb(error.__traceback__), 1, 2):
+        for each in reversed(list(frame.f_locals.values())):
+            if isinstance(each, torch.autocast | torch.inference_mode):
+                each.__exit__(None, None, None)
 
 
 @finds_chains

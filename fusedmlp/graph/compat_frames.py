@@ -213,6 +213,7 @@ def _like_eager(code: CodeType) -> Iterator[None]:
             accumulated_recompile_limit=2**30,
             allow_rnn=True,  # or a recurrent policy's whole forward is left to eager
             allow_unspec_int_on_nn_module=True,  # or a step counter makes each call a variant
+            rewrite_assert_with_torch_assert=False,  # on a GPU, that assertion ends the process
             skip_guards_on_constant_func_defaults=False,
             record_runtime_overhead=False,  # marks for the profiler, at 3 µs a call
         ),

@@ -16,12 +16,15 @@ from unittest import mock
 
 import numpy as np
 from torch._dynamo import symbolic_convert, variables
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.exc import Unsupported, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
 from torch._dynamo.variables import base
 from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.functions import WrapperUserFunctionVariable
 
 from fusedmlp.graph import plain
 
@@ -31,7 +34,7 @@ _EXISTING = (base.AttributeMutationExisting, base.ValueMutationExisting)
 _ORIGINAL = "fusedmlp_numpy"  # on a number's variable: the NumPy scalar that it stands for
 # Instructions that can be refused and run alone, and whether each leaves a result.
 _BREAKABLE = dict.fromkeys(
-    ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "CONTAINS_OP", "LOAD_ATTR"), True
+    ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "CONTAINS_OP", "LOAD_ATTR", "UNARY_NEGATIVE"), True
 )
 _BREAKABLE |= dict.fromkeys(("STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUBSCR"), False)
 
@@ -69,8 +72,11 @@ for _name, _member in vars(_Variable).items():  # whatever needs the translator 
 class _NumpyConstant(variables.ConstantVariable):
     """A number in the graph, and NumPy's scalar again wherever Python gets it."""
 
-    def reconstruct(self, codegen: Any) -> None:
-        codegen.append_output(codegen.create_load_const_unchecked(getattr(self, _ORIGINAL)))
+
+def _hand_to_python(usual: Any, codegen: Any, value: Any, *given: Any, **more: Any) -> None:
+    if type(value) is not _NumpyConstant:
+        return usual(codegen, value, *given, **more)
+    return codegen.append_output(codegen.create_load_const_unchecked(getattr(value, _ORIGINAL)))
 
 
 def _wrap(growth: plain.Growth, usual: Any, builder: Any, value: Any) -> Any:
@@ -81,7 +87,7 @@ def _wrap(growth: plain.Growth, usual: Any, builder: Any, value: Any) -> Any:
         return variable
     is_argument = isinstance(source, LocalSource | GetItemSource) and not _is_cell(source)
     place = builder.tx.output.root_tx.f_code, source.name
-    if plain.may_read(value) and (is_argument or not growth.keeps_changing(place, value)):
+    if plain.may_read(value) and not growth.keeps_changing(place, value, is_argument):
         with contextlib.suppress(Unsupported):  # which would cost the whole function
             return usual(builder, value)
     known = plain.is_numpy_arithmetic(value)
@@ -178,7 +184,64 @@ def _call_function(usual: Any, tx: Any, callee: Any, arguments: Any, options: An
         _refuse(f"{function.__name__} of a number that changes")
     if function in (isinstance, type) and given and hasattr(given[0].realize(), _ORIGINAL):
         _refuse("a look at the class of a NumPy number")
+    if any(function is each for each in plain.TAKE_NUMPYS_DTYPE) and any(map(_has_numpy, given)):
+        _refuse("a tensor with NumPy's dtype")
+    if isinstance(callee, WrapperUserFunctionVariable) and _is_a_cache(callee.wrapper_obj):
+        _refuse("a call of a cached method")
+    is_inlined = isinstance(callee, variables.UserFunctionVariable)
+    if not is_inlined and not any(function is each for each in plain.IGNORE_ORDER):
+        _keep_order(tx, given)
     return usual(tx, callee, arguments, options)
+
+
+def _is_a_cache(function: Any) -> bool:
+    return hasattr(function, "cache_info") and not plain.may_read(function)
+
+
+def _has_numpy(variable: Any) -> bool:
+    if isinstance(variable := variable.realize(), variables.BaseListVariable):
+        return any(map(_has_numpy, variable.items))
+    return hasattr(variable, _ORIGINAL)
+
+
+def _keep_order(tx: Any, given: Sequence[Any]) -> None:
+    """Dynamo's new sets keep the order of insertion, and Python's go by hash."""
+    made = (each.unwrap() for each in given if each.is_realized() and each.source is None)
+    if not _module_of(tx).startswith("torch.") and any(
+        isinstance(each, variables.SetVariable) for each in made
+    ):
+        _refuse("the order of a set")
+
+
+def _iterate(usual: Any, tx: Any, instruction: Any) -> None:
+    _keep_order(tx, tx.stack[-1:])
+    return usual(tx, instruction)
+
+
+def _negate(usual: Any, tx: Any, instruction: Any) -> None:
+    if not hasattr(tx.stack[-1].realize(), _ORIGINAL):
+        return usual(tx, instruction)
+    return tx.push(_computed(np.negative, [tx.pop()], "NumPy's arithmetic"))
+
+
+def _add_to_graph(usual: Any, output: Any, kind: str, *given: Any, **more: Any) -> Any:
+    """An operation may fail on its values, and no handler sees an error from inside a graph."""
+    tx = output.current_tx if kind.startswith("call_") else None
+    while tx:
+        if _is_in_try(tx) and not _module_of(tx).startswith("torch."):
+            _refuse("an operation inside a try")
+        tx = tx.parent
+    return usual(output, kind, *given, **more)
+
+
+def _is_in_try(tx: Any) -> bool:
+    handler = tx.current_instruction
+    while handler.exn_tab_entry:
+        handler = handler.exn_tab_entry.target
+        start = [each.opname for each in tx.instructions[tx.indexof[handler] :][:2]]
+        if start[0] == "PUSH_EXC_INFO" and start[1] != "WITH_EXCEPT_START":
+            return True
+    return False
 
 
 def _call_method(usual: Any, tensor: Any, tx: Any, name: str, *given: Any, **more: Any) -> Any:
@@ -210,6 +273,9 @@ def _computed(function: Callable[..., Any], operands: Sequence[Any], what: str) 
 
 def _binary_op(usual: Any, tx: Any, instruction: Any) -> None:
     operands = [each.realize() for each in tx.stack[-2:]]
+    is_kept = isinstance(operands[0].mutation_type, _EXISTING)
+    if is_kept and plain.writes(instruction.arg, operands[0].python_type()):
+        _refuse("a change to a Python object")  # Dynamo's `+=` would change the real list as well
     numbers = [each for each in operands if _is_symbol(each) or each.is_python_constant()]
     if len(numbers) == 2 and any(hasattr(each, _ORIGINAL) for each in numbers):
         result = _computed(plain.operator_of(instruction.arg), operands, "NumPy's arithmetic")
@@ -225,7 +291,9 @@ def _binary_op(usual: Any, tx: Any, instruction: Any) -> None:
 @functools.cache
 def _instructions(translator: Any) -> list[Any]:
     table = list(translator.dispatch_table)
-    for name, check in (("BINARY_OP", _binary_op), ("BINARY_SUBSCR", _subscript)):
+    checks = {"BINARY_OP": _binary_op, "BINARY_SUBSCR": _subscript, "UNARY_NEGATIVE": _negate}
+    checks |= dict.fromkeys(("GET_ITER", "LIST_EXTEND", "UNPACK_SEQUENCE", "UNPACK_EX"), _iterate)
+    for name, check in checks.items():
         if name in dis.opmap:
             table[dis.opmap[name]] = _around(check, table[dis.opmap[name]])
     for name in _BREAKABLE.keys() & dis.opmap.keys():
@@ -254,6 +322,8 @@ def only_plain(growth: plain.Growth) -> Iterator[None]:
     checks: list[tuple[Any, str, Callable[..., Any]]] = [
         (VariableBuilder, "_wrap", functools.partial(_wrap, growth)),
         (SideEffects, "check_allowed_side_effect", _check_write),
+        (PyCodegen, "__call__", _hand_to_python),
+        (OutputGraph, "create_proxy", _add_to_graph),
         (_Translator, "_load_attr", _load_attr),
         (_Translator, "call_function", _call_function),
         (variables.TensorVariable, "call_method", _call_method),

@@ -63,7 +63,7 @@ def _in_place(model: nn.Module, inductor: bool) -> None:
         for name in ("forward", "__call__", *_added_methods(kind)):
             function = inspect.getattr_static(kind, name)
             if inspect.isfunction(function) and function is not getattr(nn.Module, name, None):
-                members[name] = _method(function, inductor, tally)
+                members[name] = _method(kind, name, inductor, tally)
         if len(members) == 2:
             continue
         if top:
@@ -141,7 +141,7 @@ def _twin_class(model: nn.Module, inductor: bool) -> type:
     if inspect.isfunction(inspect.getattr_static(kind, "forward")):
         members["forward"] = own_method("forward", model.forward)
     for name in _added_methods(kind):
-        members[name] = _method(getattr(kind, name), inductor, tally)
+        members[name] = _method(kind, name, inductor, tally)
     return bare_subclass(kind, members)
 
 
@@ -160,12 +160,16 @@ def _added_methods(kind: type) -> Iterator[str]:
             yield name
 
 
-def _method(function: Callable[..., Any], inductor: bool, tally: Tally) -> Callable[..., Any]:
+def _method(kind: type, name: str, inductor: bool, tally: Tally) -> Callable[..., Any]:
     """Its `self` is the compiled module, so that what it returns or hands to L-BFGS is as well."""
+    function = getattr(kind, name)
     compiled = CompiledFunction(function, inductor, tally)
 
     @functools.wraps(function, updated=())
     def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        if (present := getattr(kind, name)) is not function:  # it was replaced on the class
+            bound = present.__get__(self) if hasattr(present, "__get__") else present
+            return bound(*arguments, **options)
         if must_run_plain(arguments, self) or FUSED in self.__dict__:
             if FUSED not in self.__dict__ and is_ensemble(self, arguments):
                 return compiled.run_mapped((self, *arguments), options)

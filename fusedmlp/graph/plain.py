@@ -6,6 +6,7 @@ here is traced. A statement that needs anything else runs as real Python, betwee
 
 import builtins
 import collections
+import contextlib
 import dis
 import functools
 import inspect
@@ -34,6 +35,8 @@ _MOST_ITEMS = 1024  # each item of a container is checked on every call
 LEAVE_THE_GRAPH = {"item", "tolist", "numpy", "as_subclass", "backward", "retain_grad"}
 LEAVE_THE_GRAPH |= {"register_hook", "register_post_accumulate_grad_hook"}
 WRITE_A_CONTAINER = {"append", "extend", "insert", "add", "update", "clear", "pop", "remove"}
+TAKE_NUMPYS_DTYPE = (torch.tensor, torch.as_tensor, torch.asarray)
+IGNORE_ORDER = (all, any, bool, frozenset, isinstance, len, max, min, set, sorted, type)
 # PyTorch's code that keeps a computed weight on its module, as `weight_norm` does.
 MAY_WRITE = ("torch.nn.utils.", "torch.nn.modules.rnn")
 
@@ -47,6 +50,12 @@ _OPERATORS = {
         strict=True,
     )
     for each in dis.get_instructions(compile(f"a {symbol} b; a {symbol}= b", "", "exec"))
+    if each.opname == "BINARY_OP"
+}
+_IN_PLACE = {
+    each.arg
+    for symbol in "+-*|&^"
+    for each in dis.get_instructions(compile(f"a {symbol}= b", "", "exec"))
     if each.opname == "BINARY_OP"
 }
 _EXACT_FUNCTIONS = (abs, bool, float, int, isinstance, max, min, range, setattr, slice, type)
@@ -65,6 +74,8 @@ def _is_plain_class(kind: type) -> bool:
     """Whether all that its objects do is Python that is traced in turn, or PyTorch's own."""
     if issubclass(kind, torch.optim.Optimizer | torch.autograd.Function):
         return False  # Dynamo has its own step, and gets a Function's second derivatives wrong
+    if issubclass(kind, contextlib.suppress):
+        return False  # it would not see a graph's errors
     for each in kind.__mro__:
         in_c = any(isinstance(member, _C_METHODS) for member in vars(each).values())
         known = _home(each) in ("builtins", "torch", "typing") or each in _CONTAINERS
@@ -116,6 +127,11 @@ def operator_of(code: int) -> Callable[[Any, Any], Any]:
     return _OPERATORS[code][1] if code in _OPERATORS else lambda *_: None
 
 
+def writes(code: int, kind: type) -> bool:
+    """Whether this operator changes a container on its left."""
+    return code in _IN_PLACE and issubclass(kind, list | dict | set)
+
+
 def is_exact(code: int, integers: bool) -> bool:
     """A number that changes between calls is a symbol, and algebra on it is not always Python's.
 
@@ -143,12 +159,14 @@ class Growth:
     def __init__(self) -> None:
         self._lengths = collections.defaultdict[object, set[int]](set)
 
-    def keeps_changing(self, place: object, value: Any) -> bool:
+    def keeps_changing(self, place: object, value: Any, is_argument: bool) -> bool:
         if type(value) not in (list, dict, set):
             return False
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
         if callable(first) or isinstance(first, nn.Parameter):
             return False
         self._lengths[place].add(len(value))
+        if is_argument:  # callers may pass a few lengths
+            return len(self._lengths[place]) > 3
         # A dictionary that the first call fills is a cache.
         return len(self._lengths[place]) > (1 if isinstance(value, list) else 2)
