@@ -22,6 +22,7 @@ from fusedmlp.kernels.planning.buffers import training_layout
 
 if TYPE_CHECKING:
     from fusedmlp.kernels.derivative_program import DerivativeProgram
+    from fusedmlp.kernels.layerwise_program import LayerwiseDerivatives
     from fusedmlp.kernels.program import Program
 
 Gradients = list[Tensor | None]
@@ -42,6 +43,8 @@ def differentiable(
         y = differentiable(program, orders, x, [*others, last.detach()])
         return y + (last - last.detach()).to(y.dtype)
     of_value, of_derivatives = Gate.apply(call, *parameters) if any(call.wanted) else (None, None)
+    if orders.link_columns is not None:
+        return LinkedChain.apply((program, orders, parameters), x, of_value, of_derivatives)[0]
     return GatedChain.apply((program, orders, parameters, of_derivatives), x, of_value)
 
 
@@ -120,13 +123,15 @@ class GatedChain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None) -> Any:
-        return None, *compat.hidden_from_dynamo(_chain_gradients)(ctx, dy)
+        return None, *compat.hidden_from_dynamo(_chain_gradients)(ctx, dy, ctx.saved_tensors)
 
 
-def _chain_gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+def _chain_gradients(
+    ctx: Any, dy: Tensor | None, tensors: Sequence[Tensor]
+) -> tuple[Tensor | None, Tensor | None]:
     if dy is None:
         return None, None
-    saved, x, *parameters = ctx.saved_tensors
+    saved, x, *parameters = tensors
     program, orders, learning = ctx.program, ctx.orders, _is_wanted(ctx.token)
     create_graph = torch.is_grad_enabled()
     # After `create_graph`, the last pass takes the same kernel: it is one launch at any width.
@@ -202,3 +207,107 @@ def _pulled_gradients(ctx: Any, given: Sequence[Tensor | None]) -> Gradients:
             found = _pull(ctx.orders, ctx.token, tensors, saved[count:], asked)
             total = list(map(_sum, total, [*found[:count], found[-1]]))
     return total
+
+
+# With a launch for each layer, a loss on first derivatives reuses what earlier passes have kept.
+
+
+class LinkedChain(torch.autograd.Function):
+    """`GatedChain` with a second output, the *link*: it stands for the pre-activations.
+
+    A first derivative depends on them. Its node hands their gradient to this one, so that a single
+    backward pass serves the losses on both the value and the derivative.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, context: tuple[Any, ...], x: Tensor, *tokens: Tensor | None) -> Any:
+        (ctx.program, ctx.orders, parameters), ctx.token = context, tokens[1]
+        y, saved = ctx.program.forward(x, parameters)
+        size = x.numel() // x.shape[-1] * ctx.orders.link_columns
+        link = x.new_empty_strided((size,), (0,))
+        ctx.differentiated = False
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(link, saved, x, *parameters)
+        return y, link
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, bends: Tensor | None) -> Any:
+        return None, *compat.hidden_from_dynamo(_linked_gradients)(ctx, dy, bends)
+
+
+def _by_layer(orders: Orders) -> "LayerwiseDerivatives | None":
+    program: Any = orders.program(1)
+    return program if program and program.configuration.forward.layerwise else None
+
+
+def _linked_gradients(ctx: Any, dy: Tensor | None, bends: Tensor | None) -> Gradients:
+    """Of x and of the two tokens."""
+    link, *tensors = ctx.saved_tensors
+    saved, x, *parameters = tensors
+    orders, learning = ctx.orders, _is_wanted(ctx.token)
+    if bends is None:
+        if (
+            dy is not None
+            and torch.is_grad_enabled()
+            and not learning
+            and fits_kernels(orders.call, (x, dy), parameters)
+            and (program := _by_layer(orders))
+        ):
+            context, link = (program, orders, parameters, saved), link if link.numel() else None
+            return [FirstDerivative.apply(context, link, ctx.token, x, dy), None, None]
+        return [*_chain_gradients(ctx, dy, tensors), None]
+
+    program = _by_layer(orders)
+    assert program  # it made `bends`
+    joined = dy is not None and fits_kernels(orders.call, (x, dy), parameters)
+    upstream = dy if joined else x.new_zeros((*x.shape[:-1], orders.call.chain.sizes[-1]))
+    assert upstream is not None
+    saved = program.readable(saved, x, parameters)
+    dx, flat = program.finish((x, upstream), parameters, saved, bends, learning)
+    if joined:
+        return [dx, flat, None]
+    own_dx, of_value = _chain_gradients(ctx, dy, tensors)
+    return [_sum(dx, own_dx), of_value, flat]
+
+
+class FirstDerivative(torch.autograd.Function):
+    """The gradient of a `LinkedChain`'s input. Without a curved activation it takes no link."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        context: tuple[Any, ...],
+        link: Tensor | None,
+        token: Tensor | None,
+        x: Tensor,
+        dy: Tensor,
+    ) -> Tensor:
+        ctx.program, ctx.orders, parameters, saved = context
+        ctx.token, ctx.linked = token, link is not None
+        saved = ctx.program.readable(saved, x, parameters)
+        dx, kept = ctx.program.gradient(x, parameters, saved, dy)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(saved, kept, x, dy, *parameters)
+        return dx
+
+    @staticmethod
+    def backward(ctx: Any, direction: Tensor | None) -> Any:
+        return None, *compat.hidden_from_dynamo(_first_derivative_gradients)(ctx, direction)
+
+
+def _first_derivative_gradients(ctx: Any, direction: Tensor | None) -> Gradients:
+    if direction is None:
+        return [None] * 4
+    saved, kept, x, dy, *parameters = ctx.saved_tensors
+    program, tensors, learning = ctx.program, (x, dy, direction), _is_wanted(ctx.token)
+    if torch.is_grad_enabled() or not fits_kernels(ctx.orders.call, tensors, parameters):
+        asked = (True, dy.requires_grad, False, learning)
+        dx, d_upstream, _, flat = _pull(ctx.orders, ctx.token, tensors, parameters, asked)
+        return [None, flat, dx, d_upstream]
+    if not program.reads(saved):  # hooks have copied or recomputed it, and `kept` with it
+        saved = program.readable(saved, x, parameters)
+        kept = program.gradient(x, parameters, saved, dy)[1]
+    d_upstream, bends, flat = program.tangent(tensors, parameters, saved, kept, learning)
+    if ctx.linked:
+        return [bends, flat, None, d_upstream]
+    return [None, flat, torch.zeros_like(x), d_upstream]

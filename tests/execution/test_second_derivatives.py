@@ -189,7 +189,7 @@ def differing_constants():
         tied,
         partly_frozen,
         differing_constants,
-        pytest.param(lambda: network((70, 90, 90, 90, 9, 67), nn.ELU, nn.Sigmoid), marks=slow),
+        pytest.param(lambda: network((70, 60, 60, 60, 9, 67), nn.ELU, nn.Sigmoid), marks=slow),
     ],
 )
 def test_structures(make, pulls):
