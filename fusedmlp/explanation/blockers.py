@@ -6,7 +6,7 @@ from torch import fx, nn
 
 from fusedmlp.graph import nodes, spellings
 from fusedmlp.graph.nodes import operation, value
-from fusedmlp.kernels.chain import WIDEST_HIDDEN
+from fusedmlp.kernels.planning.layerwise import WIDEST_HIDDEN
 
 # What these compute depends on the mode, and in eval mode the remedy differs.
 _MODAL = ("BatchNorm", "Dropout", "InstanceNorm")

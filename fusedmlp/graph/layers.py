@@ -26,8 +26,6 @@ from fusedmlp.kernels.chain import (
     PLUS,
     SKIP,
     TIMES,
-    WIDEST_END,
-    WIDEST_HIDDEN,
     Activation,
     Affine,
     Gain,
@@ -36,6 +34,7 @@ from fusedmlp.kernels.chain import (
     Step,
     may_follow,
 )
+from fusedmlp.kernels.planning.layerwise import WIDEST_END, WIDEST_HIDDEN
 
 # A factor moves into a weight only where that cannot overflow or vanish in the weight's dtype.
 _LARGEST_FACTOR = 2.0**20

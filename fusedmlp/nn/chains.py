@@ -16,7 +16,6 @@ from fusedmlp.execution.reference import DEFAULT_EPS
 from fusedmlp.kernels.activations import ACTIVATIONS
 from fusedmlp.kernels.chain import (
     MASK,
-    WIDEST_HIDDEN,
     Affine,
     Chain,
     Layer,
@@ -25,6 +24,7 @@ from fusedmlp.kernels.chain import (
     Step,
     may_follow,
 )
+from fusedmlp.kernels.planning.layerwise import WIDEST_HIDDEN
 from fusedmlp.subclasses import FUSED
 
 DROPOUTS = (nn.Dropout, nn.AlphaDropout)  # the others check the input's dimensions even when idle

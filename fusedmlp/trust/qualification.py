@@ -56,6 +56,7 @@ _BLOCKS = ((40, _LAYER_NORM), (128, Norm("rms", 1e-6)), (256, _LAYER_NORM), (64,
 _WITHOUT_STEM = (PLUS, Gain(0.7), SKIP), (Activation("tanh"), Offset(-0.7))
 _OPERANDS = (
     (128, torch.float16, [(RELU, MASK)] * 4),
+    (96, torch.float32, [(RELU, MASK)] * 2),  # the staged kernels' only split training
     (40, torch.float32, [(Affine(eps=1e-5), TIMES, PLUS, Activation("silu"), MASK)] * 4),
     (24, torch.float16, [*_WITHOUT_STEM, (Affine(shift=False), ADD, TIMES)]),
 )

@@ -123,25 +123,25 @@ def test_what_stays_with_pytorch(function, expected, chains):
 
 
 def test_a_block_that_is_too_wide_leaves_the_rest_fused(chains):
-    up, down = nn.Linear(16, 512, device=DEVICE), nn.Linear(512, 16, device=DEVICE)
+    up, down = nn.Linear(16, 2049, device=DEVICE), nn.Linear(2049, 16, device=DEVICE)
 
     def function(x):
         h = b(a(x).relu())
         return h + down(up(h).relu())
 
     assert_as_eager(function)
-    assert chains == ["5-16-16", "16-512-16"]
+    assert chains == ["5-16-16", "16-2049-16"]
 
 
 def test_a_stem_with_too_many_inputs_leaves_the_blocks_fused(chains):
-    stem = nn.Linear(1025, 16, device=DEVICE)
+    stem = nn.Linear(4097, 16, device=DEVICE)
 
     def function(x):
         h = stem(x)
         return h + d(b(h).relu())
 
-    assert_as_eager(function, x=torch.randn(4, 1025, device=DEVICE))
-    assert chains == ["1025-16", "16-16-16"]
+    assert_as_eager(function, x=torch.randn(4, 4097, device=DEVICE))
+    assert chains == ["4097-16", "16-16-16"]
 
 
 @pytest.mark.exhaustive

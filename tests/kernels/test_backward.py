@@ -41,11 +41,14 @@ def test_at_most_six_tenths_of_eagers_bytes_are_saved(strict):
     assert 0.4 * eagers < ours <= 0.6 * eagers  # the lower bound: nothing bypasses the hooks
 
 
-@pytest.mark.parametrize(("width", "depths"), [(16, (3, 22)), (80, (5, 9))])
-def test_launches_do_not_grow_with_depth(width, depths, strict, unchecked):
+@pytest.mark.parametrize(
+    ("width", "dtype", "depths"), [(16, torch.float32, (3, 22)), (144, torch.float16, (5, 9))]
+)
+def test_launches_do_not_grow_with_depth(width, dtype, depths, strict, unchecked):
     counts = []
     for depth in depths:
-        results(fused_copy(network((4, *[width] * depth, 2))), randn(3, 4))
+        model = network((4, *[width] * depth, 2), dtype=dtype)
+        results(fused_copy(model), randn(3, 4, dtype=dtype))
         counts.append(len(strict))
         strict.clear()
     assert counts[0] == counts[1] > 1

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import fusedmlp
 from fusedmlp.dispatch.cutting import cut
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels.chain import (
@@ -196,6 +197,7 @@ def test_what_they_do_not_know_is_refused():
     for call in (
         replace(known, chain=Chain((Layer(first.inputs, first.outputs, steps=(Novel(),)), *rest))),
         CallWithFeature(*fields, feature=1),
+        replace(known, chain=Chain(tuple(replace(x, members=2) for x in known.chain.layers))),
     ):
         assert all(isinstance(x.call, Refusal) for x in cut(call, autocast=False, for_speed=False))
         with pytest.raises(ValueError, match="do not know"):
@@ -284,3 +286,31 @@ def test_losses_on_first_derivatives(loss, activation, strict, unchecked):
     present = [at for at, each in enumerate(expected) if each is not None]
     assert_same([got[at] for at in present], [expected[at] for at in present])
     assert ("derivative" in strict) == (loss == "laplacian")
+    if loss == "eikonal":  # six products for each of the three layers
+        assert (strict.count("layer"), strict.count("layer_weight_gradient")) == (4 * 3, 2 * 3)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.inner, self.head = nn.Linear(5, 260), nn.Linear(260, 260), nn.Linear(260, 2)
+        self.norm = nn.LayerNorm(260)
+
+    def forward(self, x):
+        h = self.stem(x)
+        return self.head(h + self.inner(self.norm(h)).tanh())
+
+
+@exhaustive
+def test_through_compile_and_torch_compile(strict, unchecked):
+    model, x = Block().to(DEVICE), randn(5, 5)
+    compiled = fusedmlp.compile(copy.deepcopy(model))
+    assert_same(results(compiled, x), results(model, x))
+    assert {"layer", "steps", "steps_backward"} <= set(strict)
+    assert "layerwise" in fusedmlp.explain(compiled, x).chains[0].tiles
+
+    model = network((5, 260, 260, 2), nn.SiLU)
+    graph = torch.compile(fused_copy(model), backend="aot_eager", fullgraph=True, dynamic=True)
+    strict.clear()
+    assert_same(results(graph, x), results(model, x))
+    assert strict.count("layer") == 2 * 3  # so backward has read what forward saved

@@ -27,7 +27,6 @@ MODELS = {
     "rms, and at the end": (lambda: model_with(nn.RMSNorm(20)).append(nn.RMSNorm(3, 0.1)), 1),
     "two in a row": (lambda: model_with(nn.LayerNorm(20), nn.RMSNorm(20)), 2),
     "over two dimensions": (lambda: model_with(nn.LayerNorm([8, 20])), 2),
-    "too wide": (lambda: model_with(nn.LayerNorm(257), width=257), 2),
     "eps of 0": (lambda: model_with(nn.LayerNorm(20, 0)), 2),
 }
 
@@ -38,6 +37,13 @@ def test_values_and_gradients(name, strict, unchecked):
     model, x, dy = make().to(DEVICE), randn(8, 5), randn(8, 3)
     assert_same(results(fused_copy(model), x, dy), results(model, x, dy))
     assert strict.count("forward") == count
+
+
+@pytest.mark.parametrize(("width", "count"), [(257, 1), (2049, 0)])
+def test_a_norm_is_fused_up_to_the_widest_hidden_layer(width, count, strict, unchecked):
+    model, x = model_with(nn.LayerNorm(width), width=width).to(DEVICE), randn(3, 5)
+    assert_same(results(fused_copy(model), x), results(model, x))
+    assert strict.count("steps") == count and "layer" in strict
 
 
 CHANGES = {
