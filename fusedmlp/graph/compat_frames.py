@@ -190,7 +190,7 @@ class _Attempts:
 
 def _unrolling() -> CodeType:
     """In place of Sequential's loop, at which Dynamo cannot break. Its globals are PyTorch's."""
-    code = (lambda self, input: [...][0](len(self))(self, input)).__code__  # type: ignore[misc]
+    code = eval("lambda self, input: [...][0](len(self))(self, input)").__code__
     constants = (functools.cache(_unrolled) if each is ... else each for each in code.co_consts)
     return code.replace(co_name="forward", co_consts=tuple(constants))
 

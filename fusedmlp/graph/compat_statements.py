@@ -182,8 +182,11 @@ def _call_function(usual: Any, tx: Any, callee: Any, arguments: Any, options: An
         _refuse(f"a call of {function.__name__}")
     if function is not None and not plain.takes_symbols(function) and any(map(_is_symbol, given)):
         _refuse(f"{function.__name__} of a number that changes")
-    if function in (isinstance, type) and given and hasattr(given[0].realize(), _ORIGINAL):
-        _refuse("a look at the class of a NumPy number")
+    if function in (isinstance, type, abs, round, max, min) and any(map(_has_numpy, given)):
+        _refuse(f"{function.__name__} of a NumPy number")
+    changing = function in (max, min) and any(map(_is_symbol, given))
+    if changing and len({each.python_type() for each in given}) > 1:
+        _refuse("a choice between an int and a float")
     if any(function is each for each in plain.TAKE_NUMPYS_DTYPE) and any(map(_has_numpy, given)):
         _refuse("a tensor with NumPy's dtype")
     if isinstance(callee, WrapperUserFunctionVariable) and _is_a_cache(callee.wrapper_obj):

@@ -26,6 +26,7 @@ STATEMENTS = [
     "y = torch.tensor(-np.sqrt(2)) * h.sum(), torch.as_tensor([self.number])",
     "y = [h * each for each in set(self.order)], list(set(self.order) - {1})",
     "y = h + self.table(3)",
+    "y = torch.full((2,), max(self.step, 1.5)), torch.tensor(abs(self.number))",
     "self.log += [1]|y = h * len(self.log)",
 ]
 SOURCE = """
