@@ -152,7 +152,7 @@ _FAMILY = [
     case for dtype in ("float16", "float32") for case in default_cases(dtype, DEFAULT_ROWS["cuda"])
 ]
 _SWEPT = (
-    *(case for case in targets.LARGE_BATCHES if case.block == "plain"),
+    *(case for case in targets.LARGE_BATCHES if not case.grid and case.block == "plain"),
     replace(targets.WIDE_INFERENCE, mode="training"),
     replace(targets.DEEP_INFERENCE, rows=4_096),
     replace(targets.DEEP_INFERENCE, rows=256),

@@ -7,7 +7,7 @@ from bench.journal import STARTED
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.records import FIRST_ORDER_MODES, Result
 from fusedmlp.latency.residual import residual_shape
-from fusedmlp.latency.sweeps import Sweeps, real_cases
+from fusedmlp.latency.sweeps import Sweeps, grid_cases, real_cases
 from fusedmlp.shapes.family import uniform
 
 _DEEP, _WIDE, _PAPER = uniform(32, 64, 16, 4), uniform(32, 128, 8, 4), uniform(64, 64, 11, 64)
@@ -29,6 +29,7 @@ NERFACTO = replace(
     output_activation="sigmoid",
     autocast=True,
 )
+GRID = replace(grid_cases("float16", "training")[0], sweep="targets")
 BURGERS = Case(uniform(2, 20, 8, 1), 2_780, mode="pinn", activation="tanh", sweep="targets")
 NEUS = Case(uniform(39, 256, 8, 257), 65_536, "float32", "eikonal", "softplus", sweep="targets")
 RESIDUAL_INFERENCE = Case(
@@ -44,6 +45,7 @@ LARGE_BATCHES = (
     RESIDUAL_INFERENCE,
     RESIDUAL_TRAINING,
     NERFACTO,
+    GRID,
     DEEP_FLOAT32,
     DEEP_FLOAT32_TRAINING,
     NERF_INFERENCE,
@@ -70,6 +72,7 @@ COMPILED_HOST_ONLY = "fusedmlp.compile-host"
 _COMPILED = ("compile", "compile-autotune")
 _RESIDUAL = "8 residual blocks of width 128, 2^18 rows, bfloat16"
 _NERFACTO = f"nerfacto's {NERFACTO.shape}, 196,608 rows, training under autocast"
+_GRID = f"nerfacto's hash grid with {GRID.shape}, 196,608 points, training"
 
 
 @dataclass(frozen=True)
@@ -160,6 +163,8 @@ GPU_TARGETS = (
     ),
     _speed_up(_NERFACTO, [NERFACTO], 3),
     Target(_NERFACTO, "level with tiny-cuda-nn's JIT", (NERFACTO,), 1, opponents=("tiny-cuda-nn",)),
+    _speed_up(_GRID, [GRID], 10),
+    Target(_GRID, "level with tiny-cuda-nn's JIT", (GRID,), 1, opponents=("tiny-cuda-nn",)),
     _speed_up(f"{BURGERS.shape}, 2,780 points, Burgers' equation, full float32", [BURGERS], 5),
     _speed_up(f"NeuS's {NEUS.shape}, 65,536 points, eikonal loss, full float32", [NEUS], 3),
     _speed_up(f"{_RESIDUAL}, inference", [RESIDUAL_INFERENCE], 3, _COMPILED),

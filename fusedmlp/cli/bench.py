@@ -22,7 +22,7 @@ _SHAPES = (
 )
 _SWEEP = (
     "parameters: wide against deep at one budget. depth, width: one grows, the other is fixed. "
-    "real: the networks of public projects. May be repeated."
+    "real: the networks of public projects. grid: a hash grid with its network. May be repeated."
 )
 _ROUND_TO = "Also time each width rounded down to a multiple of this. Tensor cores like 16."
 _ACTIVATION = "After each hidden layer, such as tanh or gelu. A checkpoint does not record it."

@@ -8,10 +8,16 @@ from fusedmlp.cli.counting_arguments import shape_or_checkpoint
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.records import BLOCKS, MODES
-from fusedmlp.latency.sweeps import DEFAULT_ACTIVATIONS, DEFAULT_ROWS, Sweeps, real_cases
+from fusedmlp.latency.sweeps import (
+    DEFAULT_ACTIVATIONS,
+    DEFAULT_ROWS,
+    Sweeps,
+    grid_cases,
+    real_cases,
+)
 from fusedmlp.shapes.parsing import parse_count, parse_counts
 
-_SWEEPS = ("parameters", "depth", "width", "real")
+_SWEEPS = ("parameters", "depth", "width", "real", "grid")
 # For each field of Sweeps, what errors call it and the sweeps that read it.
 _SIZES = {
     "params": ("parameter budget", ["parameters"]),
@@ -30,6 +36,7 @@ _SIZES = {
 class Plan:
     networks: tuple[Case, ...]  # their rows and dtype are still open
     real: bool
+    grid: bool
     rows: Sequence[int] | None
     mode: str
     notes: Sequence[str]
@@ -37,6 +44,7 @@ class Plan:
     def cases(self, device_type: str, dtype: str) -> list[Case]:
         rows = self.rows or DEFAULT_ROWS[device_type]
         cases = [replace(one, rows=count, dtype=dtype) for one in self.networks for count in rows]
+        cases += grid_cases(dtype, self.mode, self.rows) if self.grid else []
         return cases + (real_cases(dtype, self.mode, self.rows) if self.real else [])
 
 
@@ -47,8 +55,10 @@ def plan_cases(typed: Mapping[str, Any]) -> Plan:
     chosen = {_choice(name, _SWEEPS, "sweep") for name in names or ([] if own else ["parameters"])}
     mode = _choice(typed.get("mode", "inference"), MODES, "mode")
     block = _choice(typed.get("block", "plain"), BLOCKS, "block")
-    if block == "residual" and "real" in chosen:
-        raise InputError("--block residual does not go with --sweep real, whose networks are fixed")
+    if block == "residual" and (fixed := min(chosen & {"real", "grid"}, default=None)):
+        raise InputError(
+            f"--block residual does not go with --sweep {fixed}, whose networks are fixed"
+        )
     like = [Sweeps.around(shape, block) for shape in own]  # which also checks their blocks
     sweeps = replace(like[0] if own else Sweeps(block=block), **_sizes(typed, chosen))
     swept, notes = sweeps.shapes(chosen)
@@ -61,7 +71,7 @@ def plan_cases(typed: Mapping[str, Any]) -> Plan:
         for sweep, shape in shapes
     )
     rows = _counts(typed["rows"], "row counts") if "rows" in typed else None
-    return Plan(networks, "real" in chosen, rows, mode, notes)
+    return Plan(networks, "real" in chosen, "grid" in chosen, rows, mode, notes)
 
 
 def _sizes(typed: Mapping[str, Any], chosen: set[str]) -> dict[str, Any]:

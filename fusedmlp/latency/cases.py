@@ -8,6 +8,9 @@ from fusedmlp.latency.residual import norm_parameters
 from fusedmlp.shapes.shape import Shape
 
 DEFAULT_SECONDS = 0.2  # of timed calls behind each result
+# nerfacto's hash grid, which gives 32 features.
+GRID = {"otype": "HashGrid", "n_levels": 16, "per_level_scale": 1.381912879967776}
+GRID_INPUTS, _GRID_PARAMETERS = 3, 12_196_240
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Case:
     block: str = "plain"  # or "residual", which residual.py describes
     dropout: float = 0.0  # after each hidden layer of a plain network
     members: int = 0  # of an ensemble of plain networks, which share their input
+    grid: bool = False  # GRID comes before the network
 
     @property
     def training(self) -> bool:
@@ -41,6 +45,8 @@ class Case:
 
     @property
     def parameters(self) -> int:
+        if self.grid:
+            return self.shape.parameters + _GRID_PARAMETERS
         norms = norm_parameters(self.shape) if self.block == "residual" else 0
         return (
             self.shape.parameters * (self.members or 1)

@@ -75,8 +75,8 @@ def with_shares(result: Result, ceilings: Sequence[Ceiling]) -> Result:
     ceiling = next((ceiling for ceiling in ceilings if ceiling.dtype == result.dtype), None)
     microseconds = result.device_us or result.median_us
     case = case_of(result)
-    # The least work of a loss on derivatives depends on the method, so it gets no share.
-    if ceiling is None or microseconds is None or case.order:
+    # The least work of a grid or a loss on derivatives depends on the method, so it gets no share.
+    if ceiling is None or microseconds is None or case.order or case.grid:
         return result
     seconds = microseconds / 1e6
     return replace(

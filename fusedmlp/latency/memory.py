@@ -60,6 +60,7 @@ def require_host_memory(case: Case, device: torch.device) -> None:
         per_row = sizes[0] + 2 * max(sizes[1:]) + sizes[-1]
         # Each derivative keeps about four times the tensors of the one before.
         per_row += 4**case.order * sum(sizes[1:]) + sizes[-1] if case.training else 0
+        per_row += 2048 * 2**case.order * case.grid  # 128 corners, with indices of 64 bits
         needed *= 10 if case.training else 3
         needed += case.rows * per_row * element_bytes(case.stored_dtype)
     elif case.rows * max(case.shape.sizes) >= 2**60:

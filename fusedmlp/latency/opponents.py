@@ -5,12 +5,14 @@ import importlib.util
 import os
 from functools import partial
 from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedmlp.kernels.compat import pin_tools
 from fusedmlp.latency.cases import Case
+from fusedmlp.latency.grids import module_of
 from fusedmlp.latency.variants import (
     Builder,
     NotApplicable,
@@ -52,6 +54,11 @@ def _autotuned(workload: Workload) -> Variant:
     return in_graph(build)(workload) if workload.device.type == "cuda" else build(workload)
 
 
+def _switch_jit_on(library: Any, module: nn.Module) -> None:
+    if hasattr(library, "supports_jit_fusion"):  # from its version 2, and off unless asked for
+        module.jit_fusion = library.supports_jit_fusion()
+
+
 def _tiny_cuda_nn(workload: Workload) -> Variant:
     case = workload.case
     hidden = set(case.shape.sizes[1:-1])
@@ -66,6 +73,12 @@ def _tiny_cuda_nn(workload: Workload) -> Variant:
         raise NotApplicable("it lacks this network's activation or normalisation")
     import tinycudann
 
+    if case.grid:
+        field = module_of(tinycudann, case, workload.model)
+        _switch_jit_on(tinycudann, field)
+        steps = workload.steps(field, field.parameters())
+        # As a twin, only its output is checked: it sums the table's gradient in fp16.
+        return Variant("tiny-cuda-nn", steps, own_memory=True, twin=workload.model)
     network = tinycudann.Network(
         case.shape.sizes[0],
         case.shape.sizes[-1],
@@ -77,8 +90,7 @@ def _tiny_cuda_nn(workload: Workload) -> Variant:
             "n_hidden_layers": case.shape.depth,
         },
     )
-    if hasattr(tinycudann, "supports_jit_fusion"):  # from its version 2, and off unless asked for
-        network.jit_fusion = tinycudann.supports_jit_fusion()
+    _switch_jit_on(tinycudann, network)
     # It has no biases, and one flat parameter: each weight row by row, padded to whole tiles.
     twin, flat = copy.deepcopy(workload.model), []
     with torch.no_grad():
@@ -113,7 +125,7 @@ def builders_for(case: Case, device: torch.device, *, baselines: bool) -> dict[s
     on_gpu = device.type == "cuda"
     exists = {
         "fused-graph": on_gpu,
-        "frozen": not case.training and case.block == "plain",
+        "frozen": not (case.training or case.grid) and case.block == "plain",
         "eager-graph": on_gpu,
         "tiny-cuda-nn": on_gpu and importlib.util.find_spec("tinycudann") is not None,
     }

@@ -101,6 +101,7 @@ class Result:
     block: str = "plain"
     dropout: float = 0.0  # since version 3
     members: int = 0  # since version 3
+    grid: bool = False  # behind a hash grid; since version 3
     source: str | None = None  # who runs this network
     sweep: str = "shapes"
     configuration: str | None = None  # set where one kernel configuration was forced
@@ -151,7 +152,7 @@ class Run:
 def as_document(run: Run) -> dict[str, Any]:
     """In the oldest version that can hold it, so that earlier releases read what they can."""
     newer = any(r.mode in DERIVATIVE_MODES or r.block != "plain" for r in run.results)
-    version = 3 if any(r.dropout or r.members for r in run.results) else 2 if newer else 1
+    version = 3 if any(r.grid or r.dropout or r.members for r in run.results) else 2 if newer else 1
     return {"format": FORMAT, "format_version": version, **dataclasses.asdict(run)}
 
 

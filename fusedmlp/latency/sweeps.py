@@ -1,8 +1,9 @@
 """The sets of networks that the benchmark knows. Imports no torch."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.residual import DEFAULT_BLOCKS, residual_family, residual_shape
 from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family, uniform
@@ -116,3 +117,12 @@ def real_cases(dtype: str, mode: str, rows: Sequence[int] | None = None) -> list
         for network in _DERIVATIVE_NETWORKS.get(mode, _REAL_NETWORKS)
         for count in rows or network.rows
     ]
+
+
+def grid_cases(dtype: str, mode: str, rows: Sequence[int] | None = None) -> list[Case]:
+    """nerfacto's hash grid and the network on it, for 4,096 rays of 48 points."""
+    if dtype == "bfloat16":
+        raise InputError("--sweep grid takes the dtypes float16 and float32")
+    shape, half = Shape((32, 64, 16), bias=False), dtype == "float16"
+    case = Case(shape, 1, dtype, mode, autocast=half, source="nerfacto", sweep="grid", grid=True)
+    return [replace(case, rows=count) for count in rows or (196_608,)]

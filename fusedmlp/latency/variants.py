@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import fusedmlp
 from fusedmlp.errors import InputError
+from fusedmlp.latency.grids import module_of
 from fusedmlp.latency.workload import Step, Workload
 from fusedmlp.trust.programs import as_in_a_capture
 
@@ -54,6 +55,8 @@ def eager(workload: Workload) -> Variant:
 
 
 def fused_copy(workload: Workload) -> nn.Module:
+    if workload.case.grid:
+        return module_of(fusedmlp.tcnn, workload.case, workload.model)
     plain = workload.case.block == "plain" and not workload.case.members
     fusing = fusedmlp.fuse if plain else fusedmlp.compile
     with warnings.catch_warnings():

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 import fusedmlp
-from fusedmlp.latency.cases import Case
+from fusedmlp.latency.cases import GRID_INPUTS, Case
 from fusedmlp.latency.environment import resolve_dtype
+from fusedmlp.latency.grids import Field
 
 # An inference step returns the output; a training step, the output and each parameter's gradient.
 Step = Callable[[], Tensor | tuple[Tensor, ...]]
@@ -105,9 +106,11 @@ def build_workload(case: Case, device: torch.device) -> Workload:
     model = _network(case).to(device, stored).train(case.training)
     generator = torch.Generator(device).manual_seed(0)
     draw = partial(torch.randn, generator=generator, device=device)
-    size = (case.rows, case.shape.sizes[0])
+    size = (case.rows, GRID_INPUTS if case.grid else case.shape.sizes[0])
     buffers = min(_MOST_BUFFERS, math.ceil(_ROTATED_BYTES / (math.prod(size) * stored.itemsize)))
     inputs = tuple(draw(size, dtype=stored) for _ in range(buffers))
+    if case.grid:
+        inputs = tuple(each.uniform_(generator=generator) for each in inputs)
     output_gradient = None
     if case.training:
         members = (case.members,) if case.members else ()
@@ -152,6 +155,8 @@ def _in_blocks(layers: list[Any]) -> list[nn.Module]:
 def _network(case: Case) -> nn.Sequential:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
+        if case.grid:
+            return nn.Sequential(Field(case))
         layers = list(
             fusedmlp.FusedMLP(
                 case.shape.sizes,

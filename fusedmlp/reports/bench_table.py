@@ -17,6 +17,7 @@ _SWEEP_TITLES = {
     "depth": "Depth at a fixed width",
     "width": "Width at a fixed depth",
     "real": "Networks that people run",
+    "grid": "A hash grid and its network",
     "shapes": "Given shapes",
 }
 
@@ -46,6 +47,8 @@ def rows_label(rows: int) -> str:
 
 
 def network_label(result: Result) -> str:
+    if result.grid:
+        return f"grid + {result.shape}"
     if result.block == "residual":
         blocks = result.shape.depth // 2
         return f"{result.shape} ({plural(blocks, 'block')})"
