@@ -222,8 +222,11 @@ def test_the_readme_gets_the_wins_and_the_losses(tmp_path, capsys, version):
     readme = made_up_report(tmp_path / "report", "cuda", version)
     assert headline.main([str(tmp_path / "report"), "--readme", str(readme)]) == 0
     text = readme.read_text(encoding="utf-8")
-    assert text.startswith("Before\n<!-- headline -->\n**From only part of the cases: 1 of 17 ")
-    assert f"1 of 13 against the compilers, 7 of {len(targets.REAL)} real networks.**\n\n|" in text
+    eager, raced, real = (len(STAGES[name].heats) for name in ("targets", "opponents", "real"))
+    assert text.startswith(
+        f"Before\n<!-- headline -->\n**From only part of the cases: 1 of {eager} "
+    )
+    assert f"1 of {raced} against the compilers, 7 of {real} real networks.**\n\n|" in text
     assert text.endswith("(report/headline.png)\n<!-- /headline -->\nAfter\n")
     assert "| 100 µs | triton | 9.00× | **0.80×** (compile-autotune) |" in text
     assert "| **0.50×** |" in text
@@ -237,7 +240,8 @@ def test_a_whole_headline_has_no_such_remark():
     cases = [heat[0] for name in ("targets", "real") for heat in STAGES[name].heats]
     results = [timed(case, name, 1) for case in cases for name in names]
     assert not headline._gaps(results)
-    assert "16 of 17 against eager" in headline._gaps(
+    total = len(STAGES["targets"].heats)
+    assert f"{total - 1} of {total} against eager" in headline._gaps(
         [replace(results[0], error=HUNG), *results[1:]]
     )
 
