@@ -225,13 +225,13 @@ def test_a_graph_that_is_differentiated_for_more_than_it_was_traced_for(strict):
 def test_a_description_holds_for_one_layout_and_one_source(monkeypatch):
     """It is a constant of the graph, and so part of the key of PyTorch's compile cache."""
     call = uniform_call(SMALL, torch.float32, training=True)
-    ours, real = encoding.encode(call), encoding.layout.training_layout(call)
+    ours, real = encoding.encode(call), encoding.buffers.training_layout(call)
     assert encoding.decode(ours) == call
     for name, value in {"gradients": real.gradients[::-1], "saved_columns": 999}.items():
         other = SimpleNamespace(gradients=real.gradients, saved_columns=real.saved_columns)
         setattr(other, name, value)
         with monkeypatch.context() as patch:
-            patch.setattr(encoding.layout, "training_layout", lambda call, other=other: other)
+            patch.setattr(encoding.buffers, "training_layout", lambda call, other=other: other)
             assert encoding.encode(call) != ours
     with monkeypatch.context() as patch:
         patch.setattr(encoding, "source_digest", lambda *packages: "another release")
