@@ -14,13 +14,13 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
 
-from bench.machine_code import TABLE, Case, count
+from bench.machine_code import NEUS, TABLE, Case, count
 from fusedmlp.files import write_atomically
 from fusedmlp.kernels.precompile import compilers
 
 FILE = Path(__file__).with_name("baseline.json")
 CASES = {
-    90: TABLE,
+    90: [case for case in TABLE if case != NEUS],  # a test holds its sum to the target
     89: [
         *(Case(shape) for shape in ("32-64x16-4", "63-256x8-4")),
         Case("32-64x16-4", "float32"),
@@ -29,6 +29,8 @@ CASES = {
 }
 _SLACK = 1.1
 _LESS_IS_BETTER = (
+    "whole_instructions_per_row_layer",
+    "dram_bytes_per_row",
     "instructions_per_row_layer",
     "tensor_clocks_per_row_layer",
     "barriers_per_row_layer",

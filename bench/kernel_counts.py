@@ -3,13 +3,15 @@
 These are counts, and none of them is a timing. The "loop" is the one that `sass.hot_loop` finds.
 """
 
+import math
 import re
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from bench import sass
+from bench import sass, trips, whole_step
 from fusedmlp.kernels import hazards
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.launch import Launch
@@ -49,6 +51,11 @@ class MachineCode:
     weight_bytes_per_row: float | None
     weights: Literal["resident", "ahead", "when needed"] | None
     fault: str | None  # why it must not run
+    # Only from `step_code_of`, and summed over the kernel's launches in a step.
+    launches: int = 0
+    whole_instructions_per_row_layer: float | None = None  # every loop by its trips
+    dram_bytes_per_row: int | None = None
+    programs: int | None = None  # of its largest launch
 
 
 def machine_code_of(
@@ -57,6 +64,48 @@ def machine_code_of(
     """Of each launch, the forward kernel's first. Submit it to `precompile.compilers`."""
     with launches_of(call, configuration, architecture) as launches:
         return [_build(launch, architecture) for launch in launches]
+
+
+def step_code_of(
+    call: Call, configurations: Sequence[Configuration], architecture: int
+) -> list[MachineCode]:
+    """Of each kernel that a step launches, with a configuration for each order from 0 on."""
+    by_kernel: dict[str, list[whole_step.Launched]] = {}
+    with launches_of(call, configurations[-1], architecture):  # for its plain errors
+        for each in whole_step.launched(call, configurations, architecture):
+            by_kernel.setdefault(each.launch.recipe, []).append(each)
+        hidden = max(1, len(call.chain.layers) - 1)
+        return [_whole(own, hidden, architecture) for own in by_kernel.values()]
+
+
+def _whole(own: Sequence[whole_step.Launched], hidden: int, architecture: int) -> MachineCode:
+    launch = own[0].launch
+    built, compiled = _build(launch, architecture), compile_for(launch, architecture)
+    code, total = hazards.parse(hazards.listing(compiled)), list[int | None]()
+    known: dict[object, int | None] = {}
+    for each in own:
+        arguments = list(_flat(launch.signature, each.arguments))
+        if (key := (*each.grid, *arguments)) not in known:
+            bank = trips.constants(compiled.asm["ptx"], architecture, each.grid, arguments)
+            known[key] = trips.issued(code, bank) if bank else None
+        total.append((count := known[key]) and count * launch.warps * math.prod(each.grid))
+    whole = round(sum(filter(None, total)) / (whole_step.ROWS * hidden), 3)
+    return replace(
+        built,
+        launches=len(own),
+        whole_instructions_per_row_layer=whole if all(total) else None,
+        dram_bytes_per_row=sum(each.bytes_per_row for each in own),
+        programs=max(math.prod(each.grid) for each in own),
+    )
+
+
+def _flat(signature: Any, values: Any) -> Iterator[int]:
+    """No branch depends on a pointer, so equal layers need to be followed only once."""
+    if isinstance(signature, tuple):
+        for pair in zip(signature, values, strict=True):
+            yield from _flat(*pair)
+    else:
+        yield values if isinstance(signature, int) else 0
 
 
 def _build(launch: Launch, architecture: int) -> MachineCode:

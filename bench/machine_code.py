@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bench.kernel_counts import machine_code_of
+from bench.kernel_counts import step_code_of
 from fusedmlp.errors import InputError
 from fusedmlp.execution import activations
 from fusedmlp.kernels.chain import IDENTITY, Activation, Call, uniform_call
@@ -61,6 +61,7 @@ class Case(NamedTuple):
         return call
 
 
+NEUS = Case("39-256x8-257", "float32", "softplus", "eikonal")
 TABLE = [
     *(Case("32-64x16-4", dtype) for dtype in ("float16", "autocast", "float32")),
     *(Case("32-64x16-4", activation=name) for name in ("tanh", "silu", "gelu")),
@@ -70,6 +71,7 @@ TABLE = [
     Case("32-64x16-4", "float32", mode="training"),
     *(Case("63-256x8-4", dtype, mode="training") for dtype in ("float16", "float32")),
     Case("2-20x8-1", "float32", "tanh", "pinn"),
+    NEUS,
 ]
 
 _COLUMNS = {
@@ -95,13 +97,18 @@ def _activation(name: str) -> Activation:
 def count(
     cases: Iterable[Case], architecture: int, pool: Executor, *, every: bool = False
 ) -> Iterator[Kernel]:
-    """Each kernel of the first configuration on offer for many rows, or of `every` one."""
-    device = devices.absent(architecture)
-    builds = [
-        (case, configuration, pool.submit(machine_code_of, call, configuration, architecture))
-        for case, call in [(case, case.call()) for case in cases]
-        for configuration in contenders(call, device, _MANY_ROWS)[: None if every else 1]
-    ]
+    """Each kernel of a step, in the first configuration for many rows or in `every` one."""
+    device, builds = devices.absent(architecture), []
+    for case in cases:
+        call = case.call()
+        *lower, own = (
+            contenders(replace(call, order=order), device, _MANY_ROWS)
+            for order in range(call.order + 1)
+        )
+        for configuration in own[: None if every else 1]:
+            all_orders = [*(each[0] for each in lower), configuration]
+            build = pool.submit(step_code_of, call, all_orders, architecture)
+            builds.append((case, configuration, build))
     for case, configuration, build in builds:
         facts = {**case._asdict(), "configuration": str(configuration)}
         try:

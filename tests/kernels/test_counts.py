@@ -5,7 +5,7 @@ import torch
 
 from bench import baseline
 from bench.kernel_counts import machine_code_of
-from bench.machine_code import TABLE, Case, count
+from bench.machine_code import NEUS, TABLE, Case, count
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import candidates
 from fusedmlp.kernels.precompile import compilers
@@ -54,6 +54,16 @@ def test_instructions_per_row_and_layer(case, most, pool):
     assert kernel["instructions_per_row_layer"] <= most and not kernel["loop_spills"]
 
 
+@pytest.mark.newest_only
+def test_a_whole_step_of_neus(pool):
+    kernels = list(count([NEUS], 90, pool))
+    assert not [kernel for kernel in kernels if kernel["serialised"] or kernel["fault"]]
+    assert sum(each["launches"] for each in kernels if each["wgmma"]) == 6 * 9
+    # The busiest loops are part of the whole.
+    looped = sum(each["instructions_per_row_layer"] or 0 for each in kernels)
+    assert looped < sum(each["whole_instructions_per_row_layer"] for each in kernels) <= 2500
+
+
 def test_weights_are_resident_or_loaded_ahead(pool):
     for dtype in ("float16", "autocast"):
         assert kernel_of(Case("32-64x16-4", dtype), pool)["weight_bytes_per_row"] < 100
@@ -77,6 +87,6 @@ def test_blocks_do_not_spill(block, width, autocast, pool):
 
 @pytest.mark.newest_only
 def test_no_configuration_that_races_has_serialised_wgmma(pool):
-    kernels = list(count(TABLE, 90, pool, every=True))
+    kernels = list(count(baseline.CASES[90], 90, pool, every=True))
     assert sum(kernel["wgmma"] for kernel in kernels) > len(TABLE)
     assert not [kernel for kernel in kernels if kernel["serialised"] or kernel["fault"]]

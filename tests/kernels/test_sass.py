@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench import sass
+from bench import sass, trips
 from fusedmlp.kernels import hazards
 
 PRODUCT = "HGMMA.64x64x16.F32 R24, R88, gdesc[UR16], R24, gsb0"
@@ -92,3 +92,33 @@ def test_a_load_is_ahead_only_if_products_run_before_its_use():
     assert sass.loads(code(load, use, PRODUCT, "BRA 0x0")) == (0, 16)
     assert sass.loads(code(use, load, PRODUCT, "BRA 0x0")) == (16, 0)
     assert sass.loads(code(load.replace("128", "64"), use, PRODUCT, "BRA 0x0")) == (0, 0)
+
+
+PTX = ".visible .entry k(\n.param .u32 k_param_0,\n.param .u64 .ptr .global k_param_1\n)"
+
+
+@pytest.mark.parametrize(
+    ("tiles", "programs", "turns"), [(7, 2, 4), (2**32 + 1, 2**31, 3), (1, 9, 1)]
+)
+def test_a_loop_counts_as_often_as_its_arguments_say(tiles, programs, turns):
+    listing = code(
+        "S2R R0, SR_CTAID.X",
+        "MOV R1, RZ",
+        "ULDC.64 UR4, c[0x0][0x218]",
+        "FFMA R4, R4, R5, R6",
+        "IADD3 R0, P0, R0, c[0x0][0xc], RZ",
+        "IADD3.X R1, RZ, R1, RZ, P0, !PT",
+        "ISETP.GE.U32.AND P1, PT, R0, UR4, PT",
+        "ISETP.GE.AND.EX P1, PT, R1, UR5, PT, P1",
+        "@!P1 BRA 0x30",
+        "EXIT",
+    )
+    bank = trips.constants(PTX, 90, (programs, 1, 1), (5, tiles))
+    assert trips.issued(listing, bank) == 4 + 6 * turns
+
+
+@pytest.mark.parametrize("line", ["LDG.E R0, desc[UR4][R2.64]", "POPC R0, R1"])
+def test_there_is_no_count_where_a_branch_cannot_be_followed(line):
+    rest = "ISETP.NE.AND P0, PT, R0, RZ, PT", "@P0 BRA 0x0", "EXIT"
+    assert trips.issued(code("MOV R0, RZ", *rest), {}) == 4
+    assert trips.issued(code(line, *rest), {}) is None
