@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
+LIBRARY: str = _C.__file__  # it leads to every library that PyTorch is linked with
 
 # Modules. A module's own attributes are read directly, as `layer.weight` is slow.
 

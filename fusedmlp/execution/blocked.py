@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedmlp import compat
+from fusedmlp.execution import team
 from fusedmlp.execution.reference import Reference
 
 # Of one layer's activations, per thread. With 1 MiB of L2, 128 and 256 KiB were no faster on deep
@@ -16,7 +17,7 @@ LEAST_ROWS = 2 * _LEAST_BLOCK_ROWS
 
 
 def block_rows(reference: Reference, x: Tensor, parameters: Sequence[Tensor]) -> int:
-    """How many rows to take through the chain at a time, or 0 for all at once."""
+    """How many rows a thread takes through the chain at a time, or 0 for all at once."""
     tensors, weights = [x, *parameters], reference.weights(parameters)
     if (
         len(weights) < 2
@@ -36,9 +37,9 @@ def block_rows(reference: Reference, x: Tensor, parameters: Sequence[Tensor]) ->
         2 * max(map(min, shapes)),
         _LEAST_BLOCK_ROWS,
     )
-    rows *= torch.get_num_threads()
     worthwhile = (
-        x.numel() >= 2 * rows * shapes[0][1]
+        x.numel() >= 2 * rows * torch.get_num_threads() * shapes[0][1]
+        and team.is_available()
         and all(map(compat.is_plain, tensors))
         # A bias with more dimensions would be broadcast over all of the rows.
         and sum(parameter.dim() > 1 for parameter in parameters) == len(weights)
@@ -51,6 +52,8 @@ def run_blocked(reference: Reference, x: Tensor, parameters: Sequence[Tensor], r
     """Small blocks also let the allocator hand back pages that are already mapped."""
     y = x.new_empty((*x.shape[:-1], len(reference.weights(parameters)[-1])))
     blocks = x.reshape(-1, x.shape[-1]).split(rows), y.view(-1, y.shape[-1]).split(rows)
-    for block, result in zip(*blocks, strict=True):
-        result.copy_(reference(block, parameters, in_place=True))
+    team.share_out(
+        lambda block, result: result.copy_(reference(block, parameters, in_place=True)),
+        zip(*blocks, strict=True),
+    )
     return y

@@ -9,6 +9,7 @@ from torch import nn
 
 import fusedmlp
 from bench import tuning
+from fusedmlp.execution import team
 from tests.support import (
     DEVICE,
     KERNEL_PATH,
@@ -162,14 +163,16 @@ def test_the_environment_sets_the_backend_and_triton_loads_on_first_need():
     assert "the backend is 'torch'" in run_python("-c", script, FUSEDMLP_BACKEND="torch")
 
 
-@pytest.mark.parametrize("shape", [(10_003, 5), (3, 3_001, 5)])
-def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
+@pytest.mark.parametrize(("shape", "count"), [((10_003, 5), 1), ((3, 3_001, 5), 2)])
+def test_large_batches_on_a_cpu_go_in_blocks(shape, count, launches):
     model = network((5, 64, 64, 3), last=nn.Tanh).cpu()
     fused, x = fused_copy(model), torch.randn(shape)[..., :]
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         assert fusedmlp.explain(fused, x).path == "torch"  # it needs gradients
+        with torch.inference_mode():
+            assert_same(fused(x), model(x))
         with torch.no_grad():
             assert fusedmlp.explain(fused, x).path == "cpu-blocked"
             assert_same(fused(x), model(x))
@@ -179,6 +182,27 @@ def test_large_batches_on_a_cpu_go_in_blocks(shape, launches):
     finally:
         torch.set_num_threads(threads)
     assert not launches
+
+
+def test_blocks_run_side_by_side_without_gradients_and_pass_on_errors():
+    both, seen = threading.Barrier(2, timeout=60), []
+
+    def task(fails):
+        both.wait()
+        seen.append((threading.get_ident(), torch.is_grad_enabled()))
+        if fails:
+            raise MemoryError
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        if not team.is_available():
+            pytest.skip("PyTorch was built without OpenMP")
+        with pytest.raises(MemoryError):
+            team.share_out(task, [(False,), (True,)])
+    finally:
+        torch.set_num_threads(threads)
+    assert len(set(seen)) == 2 and not any(enabled for _, enabled in seen)
 
 
 def test_every_configuration_on_offer_can_be_pinned(strict):
