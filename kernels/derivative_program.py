@@ -1,6 +1,5 @@
 """The program of a call whose `order` is 1 or 2: tensors in, gradients out."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from fusedmlp.kernels.layerwise_program import LayerwiseDerivatives, LayerwisePr
 from fusedmlp.kernels.ops.higher_order import HigherOrder
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.tilings import Configuration
-from fusedmlp.kernels.program import Program, operand
+from fusedmlp.kernels.program import Program
 
 
 class DerivativeProgram(Program):
@@ -31,13 +30,10 @@ class DerivativeProgram(Program):
     ) -> list[Tensor | None]:
         """As `HigherOrder`. A check passes few `programs`, so that each meets several tiles."""
         with self._on_device():
-            addresses = tuple(map(Tensor.data_ptr, parameters))
-            if math.gcd(*addresses) % 16 or not all(map(Tensor.is_contiguous, parameters)):
-                parameters = [operand(parameter) for parameter in parameters]
-                addresses = tuple(map(Tensor.data_ptr, parameters))
             launcher, stream = self._pulls[len(tensors) - 2], self._stream()
-            entries = self._bind(addresses, stream, True).entries
-            return launcher(tensors, asked, entries, stream, programs or self._forward_programs)
+            binding, parameters = self._bound(tensors[0], parameters, stream, True)
+            programs = programs or self._forward_programs
+            return launcher(tensors, asked, binding.entries, stream, programs)
 
 
 def program_of(call: Call, configuration: Configuration, device: Device) -> Program:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.launch import Guard, Launch, compile_together
 from fusedmlp.kernels.ops import streamed
 from fusedmlp.kernels.ops.backward import Backward
+from fusedmlp.kernels.ops.few_rows import FewRows
 from fusedmlp.kernels.ops.forward import ForwardLauncher, forward_kernel, resident_kernel
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Binding, Buffers, TableWriter
 from fusedmlp.kernels.ops.output_gradient import OutputGradient
@@ -22,10 +24,11 @@ from fusedmlp.kernels.planning import buffers, layerwise
 from fusedmlp.kernels.planning.buffers import segmented, training_layout
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import CONSTANTS, entries_in, entry_roles
-from fusedmlp.kernels.planning.tilings import Configuration
+from fusedmlp.kernels.planning.tilings import FEW_ROWS, Configuration
 
 _MOST_BINDINGS = 1024
-_address = Tensor.data_ptr
+_address, _is_contiguous = Tensor.data_ptr, Tensor.is_contiguous
+_ALREADY_THERE = contextlib.nullcontext()
 
 
 def operand(tensor: Tensor) -> Tensor:
@@ -50,6 +53,8 @@ def entries_of(call: Call, addresses: Sequence[int]) -> tuple[int, ...]:
 
 
 def _forward_launcher(call: Call, configuration: Configuration) -> ForwardLauncher:
+    if configuration == FEW_ROWS:
+        return FewRows(call, configuration, buffers.forward_plan(call, configuration))
     if call.streamed:
         kernel = streamed.streamed_forward_kernel
         spec = buffers.streamed_spec(call, configuration.forward.columns)
@@ -178,9 +183,8 @@ class Program:
         A check passes few `programs`, so that each meets several tiles of a small input.
         """
         with self._on_device():
-            x, parameters = operand(x), self._laid_out(x, parameters)
-            rows, stream = x.numel() // self._inputs, self._stream()
-            binding = self._bind(tuple(map(_address, parameters)), stream, remember)
+            x, rows, stream = operand(x), x.numel() // self._inputs, self._stream()
+            binding, parameters = self._bound(x, parameters, stream, remember)
             y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
             saved = y.new_empty(rows * self._saved_columns, dtype=self.call.dtype)
             programs = programs or self._forward_programs
@@ -207,9 +211,8 @@ class Program:
             saved = self.readable(saved, x, parameters)
         with self._on_device():
             x, saved, given = operand(x), operand(saved), operand(dy)
-            parameters = self._laid_out(x, parameters)
             rows, stream = x.numel() // self._inputs, self._stream()
-            binding = self._bind(tuple(map(_address, parameters)), stream, remember)
+            binding, parameters = self._bound(x, parameters, stream, remember)
             dy = given if self._ends_in_linear else saved.new_empty(given.shape)
             size = rows * self._training.scratch_columns
             if self._training.operands:
@@ -224,11 +227,24 @@ class Program:
                 scratch.data_ptr(), binding.table_address, binding.entries, rows, stream,
                 programs or self._programs,
             )  # fmt: skip
-            parts = flat.split_with_sizes(self._sizes) if len(self._sizes) > 1 else [flat]
-            steps = list(zip(self._backward, parts, strict=True))
-            for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
-                launcher(at, part)
-            return first, flat.to(self.call.parameter_dtype) if rounded else flat
+            if len(self._backward) == 1:
+                self._backward[0](at, flat)
+            else:
+                steps = list(zip(self._backward, flat.split_with_sizes(self._sizes), strict=True))
+                for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
+                    launcher(at, part)
+        dtype = self.call.parameter_dtype
+        return first, flat.to(dtype) if rounded and dtype is not torch.float32 else flat
+
+    def _bound(
+        self, x: Tensor, parameters: Sequence[Tensor], stream: int, remember: bool
+    ) -> tuple[Binding, Sequence[Tensor]]:
+        """With the tensors that it points to, which the caller must hold until its launch."""
+        addresses = tuple(map(_address, parameters))
+        if self._operands or math.gcd(*addresses) % 16 or not all(map(_is_contiguous, parameters)):
+            parameters = self._laid_out(x, parameters)
+            addresses = tuple(map(_address, parameters))
+        return self._bind(addresses, stream, remember), parameters
 
     def _laid_out(self, x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Contiguous and aligned, and each operand with a row for every row of `x`."""
@@ -274,5 +290,5 @@ class Program:
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         if self._index < 0 or compat.current_device() == self._index:
-            return contextlib.nullcontext()
+            return _ALREADY_THERE
         return torch.cuda.device(self._index)

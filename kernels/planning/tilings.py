@@ -6,7 +6,7 @@ yet. The order within each list is a guess, which the race corrects on the user'
 
 from dataclasses import dataclass, replace
 
-from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.chain import Activation, Call
 from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.buffers import forward_plan, segmented, training_layout
 from fusedmlp.kernels.planning.devices import Device
@@ -50,6 +50,19 @@ class Configuration:
 
 
 LAYERWISE_LAST_RESORT = Tiling(32, layerwise.BLOCK, 4, block_k=16, layerwise=True)
+FEW_ROWS = Configuration(Tiling(2, 128, 8, 1, programs=2, staged=True))  # ops/few_rows.py
+_MOST_INPUTS_OF_FEW_ROWS = 512  # they are held in registers
+
+
+def takes_few_rows(call: Call) -> bool:
+    """Inference in full fp32, with a hidden layer of 65 to 256 and no step but activations."""
+    steps = {type(step) for layer in call.chain.layers for step in layer.steps}
+    return (
+        layerwise.is_offered(call)
+        and not (call.wide or call.training or call.tf32 or call.order)
+        and steps <= {Activation}
+        and call.chain.sizes[0] <= _MOST_INPUTS_OF_FEW_ROWS
+    )
 
 
 def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configuration]:
@@ -60,7 +73,10 @@ def candidates(call: Call, device: Device, *, few_rows: bool) -> list[Configurat
         found = [by_layer(call, device)]
     else:  # it moves more through memory, which may lose on a consumer card
         found = _in_one_kernel(call, device, few_rows)
-        found += [] if few_rows else [by_layer(call, device)]
+        if not few_rows:
+            found.append(by_layer(call, device))
+        elif takes_few_rows(call) and device.kind != "interpreter":  # which it would take minutes
+            found.append(FEW_ROWS)
     return found + [last_resort(call)] * found[0].split_fp32
 
 

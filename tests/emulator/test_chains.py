@@ -13,7 +13,7 @@ import triton
 
 from fusedmlp.kernels import hazards
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.planning.tilings import candidates
+from fusedmlp.kernels.planning.tilings import FEW_ROWS, candidates
 from fusedmlp.kernels.program import Program
 from fusedmlp.trust.samples import random_sample
 from tests.emulator import coverage, project
@@ -64,6 +64,18 @@ def test_random_chains_with_operands(architecture, seeds):
 def test_random_ensembles(architecture, seeds):
     with project.emulated(architecture) as (device, gpu):
         assert_pass([project.random_ensemble(device, x) for x in seeds], device, gpu)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "activation"),
+    [(90, (37, 200, 200, 200, 300), "softplus"), (89, (376, 256, 256, 256, 17), "relu")],
+)
+def test_few_rows_in_fp32(architecture, sizes, activation):
+    with project.emulated(architecture) as (device, gpu):
+        cases = project.cases_of(device, sizes, "float32", activation, training=False)
+        with mock.patch.object(project, "check", partial(project.check, rows=19)):
+            assert_pass([each for each in cases if each.configuration == FEW_ROWS], device, gpu)
 
 
 @cache
