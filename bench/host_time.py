@@ -1,4 +1,4 @@
-"""Host time of a fused inference call with the launch left out: `python -m bench.host_time`.
+"""Host time of a fused call or step with the launches left out: `python -m bench.host_time`.
 
 At small batches this, not the kernel, is the latency. It needs no GPU.
 """
@@ -30,10 +30,12 @@ CASES = tuple(dict.fromkeys(case for target in HOST_TARGETS for case in target.c
 def host_variants(case: Case) -> Iterator[dict[str, Variant]]:
     """Both front ends without their launch, which then compute nothing, and eager's whole call."""
     workload = build_workload(case, CPU)
-    with torch.no_grad(), launch_left_out():
-        model = fusedmlp.compile(workload.model)
-        compiled = Variant(path_of(model, workload), workload.steps(model, model.parameters()))
-        ours = {HOST_ONLY: fused(workload), COMPILED_HOST_ONLY: compiled}
+    with torch.set_grad_enabled(case.training), launch_left_out():
+        ours = {HOST_ONLY: fused(workload)}
+        if not case.training:
+            model = fusedmlp.compile(workload.model)
+            steps = workload.steps(model, model.parameters())
+            ours[COMPILED_HOST_ONLY] = Variant(path_of(model, workload), steps)
         for variant in ours.values():
             if variant.path != "triton":
                 raise RuntimeError(f"{case.shape} took the path {variant.path}, not the GPU's")

@@ -66,6 +66,8 @@ REAL = tuple(
 )
 HOST_DEEP = Case(_DEEP, 1, sweep="host")
 HOST_SHALLOW = Case(uniform(4, 64, 2, 2), 1, sweep="host")
+HOST_TRAINING = Case(NERFACTO.shape, 2, mode="training", sweep="host")
+HOST_BURGERS = replace(BURGERS, rows=2, sweep="host")
 HOST_ONLY = "fused-host"
 COMPILED_HOST_ONLY = "fusedmlp.compile-host"
 
@@ -110,8 +112,9 @@ def _replay(case: Case, microseconds: int) -> Target:
     )
 
 
-def _host(case: Case, share: str, bound: int) -> Target:
-    subject = f"{case.shape}, 1 row, float32, host time without the launch"
+def _host(case: Case, share: str, bound: float) -> Target:
+    what = f"{case.rows} rows, {case.mode}" if case.training else "1 row"
+    subject = f"{case.shape}, {what}, float32, host time without the launch"
     goal = f"{share} of eager's CPU call, so {bound}× as fast"
     return Target(subject, goal, (case,), bound, HOST_ONLY, ("eager",))
 
@@ -127,6 +130,8 @@ HOST_TARGETS = (
         COMPILED_HOST_ONLY,
         (HOST_ONLY,),
     ),
+    _host(HOST_TRAINING, "two thirds", 1.5),
+    _host(HOST_BURGERS, "a third", 3),
 )
 GPU_TARGETS = (
     _speed_up(f"{_DEEP}, 2^20 rows, inference", [DEEP_INFERENCE], 8),

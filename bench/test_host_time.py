@@ -12,7 +12,10 @@ from fusedmlp.latency.measure import rotating
 @pytest.mark.parametrize("implementation", [HOST_ONLY, COMPILED_HOST_ONLY, "eager"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: str(case.shape).replace("×", "x"))
 def test_host_time(benchmark: BenchmarkFixture, case: Case, implementation: str) -> None:
+    if case.training and implementation == COMPILED_HOST_ONLY:
+        pytest.skip("training is timed through the Sequential")
     benchmark.group = f"host time, {case.shape}"
     with host_variants(case) as variants:
         output = benchmark(rotating(variants[implementation]))
+    output = output[0] if case.training else output
     assert output.shape == (case.rows, case.shape.sizes[-1])

@@ -22,8 +22,17 @@ _facts = attrgetter("shape", "dtype", "device")
 
 
 @lru_cache(maxsize=256)
-def _shapes(call: Call) -> list[tuple[int, ...]]:
-    return [slot.shape for slot in call.chain.parameters]
+def _parts(call: Call) -> tuple[list[int], list[tuple[int, tuple[int, ...]]]]:
+    """Of the flat gradient: their sizes, and each one's slot with its shape unless that is flat."""
+    order, slots = training_layout(call).gradients, call.chain.parameters
+    places = [(at, slots[at].shape if len(slots[at].shape) > 1 else ()) for at, _ in order]
+    return [size for _, size in order], places
+
+
+@lru_cache(maxsize=256)
+def _guards(call: Call, device: torch.device) -> list[Callable[..., bool]]:
+    """Empty, or a quick test for an input and parameters like the first that fitted."""
+    return []
 
 
 @lru_cache(maxsize=256)
@@ -36,14 +45,13 @@ def _parameter_facts(call: Call, device: torch.device) -> list[tuple[Any, ...]]:
 
 def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
     """One entry per parameter from the kernels' flat gradient."""
-    order, shapes = training_layout(call.generic).gradients, _shapes(call.generic)
-    gradients: list[Tensor | None] = [None] * len(shapes)
+    sizes, places = _parts(call.generic)
+    gradients: list[Tensor | None] = [None] * len(call.wanted)
     # Unlike views, unsafe parts do not share a version counter, so one can be changed in place.
     # A batched gradient cannot be split that way.
     split = flat.unsafe_split_with_sizes if compat.is_plain(flat) else flat.split_with_sizes
-    parts = split([size for _, size in order]) if order else ()
-    for (place, _), part in zip(order, parts, strict=True):
-        gradients[place] = part.view(shapes[place]) if len(shapes[place]) > 1 else part
+    for (place, shape), part in zip(places, split(sizes) if sizes else (), strict=True):
+        gradients[place] = part.view(*shape) if shape else part
     return gradients
 
 
@@ -127,11 +135,17 @@ def fits_kernels(call: Call, tensors: Sequence[Tensor], parameters: Sequence[Ten
         return False
     shape, dtype, device = _facts(upstream)
     like_x = (*shape[:-1], call.chain.sizes[0]), call.dtype, device
-    expected = [like_x] * (1 + len(directions)) + _parameter_facts(call.generic, device)
-    found = list(map(_facts, (x, *directions, *parameters)))
+    if dtype != call.output_dtype or {*map(_facts, (x, *directions))} != {like_x}:
+        return False
+    guards = _guards(call.generic, device)
+    if guards and guards[0](x, *parameters):
+        return True
+    expected, found = _parameter_facts(call.generic, device), list(map(_facts, parameters))
     for at in call.chain.operands:  # a program rejects one that does not broadcast
-        found[1 + at] = expected[1 + at][0], *found[1 + at][1:]
-    return dtype == call.output_dtype and found == expected
+        found[at] = expected[at][0], *found[at][1:]
+    if found == expected and not guards and all(map(compat.is_plain, (x, *parameters))):
+        guards.append(compat.tensor_guard(x, parameters))
+    return found == expected
 
 
 class FusedChain(torch.autograd.Function):

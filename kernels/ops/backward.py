@@ -292,10 +292,12 @@ class Backward(BackwardLauncher):
         self.prepare(backward_kernel, (*[call.dtype] * 5, torch.float32), spec, work)
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
-        partials = self.partials(at, gradients, self._stride)
+        # A single program's sums are the gradients, which saves a small batch one launch.
+        shares = self.shares(at, self._stride)
+        partials = gradients if shares == 1 else gradients.new_empty(shares, self._stride)
         buffers = at.x, at.dy, at.dx, at.saved, at.scratch, partials.data_ptr()
-        self.run(at, (len(partials), 1, self.members), *buffers)
-        if self.size:
+        self.run(at, (shares, 1, self.members), *buffers)
+        if self.size and shares > 1:
             torch.sum(partials[:, : self.size], 0, out=gradients)
 
 

@@ -147,10 +147,12 @@ class BackwardLauncher(Launcher):
         raise NotImplementedError
 
     def partials(self, at: Buffers, like: Tensor, size: int, blocks: int = 1) -> Tensor:
-        """[shares of the rows, size], where each share takes `blocks` programs for each member."""
+        return like.new_empty(self.shares(at, size, blocks), size)
+
+    def shares(self, at: Buffers, size: int, blocks: int = 1) -> int:
+        """Of the rows. Each sums `size` elements, and takes `blocks` programs for each member."""
         tiles, blocks = self.tiles(at.rows), blocks * self.members
-        shares = min(tiles, at.programs // blocks, _MOST_PARTIAL_BYTES // (4 * size + 4))
-        return like.new_empty((max(1, shares), size))
+        return min(tiles, at.programs // blocks, _MOST_PARTIAL_BYTES // (4 * size + 4)) or 1
 
     def run(self, at: Buffers, grid: tuple[int, int, int], *pointers: int) -> None:
         arguments = tuple([at.entries[each] for each in self.entries])

@@ -147,5 +147,5 @@ def test_the_sweep_times_each_configuration_that_is_offered():
 def test_host_time_is_measured_on_the_gpus_path(capsys):
     host_time.main(["--seconds", "1e-3"])
     out = capsys.readouterr().out
-    assert out.count("no launch") == 4
+    assert out.count("no launch") == 6
     assert "not measured" not in out

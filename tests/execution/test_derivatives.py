@@ -201,11 +201,12 @@ def test_a_weight_changed_between_the_passes_is_an_error(strict):
 
 def test_a_weight_replaced_between_the_passes_is_not_read_by_the_kernel(strict):
     model = fused_copy(network())
+    model(randn(4, 5)).sum().backward()  # later passes take a quicker test of the weights
     y = model(randn(4, 5))
     model[2].weight.data = randn(2, 2)
     with pytest.raises(RuntimeError):
         y.sum().backward()
-    assert strict == ["forward"]
+    assert strict == ["forward", "backward", "forward"]
 
 
 def test_backward_does_not_depend_on_the_backend_at_the_time(launches):
