@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from fusedmlp import compat
 from fusedmlp.kernels.encodings import Level, Part, Task
 
 _WORD = 2**32 - 1
+# For good, since a CUDA graph does not keep what it reads alive.
+_kept_facts: dict[tuple[tuple[Level, ...], torch.device], list[Tensor]] = {}
 
 
 def encode(parts: Sequence[Part], x: Tensor, params: Tensor) -> Tensor:
@@ -27,6 +29,8 @@ def encode(parts: Sequence[Part], x: Tensor, params: Tensor) -> Tensor:
             y = _by_input(part, own[:, :, None]).flatten(1)
         sides = (part.padding, 0) if part.kind == "harmonics" else (0, part.padding)
         found.append(F.pad(y, sides, value=float(part.kind != "grid")) if part.padding else y)
+    if params.requires_grad and not params.numel():  # DDP waits for an empty gradient too
+        found.append(params.view(x.shape[0], 0))
     return torch.cat(found, 1) if len(found) > 1 else found[0]
 
 
@@ -80,24 +84,33 @@ def _alias(tensor: Tensor) -> Tensor:
 
 def _facts(levels: tuple[Level, ...], device: torch.device) -> list[Tensor]:
     """Each is [levels, 1], but the steps [levels, inputs]."""
+    compiling = torch.compiler.is_compiling()
+    traced, capturing = compiling or compat.observer(), not compiling and _capturing(device)
+    if not traced and (kept := _kept_facts.get((levels, device))):
+        return kept
+
+    def made(field: int, dtype: torch.dtype) -> Tensor:
+        rows: list[Any] = [level[field] if field == 4 else (level[field],) for level in levels]
+        if not capturing:
+            return torch.tensor(rows, dtype=dtype, device=device)
+        # A capture cannot copy from the host.
+        each = [torch.full((), value, dtype=dtype, device=device) for row in rows for value in row]
+        return torch.stack(each).view(len(levels), -1)
+
     dtypes = (torch.float64, torch.int64, torch.int64, torch.bool, torch.int64)
-    return [
-        torch.tensor([level[field] for level in levels], dtype=dtype, device=device).view(
-            len(levels), -1
-        )
-        for field, dtype in enumerate(dtypes)
-    ]
-
-
-@cache  # a CUDA graph can neither copy from the host nor keep what it reads alive
-def _kept_facts(levels: tuple[Level, ...], device: torch.device) -> list[Tensor]:
+    if traced or capturing:
+        return [made(field, dtype) for field, dtype in enumerate(dtypes)]
     with torch.inference_mode(False):
-        return _facts(levels, device)
+        return _kept_facts.setdefault((levels, device), [made(*x) for x in enumerate(dtypes)])
+
+
+def _capturing(device: torch.device) -> bool:
+    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()  # a fake tensor needs none
+    return on_gpu and torch.cuda.is_current_stream_capturing()
 
 
 def _grid(part: Part, x: Tensor, params: Tensor) -> Tensor:
-    traced = torch.compiler.is_compiling() or compat.observer()
-    scale, start, size, hashed, steps = (_facts if traced else _kept_facts)(part.levels, x.device)
+    scale, start, size, hashed, steps = _facts(part.levels, x.device)
     # [rows, levels, inputs], with one rounding as in a fused multiply-add.
     place = (x.double()[:, None] * scale + 0.5).float()
     cell = place.detach().floor()
@@ -156,6 +169,5 @@ def _by_input(part: Part, x: Tensor) -> Tensor:
         phase = phase - phase.detach().floor()
         return torch.where(phase < 0.5, 1 - 4 * phase, 4 * phase - 3)
     # A quartic kernel's integral over each bin. The unit interval wraps around.
-    edges = k - x * part.group
-    u = torch.stack([edges - part.group, edges, edges + part.group]).clamp(-1, 1)
+    u = torch.stack([k + wrap * part.group - x * part.group for wrap in (-1, 0, 1)]).clamp(-1, 1)
     return (u * (15 / 16 + u * u * (u * u * 3 / 16 - 5 / 8))).diff().sum(0)

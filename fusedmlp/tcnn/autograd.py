@@ -35,7 +35,7 @@ class Gate:
         if not params.is_leaf:
             return cls(params, matrices)
         stream = current_stream(params.device.index) if params.is_cuda else 0
-        key = id(params), params.data_ptr(), matrices, stream
+        key = id(params), params.data_ptr(), params.get_device(), matrices, stream
         return _gates.get(key) or _gates.setdefault(key, cls(params, matrices))
 
 

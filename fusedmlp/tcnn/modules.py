@@ -3,6 +3,7 @@
 import copy
 import gc
 import math
+import sys
 import warnings
 from typing import Any
 
@@ -84,6 +85,8 @@ class Module(nn.Module):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "format_version" not in state:
+            raise InputError("tiny-cuda-nn pickled this module whole: save its state_dict() there")
         if state.pop("format_version") > _FORMAT_VERSION:
             raise InputError("this module was pickled by a newer fusedmlp")
         super().__setstate__(state)
@@ -163,3 +166,7 @@ def _start_values(runner: Runner, seed: int) -> Tensor:
             drawn = torch.empty_like(chunk, device="cpu")
             chunk.copy_(drawn.uniform_(-bound, bound, generator=generator))
     return values
+
+
+# `import tinycudann.modules` runs this file again, and must get the same classes.
+sys.modules[__name__] = sys.modules.get("fusedmlp.tcnn.modules", sys.modules[__name__])

@@ -58,7 +58,7 @@ class Runner:
             if 0 < self.matrices < self.size:  # two slices would each get a whole gradient
                 matrices, tables = params.split([self.matrices, self.size - self.matrices])
             y = scale.enter(encode(self._in_tables, x, tables)).to(inner)
-        elif learning and self.size > self.matrices:
+        elif learning and (self.size > self.matrices or not self.size):  # DDP waits for any params
             gate = Gate.of(params, self.matrices)
             y = Encoded.apply(Job(kernels, gate, scale), scale.enter(x), gate.params)
             matrices = gate.matrices

@@ -127,7 +127,8 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     x, params = ctx.saved_tensors
-    has_table = any(part.levels for part in _layout(ctx.description)[0].parts)
+    layout, size = _layout(ctx.description)
+    has_table = not size or any(part.levels for part in layout.parts)  # an empty one counts
     found = [
         encode_backward(x, params, upstream, ctx.description, of_table, ctx.factor)
         if wanted

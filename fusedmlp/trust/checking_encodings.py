@@ -53,5 +53,6 @@ def _compare(encoder: "Encoder") -> Mismatch | None:
             encoder(tensors, got, 0.25)
         perform(task, tensors, expected, 0.25)
     bound = _TOLERANCE * expected.abs().max() + torch.finfo(got.dtype).eps * expected.abs()
+    bound = bound.clamp_min(1e-30)  # a constant's gradient is zero throughout
     worst = float(((got - expected).abs() / bound).nan_to_num(math.inf).max())
     return None if worst <= 1 else Mismatch(f"its error is {worst:.3g} times what is allowed")

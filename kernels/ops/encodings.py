@@ -73,11 +73,11 @@ def _value_and_slope(x: tl.tensor, k: tl.tensor, SPEC: tl.constexpr) -> tl.tuple
         sign = tl.where(phase < 0.5, -1.0, 1.0)
         return sign * (4 * phase - 2) - 1, 4 * sign * octave
     elif SPEC.kind == "blob":
-        edge = k - x * SPEC.group
-        value, slope = tl.zeros_like(edge), tl.zeros_like(edge)
+        place = x * SPEC.group  # subtracted last, which is exact where an edge is near
+        value, slope = tl.zeros_like(k - place), tl.zeros_like(k - place)
         for wrap in tl.static_range(-1, 2):
-            below, left = _quartic(edge + wrap * SPEC.group)
-            above, right = _quartic(edge + (wrap * SPEC.group + 1))
+            below, left = _quartic(k + wrap * SPEC.group - place)
+            above, right = _quartic(k + (wrap * SPEC.group + 1) - place)
             value += above - below
             slope += left - right
         return value, slope * SPEC.group

@@ -64,6 +64,16 @@ def test_two_orders_of_derivatives(name, strict):
     assert len(strict) >= 3
 
 
+@pytest.mark.parametrize(
+    ("inputs", "config"),
+    [(3, {"otype": "SphericalHarmonics", "degree": 1}), (1, {"otype": "OneBlob", "n_bins": 512})],
+)
+def test_the_check_passes_a_constant_and_narrow_bins(inputs, config, strict):
+    model, x = module(config, inputs=inputs), points(5, inputs)
+    assert_same(derivatives(model, x), by_torch(derivatives, model, x))
+    assert len(strict) == 2
+
+
 def test_points_far_off(strict):
     far_off()
     assert strict == ["grid"] * 3

@@ -92,6 +92,11 @@ def test_copies():
         assert twin.params.data_ptr() != model.params.data_ptr()
 
 
+def test_a_module_that_tiny_cuda_nn_pickled_whole():
+    with pytest.raises(InputError, match="state_dict"):
+        tcnn.Network.__new__(tcnn.Network).__setstate__({"n_input_dims": 3})
+
+
 def test_configurations_as_clients_write_them():
     loose = {"otype": "hashGRID", "n_levels": numpy.float64(3), "log2_hashmap_size": numpy.int64(7)}
     loose |= {"base_resolution": 4.9, "include_xyz": True, "max_resolution": 9, "start_level": 2}
@@ -157,7 +162,8 @@ def test_under_its_name():
         import sys, torch, fusedmlp.tcnn
         sys.modules["tinycudann"] = fusedmlp.tcnn
         import tinycudann
-        from tinycudann.modules import free_temporary_memory
+        from tinycudann.modules import Encoding, free_temporary_memory
+        assert Encoding is tinycudann.Encoding is tinycudann.modules.Encoding
         print(tinycudann.Encoding(2, {"otype": "OneBlob"})(torch.rand(1, 2)).sum().item())
     """
     assert float(run_python("-c", script)) == pytest.approx(2, abs=0.01)

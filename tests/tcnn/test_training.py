@@ -18,6 +18,19 @@ def test_derivatives_through_the_network(order, kernels):
     assert kernels.count("grid") >= 3 and "forward" in kernels
 
 
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_empty_params_get_the_gradient_that_ddp_waits_for(compiled, kernels):
+    def gradient():
+        return torch.autograd.grad(run(points(3)).sum(), model.params)[0]
+
+    run = model = module({"otype": "SphericalHarmonics", "degree": 7})
+    if compiled:
+        torch.compiler.reset()
+        run = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert gradient().shape == by_torch(gradient).shape == (0,)
+    assert kernels == ["harmonics"]
+
+
 def twins(encoding=GRID):
     half = module(encoding, NETWORK, dtype=torch.float16)
     exact = module(encoding, NETWORK)
@@ -157,6 +170,16 @@ def test_a_capture_takes_only_what_is_warm(kernels, untrusted):
     assert kernels == ["grid"] * 2
     derivatives(model, x)
     assert kernels == ["grid"] * 5
+
+
+def test_a_cold_capture_copies_nothing_from_the_host(monkeypatch):
+    model, x = module(), points()
+    expected = by_torch(model, x)
+    monkeypatch.setattr("fusedmlp.execution.encodings._kept_facts", kept := {})
+    monkeypatch.setattr("fusedmlp.execution.encodings._capturing", lambda device: True)
+    monkeypatch.delattr(torch, "tensor")
+    assert torch.equal(by_torch(model, x), expected)
+    assert not kept  # they have no values until a replay
 
 
 @needs_gpu
