@@ -155,7 +155,6 @@ class _Attempts:
         what = getattr(error, "gb_type", None) or "Dynamo cannot trace it"
         owner, stack = self._frame.f_locals.get("self"), getattr(error, "real_stack", ())
         stops.note(code, line or code.co_firstlineno, owner, stack, what)
-        self._tally.note_stop(code, owner)
 
     def _keep(self, name: str) -> None:
         try:
@@ -173,6 +172,7 @@ class _Attempts:
         if not self._failed:
             return result
         if result.guarded_code is None:
+            self._tally.note_stop(self._frame.f_code, self._frame.f_locals.get("self"))
             manager: Any = guards.GuardManagerWrapper()
             manager.diff_guard_root, manager.closure_vars = manager.root, {}
             manager.global_scope = {"G": self._frame.f_globals}

@@ -1,5 +1,6 @@
 """`compile` says so when it runs unfused."""
 
+import random
 import warnings
 
 import pytest
@@ -25,6 +26,21 @@ def test_a_model_that_is_mostly_fused_gets_no_warning():
     model = nn.Sequential(network(), nn.BatchNorm1d(3), nn.Linear(3, 1)).to(DEVICE)
     with warnings.catch_warnings(action="error", category=UserWarning):
         fusedmlp.compile(model)(randn(4, 5))
+
+
+def test_a_second_model_that_shares_the_graph_after_a_break_gets_no_warning():
+    class Model(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.name, (self.a, self.b) = name, network((5, 8, 3))[::2]
+
+        def forward(self, x):
+            x = x * len(self.name) * random.random()
+            return self.b(self.a(x).relu())
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for name in ("first", "second"):
+            fusedmlp.compile(Model(name))(randn(4, 5))
 
 
 def test_a_capture_at_a_new_number_of_rows(chains, monkeypatch):

@@ -65,7 +65,8 @@ def test_a_wrong_kernel_gives_way_to_the_last_resort(monkeypatch, strict):
     messages = caught(lambda: [assert_same(fused(x), model(x)) for _ in range(2)])
     assert len(messages) == 1  # for the one configuration before the last resort
     assert all("the output is wrong on exact integer data" in each for each in messages)
-    assert str(last_resort(uniform_call(SMALL, x.dtype))) in str(fusedmlp.explain(fused, x))
+    tiles = fusedmlp.explain(fused, x).chains[0].tiles
+    assert tiles == str(last_resort(uniform_call(SMALL, x.dtype)))
     assert not caught(lambda: fused_copy(model)(x))
     assert strict == ["forward"] * 4
 
@@ -104,7 +105,8 @@ def test_imprecise_split_products_are_dropped_with_a_warning(monkeypatch, strict
     fused, x = fused_copy(network()), randn(4, 5)
     messages = caught(lambda: fused(x))
     assert messages and all("the output is off by" in each for each in messages)
-    assert str(last_resort(uniform_call(SMALL, x.dtype))) in str(fusedmlp.explain(fused, x))
+    tiles = fusedmlp.explain(fused, x).chains[0].tiles
+    assert tiles == str(last_resort(uniform_call(SMALL, x.dtype)))
     assert strict == ["forward"] * 2
 
 
