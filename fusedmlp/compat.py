@@ -175,7 +175,6 @@ _OPERATORS |= {"__rsub__", "__rtruediv__", "__pow__", "__rpow__", "__neg__", "__
 _OPERATORS -= {"__new__", "__getitem__"}
 
 
-@functools.lru_cache(maxsize=64)
 def only_labels(kind: Any) -> bool:
     """A subclass of Tensor whose operations are PyTorch's own, apart from the class they return."""
     if not issubclass(kind, Tensor):
