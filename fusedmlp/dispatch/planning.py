@@ -29,8 +29,8 @@ from fusedmlp.kernels.chain import (
 )
 
 LEAST_EPS = 1e-30
-# Of an ensemble. They bound the check's memory, the grid's last axis and 32-bit offsets.
-_MOST_MEMBERS, _MOST_MEMBER_LAYERS, _MOST_MEMBER_PARAMETERS = 128, 256, 2**28
+# Of an ensemble. They bound the check's memory, and 32-bit offsets.
+_MOST_MEMBERS, _MOST_MEMBER_PARAMETERS = 128, 2**28
 
 
 class Facts(NamedTuple):
@@ -141,8 +141,8 @@ def _too_large(ensemble: Chain) -> Refusal | None:
     if not 0 < ensemble.members <= _MOST_MEMBERS:
         return Refusal(f"the kernels take ensembles of up to {_MOST_MEMBERS} members")
     size = sum(math.prod(slot.shape) for slot in ensemble.parameters if slot.role not in OPERANDS)
-    if len(ensemble.layers) > _MOST_MEMBER_LAYERS or size > _MOST_MEMBER_PARAMETERS:
-        return Refusal("this ensemble has more layers or parameters than the kernels take")
+    if size > _MOST_MEMBER_PARAMETERS:
+        return Refusal("this ensemble has more parameters than the kernels take")
     return None
 
 

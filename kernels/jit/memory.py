@@ -56,7 +56,7 @@ def tile_step(AXIS: tl.constexpr = 0) -> tl.tensor:
 def of_member(first: tl.tensor, SIZE: tl.tensor, MEMBERS: tl.constexpr) -> tl.tensor:
     """From a pointer or a row of the first member to that of this program's."""
     if MEMBERS > 1:
-        first += tl.program_id(2) % MEMBERS * SIZE
+        first += tl.program_id(2) * SIZE
     return first
 
 

@@ -17,7 +17,6 @@ from fusedmlp.kernels.jit.matmul import as_accumulator
 from fusedmlp.kernels.jit.memory import (
     Parameters,
     load_rows,
-    per_member,
     row_tile,
     tile_count,
     tile_id,
@@ -42,14 +41,20 @@ def weight_gradient_kernel(
     SEGMENT: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of the weight, shares of the rows, the loop's iterations × members)."""
+    """The grid is (blocks of the weight, shares of the rows, iterations of the segment's loop).
+
+    An ensemble's is (blocks × iterations, shares, members).
+    """
     LINEAR: tl.constexpr = SEGMENT.linears[0]
     HEAD: tl.constexpr = SEGMENT.head
     N: tl.constexpr = LINEAR.block_n
     K: tl.constexpr = LINEAR.block_k
     ACROSS: tl.constexpr = (LINEAR.inputs + K - 1) // K
-    n, k = tl.program_id(0) // ACROSS * N, tl.program_id(0) % ACROSS * K
-    share, it = tile_id(1), per_member(tl.program_id(2), META)
+    STACKED: tl.constexpr = META.members > 1
+    block = tl.program_id(0) % LINEAR.blocks if STACKED else tl.program_id(0)
+    n, k = block // ACROSS * N, block % ACROSS * K
+    share = tile_id(1)
+    it = tl.program_id(0) // LINEAR.blocks if STACKED else tl.program_id(2)
     dz_ptr += rows * it * HEAD.advance.scratch
     values = step_values(Parameters(arguments, table_ptr), it, HEAD, META)
 
@@ -60,8 +65,9 @@ def weight_gradient_kernel(
         h = restore(saved_ptr, tile, k, values, HEAD, META).result[0].to(META.dtype)
         sums = add_to_sums(sums, as_accumulator(dz, META), h, LINEAR, META)
 
-    iterations = per_member(tl.num_programs(2), META)
-    partial_ptr += (share.to(tl.int64) * iterations + it) * LINEAR.gradient_size
+    before = share.to(tl.int64)
+    before *= tl.num_programs(0) // LINEAR.blocks if STACKED else tl.num_programs(2)
+    partial_ptr += (before + it) * LINEAR.gradient_size
     store_sums(partial_ptr, sums, n, k, LINEAR, META)
 
 
@@ -91,6 +97,8 @@ class WeightGradient(BackwardLauncher):
         partials = self.partials(at, gradients, self.size, self._blocks * self._iterations)
         x = at.x if self._segment.first else at.saved
         dz = at.dy if self._segment.last else at.scratch + self._dz_bytes * at.rows
-        grid = self._blocks, len(partials), self._iterations * self.members
+        grid = self._blocks, len(partials), self._iterations
+        if self.members > 1:
+            grid = self._blocks * self._iterations, len(partials), self.members
         self.run(at, grid, x, dz, partials.data_ptr())
         torch.sum(partials, 0, out=gradients)
