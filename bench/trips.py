@@ -110,7 +110,9 @@ def _read(values: Values, name: str) -> int | None:
         return {"!": int(not value), "~": value ^ _WORD, "-": (value ^ _WORD) + 1}[name[0]]
     if name.startswith("0x"):
         return int(name, 16)
-    if name in ("RZ", "URZ", "SRZ", "SR_LANEID") or name.startswith(("SR_TID", "SR_CTAID")):
+    if name in ("RZ", "URZ", "SRZ", "SR_LANEID", "SR_CgaCtaId") or name.startswith(
+        ("SR_TID", "SR_CTAID")
+    ):
         return 0
     return 1 if name in ("PT", "UPT") else values.get(name)
 

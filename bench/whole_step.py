@@ -87,10 +87,11 @@ def _bytes_per_row(call: Call, launch: Launch, iterations: int, arguments: Seque
         return sum(_of_layer(call, launch, arguments))
     columns = 0
     if name == "backward":
-        for loop in spec.loops:
+        for loop, outside in zip(spec.loops, spec.rows_outside, strict=True):
             for each in filter(lambda each: each.on_chip or each.passes, loop.body):
-                moved = max(each.head.saved_columns, each.head.width) + each.read_columns
-                columns += loop.iterations * (moved + each.passes * each.head.stride)
+                gradients = each.read_columns + each.passes * each.head.stride
+                columns += loop.iterations * max(each.head.saved_columns, each.head.width)
+                columns += gradients * (1 if outside else loop.iterations)
     elif name == "weight gradient":
         columns = iterations * (spec.head.width + spec.read_columns)
     elif name == "derivative":

@@ -58,6 +58,14 @@ def add_to_sums(
 
 
 @triton.jit
+def put(ptrs: tl.tensor, value: tl.tensor, mask: tl.tensor, ADD: tl.constexpr) -> None:
+    if ADD:
+        tl.atomic_add(ptrs, value, mask, sem="relaxed")
+    else:
+        tl.store(ptrs, value, mask=mask)
+
+
+@triton.jit
 def store_sums(
     partial_ptr: tl.tensor,
     sums: tl.tuple,
@@ -65,6 +73,7 @@ def store_sums(
     first_k: tl.tensor,
     LINEAR: tl.constexpr,
     META: tl.constexpr,
+    ADD: tl.constexpr = False,  # to what is there
 ) -> None:
     """Of all the blocks that have summed a bias's gradient, the first stores it."""
     N: tl.constexpr = LINEAR.block_n
@@ -76,9 +85,9 @@ def store_sums(
         mask = (offs_n < LINEAR.outputs) & (first_k == 0)
         if by_ones(META):
             copy = tl.arange(0, 16)[:, None]
-            tl.store(ptrs[None, :] + copy, db, mask=mask[None, :] & (copy == 0))
+            put(ptrs[None, :] + copy, db, mask[None, :] & (copy == 0), ADD)
         else:
-            tl.store(ptrs, tl.sum(tl.sum(db, 1) if META.scaled else db, 0), mask=mask)
+            put(ptrs, tl.sum(tl.sum(db, 1) if META.scaled else db, 0), mask, ADD)
     if LINEAR.dweight >= 0:
         if N >= K:
             offs_n, offs_k = offs_n[:, None], offs_k[None, :]
@@ -89,4 +98,4 @@ def store_sums(
             block_ptrs = ptr + offs_k * LINEAR.outputs + offs_n
         else:
             block_ptrs = ptr + offs_n * LINEAR.inputs + offs_k
-        tl.store(block_ptrs, dw, mask=(offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs))
+        put(block_ptrs, dw, (offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs), ADD)

@@ -33,6 +33,7 @@ from fusedmlp.kernels.jit.memory import (
     load_rows,
     load_weight,
     masked,
+    opaque_zero,
     row_tile,
     static,
     store_rows,
@@ -47,7 +48,7 @@ from fusedmlp.kernels.launch import Work
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.planning.buffers import Segment, training_layout
 from fusedmlp.kernels.planning.specs import Loop, row_stride
-from fusedmlp.kernels.planning.tilings import Configuration, Tiling
+from fusedmlp.kernels.planning.tilings import Configuration, Tiling, stays_in_registers
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class BackwardSpec:
     loops: tuple[Loop, ...]  # of Segments, in forward order
     scratch_columns: int
     partial_stride: int
+    rows_outside: tuple[bool, ...]  # for each loop, whether `loop_in_registers` takes it
 
 
 class Pointers(NamedTuple):
@@ -255,6 +257,50 @@ def run_loop(
                 )
 
 
+@triton.jit
+def loop_in_registers(
+    ptrs: Pointers,
+    parameters: Parameters,
+    total: tl.tensor,
+    LOOP: tl.constexpr,
+    SCRATCH_COLUMNS: tl.constexpr,
+    META: tl.constexpr,
+) -> None:
+    """`run_loop` with the rows outside, so that no gradient goes through memory between layers.
+
+    Each tile adds to the partial sums instead. No other thread adds there, so the bits repeat.
+    """
+    SEGMENT: tl.constexpr = LOOP.body[0]
+    LINEAR: tl.constexpr = SEGMENT.linears[0]
+    HEAD: tl.constexpr = SEGMENT.head
+    SIZE: tl.constexpr = LOOP.iterations * HEAD.advance.gradient
+    TOP: tl.constexpr = SEGMENT.reads + (LOOP.iterations - 1) * HEAD.advance.scratch
+    for first in range(0, SIZE, 1024):
+        offsets = first + tl.arange(0, 1024)
+        tl.store(ptrs.partial + LINEAR.dweight + offsets, 0.0, mask=offsets < SIZE)
+    dy_ptr = at_column(ptrs.scratch, total, TOP % SCRATCH_COLUMNS)
+    dx_ptr = at_column(ptrs.scratch, total, SEGMENT.writes % SCRATCH_COLUMNS)
+    tl.debug_barrier()
+    for tile in tl.range(tile_id(), tile_count(total, META), tile_step(), disable_licm=True):
+        rows = row_tile(tile, total, META)
+        dz = load_rows(dy_ptr, rows, 0, LINEAR.block_n, SEGMENT.read_columns, SEGMENT.read_stride)
+        dz = as_accumulator(dz, META)
+        # A weight comes after its address, so it takes five stages to have two layers under way.
+        for done in tl.range(LOOP.iterations + opaque_zero(), num_stages=5):
+            it = LOOP.iterations - 1 - done
+            weight, _, values = open_layer(parameters, it, LINEAR, META)
+            passed = restore(ptrs.saved, rows, 0, values, HEAD, META)
+            sums = add_to_sums(zero_sums(LINEAR, META), dz, passed.result[0], LINEAR, META)
+            store_sums(ptrs.partial + it * HEAD.advance.gradient, sums, 0, 0, LINEAR, META, True)
+            dh = dot(dz, weight, None, META, LINEAR.outputs)
+            dz = epilogue_backward(
+                dh, passed.inputs, zero_norm_sums(HEAD), ptrs.scratch, rows, values, HEAD, META
+            )[0]
+            dz = clip(dz, 0, LINEAR.inputs)
+        tl.debug_barrier()  # it may take the place of what was read
+        store_rows(dx_ptr, dz, rows, 0, HEAD.stride, SEGMENT.write_stride)
+
+
 @triton.jit(do_not_specialize=["rows"], repr=profiler_name("backward"))
 def backward_kernel(
     x_ptr: tl.tensor,  # [rows, inputs]
@@ -273,7 +319,12 @@ def backward_kernel(
     ptrs = Pointers(x_ptr, dy_ptr, dx_ptr, saved_ptr, scratch_ptr, partial_ptr)
     parameters = Parameters(arguments, table_ptr)
     for i in tl.static_range(len(SPEC.loops) - 1, -1, -1):
-        run_loop(ptrs, parameters, rows, static(SPEC.loops[i]), SPEC.scratch_columns, META)
+        if SPEC.rows_outside[i]:
+            loop_in_registers(
+                ptrs, parameters, rows, static(SPEC.loops[i]), SPEC.scratch_columns, META
+            )
+        else:
+            run_loop(ptrs, parameters, rows, static(SPEC.loops[i]), SPEC.scratch_columns, META)
 
 
 class Backward(BackwardLauncher):
@@ -285,7 +336,9 @@ class Backward(BackwardLauncher):
             for loop in training.loops
         )
         self.size, self._stride = training.held, row_stride(training.held)
-        spec = BackwardSpec(loops, max(1, training.scratch_columns), self._stride)
+        asked = self.tiling.rows_outside and self.meta.scaled
+        outside = tuple(asked and stays_in_registers(call, loop) for loop in loops)
+        spec = BackwardSpec(loops, max(1, training.scratch_columns), self._stride, outside)
         looped = [each for loop in loops if loop.iterations > 1 for each in loop.body]
         layers = sum(1 / each.blocks for each in looped[0].linears) if looped else 0
         work = Work(self.tiling.rows, layers, lambda *_: 0)

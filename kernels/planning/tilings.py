@@ -10,7 +10,7 @@ from fusedmlp.kernels.chain import Activation, Call
 from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.buffers import forward_plan, segmented, training_layout
 from fusedmlp.kernels.planning.devices import Device
-from fusedmlp.kernels.planning.specs import padded
+from fusedmlp.kernels.planning.specs import Loop, padded
 
 # They are unrolled. More of them spill, or take too long to compile.
 _MOST_RESIDENT_LAYERS, _MOST_SMOOTH_RESIDENT_LAYERS = 20, 5
@@ -28,13 +28,14 @@ class Tiling:
     weights: str = "in place"  # forward: or "packed" (ops/pack.py), or "resident" (ops/forward.py)
     staged: bool = False  # forward: activations pass through the L2 cache (jit/linear.py)
     layerwise: bool = False  # one launch for each layer (ops/layerwise.py)
+    rows_outside: bool = False  # backward: a tile passes through a whole loop of layers at once
 
     def __str__(self) -> str:
         if self.layerwise:
             return f"{self.rows}×{self.columns} w{self.warps} s{self.stages} layerwise"
         words = [f"{self.rows}×{self.columns} w{self.warps} s{self.stages}"]
         words += [self.weights] * (self.weights != "in place") + ["staged"] * self.staged
-        return " ".join(words)
+        return " ".join(words + ["rows outside"] * self.rows_outside)
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,32 @@ def _in_one_kernel(call: Call, device: Device, few_rows: bool) -> list[Configura
     found = [Configuration(each, split_fp32=not (half or call.tf32)) for each in forwards]
     if call.training:
         backwards = _half_backward(call, device) if half else [_fp32_backward(call, device)]
+        if device.architecture == 90 and any(
+            stays_in_registers(call, loop) for loop in training_layout(call).loops
+        ):
+            backwards.append(Tiling(128, 64, 8, rows_outside=True))
         found = [
             replace(each, backward=backwards[min(place, len(backwards) - 1)])
             for place, each in enumerate(found)
         ]
     return found
+
+
+def stays_in_registers(call: Call, loop: Loop) -> bool:
+    """Whether backward may take a tile through this whole loop: plain fp32 layers of 33 to 64."""
+    segment, steps = loop.body[0], {type(x) for layer in call.chain.layers for x in layer.steps}
+    return (
+        call.dtype.itemsize == 4
+        and not call.tf32
+        and layerwise.knows(call)
+        and steps <= {Activation}
+        and max(call.chain.sizes) <= 64
+        and all(call.wanted)
+        and loop.iterations > 1
+        and len(loop.body) == len(segment.linears) == 1
+        and segment.on_chip
+        and not (segment.first or segment.last)
+    )
 
 
 def last_resort(call: Call) -> Configuration:

@@ -78,6 +78,14 @@ def test_few_rows_in_fp32(architecture, sizes, activation):
             assert_pass([each for each in cases if each.configuration == FEW_ROWS], device, gpu)
 
 
+@pytest.mark.exhaustive
+def test_backward_with_the_rows_outside_on_padded_layers():
+    with project.emulated(90) as (device, gpu):
+        sizes, options = (5, *[50] * 5, 3), {"bias": False, "input_gradient": False}
+        cases = project.cases_of(device, sizes, "float32", "tanh", **options)
+        assert_pass([x for x in cases if x.configuration.backward.rows_outside], device, gpu)
+
+
 @cache
 def divided(device):
     return coverage.divided(project.cases(device), device)
