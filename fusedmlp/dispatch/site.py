@@ -108,7 +108,11 @@ class Site:
         else:
             return _follow(self._plan(x, parameters, conditions), x, parameters)
         auditor = route.auditor
-        if route.direct and not recorders and (not auditor or auditor.lets_pass(addresses[-1])):
+        if (
+            route.direct
+            and not recorders
+            and (not auditor or auditor.lets_pass(addresses[auditor.slot]))
+        ):
             y = route.direct.infer(x, addresses)
             if y is not None:
                 return y

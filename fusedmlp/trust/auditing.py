@@ -1,7 +1,7 @@
 """When a model's real calls are compared with float64, and what has come of that.
 
 One place in a program may serve many models, and one model be called from many places. So a model
-is known by the address of its last parameter, for as long as that memory lives.
+is known by the address of its last Linear's bias or weight, for as long as that memory lives.
 """
 
 import warnings
@@ -56,6 +56,9 @@ class Auditor:
     def __init__(self, program: "Program", programs: Programs) -> None:
         self._program, self._programs = program, programs
         self._kind = f"{program.configuration} {program.call.tf32} {program.call.input_gradient}"
+        # The slots after it may hold an operand or a norm, which several models can share.
+        roles = [slot.role for slot in program.call.chain.parameters]
+        self.slot = max(at for at, role in enumerate(roles) if role in ("weight", "bias"))
         self._newcomers = 0
         # It stands in for weights that get no audit of their own.
         self._latest = _Audit("no warm-up call with these weights came before this capture")
@@ -73,12 +76,12 @@ class Auditor:
 
     def objection(self, x: Tensor, parameters: Sequence[Tensor]) -> str:
         """Why this call needs products with fp32's range, if it does."""
-        address = parameters[-1].data_ptr()
+        address = parameters[self.slot].data_ptr()
         if self.lets_pass(address) or not address:  # the program reports missing memory
             return ""
         if self._programs.capturing():
             return self.last_objection(parameters)
-        audit = self._latest = _audits.get(address) or self._admit(parameters[-1])
+        audit = self._latest = _audits.get(address) or self._admit(parameters[self.slot])
         call = audit.calls[self._kind] + 1
         if is_due(call) and not audit.final:
             self._newcomers -= call == _CALLS_TO_STAY
@@ -87,7 +90,7 @@ class Auditor:
         return audit.objection
 
     def last_objection(self, parameters: Sequence[Tensor]) -> str:
-        return _audits.get(parameters[-1].data_ptr(), self._latest).objection
+        return _audits.get(parameters[self.slot].data_ptr(), self._latest).objection
 
     def _admit(self, parameter: Tensor) -> _Audit:
         computed = not isinstance(parameter, nn.Parameter)

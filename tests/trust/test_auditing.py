@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusedmlp
@@ -189,6 +190,22 @@ def test_intervals_grow_and_a_new_model_starts_anew(strict, compared):
             run(randn(2, 5))
     assert compared == [1, 2, 4, 8, 1, 2]
     assert auditing.is_due(3 * 2**16) and not auditing.is_due(3 * 2**15)
+
+
+@torch.no_grad()
+def test_models_that_end_in_the_same_operand_are_each_compared(strict, unchecked, compared):
+    blocks, x = [network((5, 16, 5)) for _ in range(3)], randn(2, 5)
+    fusedmlp.compile(lambda x: [F.layer_norm(x + block(x), [5]) for block in blocks])(x)
+    assert compared == [1, 1, 1]
+
+
+@torch.no_grad()
+def test_a_model_that_ends_in_batch_norm_is_found_by_its_parameters(strict, unchecked, compared):
+    model = nn.Sequential(*network(), nn.BatchNorm1d(3, device=DEVICE))
+    frozen, x = fusedmlp.freeze(model), randn(2, 5)
+    frozen(x), frozen(x)
+    auditing.switches(frozen.model, x)
+    assert compared == [1, 2, 1]
 
 
 @torch.no_grad()
