@@ -161,8 +161,8 @@ class _Builder:
         return node
 
     def _may_be_overwritten(self, node: fx.Node, match: Match) -> bool:
-        if node is match.x:
-            return False
+        if node is match.x and has_gradient(match.layers[0].product.weight):
+            return False  # eager keeps it too
         later = nodes.between(match.nodes[-1], self._graph.output_node())
         others = (each for each in later if each not in self._calls)
         return _may_change(node) or any(self._effects.disturbs(each, [node]) for each in others)

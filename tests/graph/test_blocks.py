@@ -1,5 +1,7 @@
 """Norms and residual blocks inside a chain."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -142,6 +144,18 @@ def test_a_stem_with_too_many_inputs_leaves_the_blocks_fused(chains):
 
     assert_as_eager(function, x=torch.randn(4, 4097, device=DEVICE))
     assert chains == ["4097-16", "16-16-16"]
+
+
+def test_the_input_of_a_frozen_block_may_be_overwritten(chains, strict, unchecked):
+    up, down = (copy.deepcopy(each).requires_grad_(False) for each in (b, d))
+
+    def function(x):
+        h = x.repeat(1, 4)[:, :16] * 2
+        return F.layer_norm(h + down(up(h).tanh()), [16]) * scale.exp(), h.mul_(3)
+
+    assert_as_eager(function)
+    assert [step.kind for step in chains.layers[-1][-1].steps] == ["term", "norm"]
+    assert strict == ["forward", "output_gradient", "backward"]
 
 
 @pytest.mark.exhaustive
