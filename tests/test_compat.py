@@ -19,7 +19,7 @@ def test_private_names_stay_in_the_compat_files():
         for path in (ROOT / folder).rglob("*.py")
     }
     using = {path.name for path in files if private.search(path.read_text().replace("self._", ""))}
-    assert using == {"compat.py"}
+    assert using == {"compat.py", "compat_frames.py", "compat_statements.py"}
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from fusedmlp.compat import backend_of, only_labels
 
+# PyTorch tells the modules of these packages by their exact class.
+FOUND_BY_CLASS = ("torch.ao.", "torch.jit.", "torch._dynamo.", "torch.nn.utils.")
+
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 _C: Any = torch._C

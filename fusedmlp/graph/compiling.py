@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from fusedmlp.graph.compat import FOUND_BY_CLASS
 from fusedmlp.graph.functions import (
     CompiledFunction,
     is_ensemble,
@@ -21,7 +22,6 @@ from fusedmlp.subclasses import COMPILED, FUSED, ORIGINAL, bare_subclass, subcla
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 _TWIN_OF = "_fusedmlp_compiled_from"  # on the class of a second object: the module itself
-_FOUND_BY_CLASS = ("torch.ao.", "torch.jit.", "torch._dynamo.", "torch.nn.utils.")
 _set_class = vars(object)["__class__"].__set__
 
 
@@ -76,7 +76,7 @@ def _may_hold_a_chain(module: nn.Module) -> bool:
     """Single layers keep their class, as much code asks `type(layer) is nn.Linear`."""
     kind = nn.utils.parametrize.type_before_parametrizations(module)
     home = vars(kind).get(ORIGINAL, kind).__module__
-    if home.startswith(_FOUND_BY_CLASS) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
+    if home.startswith(FOUND_BY_CLASS) or isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return False
     holders = [module]
     if home.startswith("torch."):
