@@ -132,6 +132,13 @@ class Times(Operand):
 
 
 @dataclass(frozen=True)
+class TimesAgain(Times):
+    """A layer's second factor. BatchEnsemble scales both outputs and inputs."""
+
+    kind = "factor2"
+
+
+@dataclass(frozen=True)
 class Mask(Operand):
     """Times what dropout makes of ones. It has no gradient."""
 
@@ -167,8 +174,8 @@ class Offset(Step):
 
 
 IDENTITY, RELU, SKIP, ADD = Activation(), Activation("relu"), Skip(), Add()
-TIMES, MASK, PLUS = Times(), Mask(), Plus()
-OPERANDS = (TIMES.kind, MASK.kind, PLUS.kind)  # their roles
+TIMES, TIMES_AGAIN, MASK, PLUS = Times(), TimesAgain(), Mask(), Plus()
+OPERANDS = (TIMES.kind, TIMES_AGAIN.kind, MASK.kind, PLUS.kind)  # their roles
 NEVER_LEARNED = (MASK.kind, "mean", "variance")
 
 

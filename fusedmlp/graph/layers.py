@@ -26,6 +26,7 @@ from fusedmlp.kernels.chain import (
     PLUS,
     SKIP,
     TIMES,
+    TIMES_AGAIN,
     Activation,
     Affine,
     Gain,
@@ -235,6 +236,8 @@ def _folded(reading: Reading) -> Reading | None:
 
 def _with_step(reading: Reading, step: Step, *given: Given | Dropout) -> Reading | None:
     folded = _folded(reading)
+    if folded and step == TIMES and TIMES in folded.steps:
+        step = TIMES_AGAIN
     if (
         not folded
         or not may_follow(folded.steps, step)

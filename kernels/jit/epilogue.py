@@ -40,6 +40,7 @@ class StepValues(NamedTuple):
     it: tl.tensor
     statistics: tl.tuple  # the pointers of BatchNorm's mean and variance
     factor_ptr: tl.tensor
+    factor2_ptr: tl.tensor
     mask_ptr: tl.tensor
     term_ptr: tl.tensor
 
@@ -72,6 +73,7 @@ def step_values(
         it,
         (mean_ptr, address(parameters, it, BOUNDARY.variance, ADVANCE, META)),
         address(parameters, it, BOUNDARY.factor, ADVANCE, META, True),
+        address(parameters, it, BOUNDARY.factor2, ADVANCE, META, True),
         address(parameters, it, BOUNDARY.mask, ADVANCE, META, True),
         address(parameters, it, BOUNDARY.term, ADVANCE, META, True),
     )
@@ -165,6 +167,8 @@ def epilogue(
             value = affine_step(value, values, static(BOUNDARY.steps[s]), BOUNDARY)
         elif BOUNDARY.steps[s].kind == "factor":
             value = with_operand(value, values.factor_ptr, rows, True, BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "factor2":
+            value = with_operand(value, values.factor2_ptr, rows, True, BOUNDARY)
         elif BOUNDARY.steps[s].kind == "mask":
             value = with_operand(value, values.mask_ptr, rows, True, BOUNDARY)
         elif BOUNDARY.steps[s].kind == "term":
@@ -321,6 +325,11 @@ def epilogue_backward(
                 scratch_ptr, grad * value, rows, values, BOUNDARY.dfactor, BOUNDARY
             )
             grad = with_operand((grad,), values.factor_ptr, rows, True, BOUNDARY)[0]
+        elif BOUNDARY.steps[s].kind == "factor2":
+            store_operand_gradient(
+                scratch_ptr, grad * value, rows, values, BOUNDARY.dfactor2, BOUNDARY
+            )
+            grad = with_operand((grad,), values.factor2_ptr, rows, True, BOUNDARY)[0]
         elif BOUNDARY.steps[s].kind == "mask":
             grad = with_operand((grad,), values.mask_ptr, rows, True, BOUNDARY)[0]
         elif BOUNDARY.steps[s].kind == "term":

@@ -143,7 +143,8 @@ def _pattern(linear: Linear) -> object:
     own = linear.prologue
     offsets = (own.scale, own.shift, own.saved, own.saved_sum, own.saved_result, linear.bias)
     present = [
-        each != ABSENT for each in (*offsets, own.dscale, own.dshift, own.dfactor, own.dterm)
+        each != ABSENT
+        for each in (*offsets, own.dscale, own.dshift, own.dfactor, own.dfactor2, own.dterm)
     ]
     return own.width, linear.outputs, linear.transposed, own.steps, *present
 

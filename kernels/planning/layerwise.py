@@ -32,6 +32,7 @@ from fusedmlp.kernels.chain import (
     Plus,
     Skip,
     Times,
+    TimesAgain,
 )
 from fusedmlp.kernels.planning.specs import ABSENT, padded, row_stride
 
@@ -40,7 +41,7 @@ WIDEST_HIDDEN, WIDEST_END = 2048, 4096
 
 # All that these kernels know. A call in which any other field is set is not for them.
 _BLOCK_STEPS = {Activation, Norm, Skip, Add}
-_STEPS = {*_BLOCK_STEPS, Affine, Times, Mask, Plus, Gain, Offset}
+_STEPS = {*_BLOCK_STEPS, Affine, Times, TimesAgain, Mask, Plus, Gain, Offset}
 _FIELDS = {
     *("layers", "inputs", "outputs", "bias", "steps"),
     *("chain", "dtype", "input_dtype", "parameter_dtype", "tf32", "input_gradient", "wanted"),

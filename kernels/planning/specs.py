@@ -91,6 +91,7 @@ class Boundary:
     mean: int = ABSENT
     variance: int = ABSENT
     factor: int = ABSENT
+    factor2: int = ABSENT
     mask: int = ABSENT
     term: int = ABSENT
     constants: int = ABSENT
@@ -103,6 +104,7 @@ class Boundary:
     skip_write: int = ABSENT
     # And for the gradients of operands, whose rows have no padding.
     dfactor: int = ABSENT
+    dfactor2: int = ABSENT
     dterm: int = ABSENT
     # Offsets in a row of partial sums.
     dscale: int = ABSENT

@@ -18,6 +18,7 @@ from fusedmlp.kernels.chain import (
     MASK,
     PLUS,
     TIMES,
+    TIMES_AGAIN,
     Activation,
     Affine,
     Call,
@@ -169,6 +170,8 @@ def random_case_with_operands(device: Device, seed: int) -> Case:
         affine = draw.choice([Affine(eps=1e-3), Affine(False, False, 1e-5), Affine(shift=False)])
         kinds = [TIMES, MASK, PLUS, Gain(0.6), draw.choice([affine, affine, Norm("layer", 1e-5)])]
         steps = draw.sample(kinds, draw.randint(0, 3))
+        if TIMES in steps and seed % 2:
+            steps.append(TIMES_AGAIN)
         activation = [ACTIVATIONS[draw.choice(["relu", "tanh", "silu"])], Offset(-0.3)]
         at = draw.randint(0, len(steps))
         return (*steps[:at], *activation[: draw.randint(1, 2)], *steps[at:])

@@ -60,6 +60,21 @@ def gates(x):
     return c(u * (1 - g) + v * g)
 
 
+@gives("factor term activation mask factor2", "activation factor factor2 term", "")
+def two_factors(x):
+    u, v = code(x), code(2 * x)
+    h = F.dropout((a(x) * u + v).relu(), 0.3) * v[:1, :1]
+    g = b(h).tanh() * u.sin()
+    return c(g * u + (1 - g) * v)
+
+
+@gives("factor factor2 activation", "")
+def a_third_factor_ends_the_chain(x):
+    u = code(x)
+    h = b(a(x) * u * u.sin() * u.cos())
+    return c((d(h.cos()) * u * u.sin()).tanh())
+
+
 @gives("affine activation", "activation affine", "affine")
 def batch_norm_and_factors(x):
     h = batch_norm(a(x)).relu()

@@ -15,7 +15,7 @@ MOSTLY_FUSED = [
     *("nerf_pytorch", "siren", "deepxde_fnn", "e3nn_radial", "rsl_rl", "torchrl_mlp", "sb3_ppo"),
     *("sb3_sac", "cleanrl_ppo", "meshgraphnet", "torchdiffeq", "pyg_gin", "dlrm", "bro_actor"),
     *("torchani_2x", "pina_modified_mlp", "pina_piratenet", "fno_channel_mlp", "gaussians_4d"),
-    *("zuko_nsf", "physicsnemo_fc", "deepsdf", "rtdl_mlp"),
+    *("zuko_nsf", "physicsnemo_fc", "deepsdf", "rtdl_mlp", "tabm"),
 ]
 
 

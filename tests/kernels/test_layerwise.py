@@ -16,6 +16,7 @@ from fusedmlp.kernels.chain import (
     PLUS,
     RELU,
     TIMES,
+    TIMES_AGAIN,
     Activation,
     Affine,
     Call,
@@ -110,6 +111,7 @@ CHECKED = {
     "operands": call_with_steps(
         260, FLOAT, [(TIMES, PLUS, TANH, Offset(0.5)), (Affine(eps=1e-5), RELU, MASK, Gain(0.5))]
     ),
+    "two factors": call_with_steps(260, FLOAT, [(TIMES, PLUS, RELU, MASK, TIMES_AGAIN)] * 2),
     "offset": call_with_steps(260, HALF, [(TANH, Offset(-0.7))] * 2),
     "eikonal": replace(training((9, 130, 70, 3), activation=SOFTPLUS), order=1),
     "penalty": replace(training((9, 70, 70, 1), HALF, output_activation=TANH), order=1),
