@@ -19,6 +19,7 @@ from fusedmlp.kernels.chain import (
     RELU,
     SKIP,
     TIMES,
+    TIMES_AGAIN,
     Activation,
     Affine,
     Call,
@@ -58,7 +59,7 @@ _OPERANDS = (
     (128, torch.float16, [(RELU, MASK)] * 4),
     (96, torch.float32, [(RELU, MASK)] * 2),  # the staged kernels' only split training
     (40, torch.float32, [(Affine(eps=1e-5), TIMES, PLUS, Activation("silu"), MASK)] * 4),
-    (24, torch.float16, [*_WITHOUT_STEM, (Affine(shift=False), ADD, TIMES)]),
+    (24, torch.float16, [*_WITHOUT_STEM, (Affine(shift=False), ADD, TIMES, TIMES_AGAIN)]),
 )
 # Members, and whether weights are [inputs, outputs]: PETS, and twin critics with norms.
 _ENSEMBLES = (

@@ -179,6 +179,7 @@ def random_case_with_operands(device: Device, seed: int) -> Case:
     repeated = [some_steps()] * draw.randint(3, 5)
     hidden = draw.choice([repeated, [some_steps() for _ in range(draw.randint(2, 3))]])
     width = draw.choice([draw.randint(8, 64), 64, draw.randint(65, 256)])
+    width += 256 * (seed % 4 == 3)  # for the layerwise kernels
     call = call_with_steps(width, torch.float32, hidden).part(0, len(hidden) + draw.randint(0, 1))
     asked = draw.choice([[True], [True], [True, False], [False]])
     wanted = tuple(each and draw.choice(asked) for each in call.wanted)
