@@ -142,13 +142,17 @@ def test_tensor_subclasses_and_function_modes_see_every_call(kernels):
             return function(*arguments, **(options or {}))
 
     class Marked(torch.Tensor):
-        pass
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, arguments, options)
 
     fused, x = fused_copy(network()), randn(4, 5)
     with Watching():
         fused(x)
     assert seen.count(nn.functional.linear) == 3
     assert type(fused(x.as_subclass(Marked))) is Marked and not kernels
+    assert seen.count(nn.functional.linear) == 6
 
 
 def test_retain_graph(strict):
