@@ -158,9 +158,11 @@ class Program:
         x_address = x.data_ptr()
         if binding is None or x_address % 16 or not x.is_contiguous():
             return None
-        *shape, _ = x.shape
-        y = x.new_empty((*shape, self._outputs), dtype=self._output_dtype)
         rows = x.numel() // self._inputs
+        if x.dim() == 2:  # a microsecond less than with a tuple of sizes
+            y = x.new_empty(rows, self._outputs, dtype=self._output_dtype)
+        else:
+            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
         if self._launch:
             self._launch(
                 -(-rows // self._tile), 1, 1, stream,
