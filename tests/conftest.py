@@ -1,5 +1,6 @@
 """Set-up for every test: the interpreter where there is no GPU, and a private cache."""
 
+import logging
 import os
 import secrets
 import site
@@ -24,6 +25,10 @@ os.environ.pop("FUSEDMLP_FP32", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# pytest would give this logger a handler, and Dynamo would then spend its time describing graphs.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").disabled = True
 
 settings.register_profile(
     "seeded",

@@ -83,7 +83,8 @@ def test_stable_baselines_ppo(strict, tmp_path):
             agent.policy = fusedmlp.compile(agent.policy)
         agents.append(agent.learn(8))
     ours, eager = agents
-    assert strict.count("backward") == 2 * 2
+    # The policy stores and validates a distribution between its trunks and their last layers.
+    assert strict.count("backward") == 4 * 2
     assert not torch.equal(ours.policy.action_net.weight, start["action_net.weight"])
     assert_same(list(ours.policy.parameters()), list(eager.policy.parameters()))
 

@@ -1,13 +1,7 @@
-import logging
-
 import pytest
 
 from fusedmlp.execution.reference import Reference
 from fusedmlp.graph import backend
-
-# pytest would give this logger a handler, and Dynamo would then spend its time describing graphs.
-logging.getLogger("torch.__trace").propagate = True
-logging.getLogger("torch.__trace").disabled = True
 
 
 @pytest.fixture
