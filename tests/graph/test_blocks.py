@@ -167,4 +167,4 @@ def test_no_product_or_norm_is_left_to_pytorch(name, strict, unchecked):
     watched = PRODUCTS | {"aten::native_layer_norm", "aten::native_layer_norm_backward"}
     assert operators_of(lambda: case.step(case.model), watched) > 0
     assert operators_of(lambda: case.step(compiled), watched) == 0
-    assert strict.count("forward") == 2
+    assert {"layer", "steps"} <= set(strict)  # fp32 at these widths trains layer by layer

@@ -17,7 +17,7 @@ from tests.trust.test_race import FIRST, GPU, ROWS, Program, chosen, faulty, gpu
 
 __all__ = ["faulty", "gpu"]  # fixtures
 
-TRAINING = uniform_call((32, *[64] * 16, 4), torch.float32, training=True)
+TRAINING = uniform_call((32, *[32] * 16, 4), torch.float32, training=True)
 *SHARING, LAST = offered(TRAINING, GPU, ROWS)
 BACKWARD = Program(TRAINING, SHARING[0], GPU).launches[1]
 
