@@ -144,9 +144,10 @@ def right_operand(b: tl.tensor, AXIS: tl.constexpr, META: tl.constexpr) -> tl.tu
 def add_part(acc: tl.tensor, a: tl.tuple, b: tl.tuple, META: tl.constexpr) -> tl.tensor:
     """acc + a·b, for planes [M, K] and [K, N]."""
     FP32: tl.constexpr = "tf32" if META.scaled else "ieee"  # if the planes are in fp32
+    APART: tl.constexpr = COMPILED and not META.chained
     if len(a) == 1:
         return tl.dot(a[0], b[0], acc, FP32)
-    elif COMPILED and target_info.cuda_capability_geq(9, 0) and acc.shape[0] < 16 * num_warps():
+    elif APART and target_info.cuda_capability_geq(9, 0) and acc.shape[0] < 16 * num_warps():
         # Triton stacks all warps along the rows of a product that feeds another. Here there are too
         # few rows for that: warps would repeat each other's work, and then exchange the results.
         small = settled(tl.dot(a[1], b[0], None, FP32)) + settled(tl.dot(a[0], b[1], None, FP32))

@@ -35,6 +35,7 @@ def meta_of(call: Call, tiling: Tiling, split_fp32: bool) -> Meta:
         stage_width=padded(max(call.chain.sizes[1:-1], default=0)) * tiling.staged,
         num_stages=min(tiling.stages, 2),
         members=call.chain.members or 1,
+        chained=call.order > 0 and not tiling.layerwise,
     )
 
 

@@ -41,6 +41,7 @@ class Meta:
     stage_width: int  # of a stage (jit/linear.py), or 0
     num_stages: int  # of the loops over rows, inputs and outputs. Stating it loads any tile ahead
     members: int = 1  # of an ensemble (jit/memory.py)
+    chained: bool = False  # split products always feed one another: apart, they would spill
     source: str = _SOURCE
 
 
