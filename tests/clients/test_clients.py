@@ -8,6 +8,7 @@ import fusedmlp
 from tests.support import DEVICE, assert_same, fused_copy, network, randn, run_python
 
 
+@pytest.mark.exhaustive
 def test_stable_baselines_dqn(tmp_path, strict):
     sb3 = pytest.importorskip("stable_baselines3")
     agents = []
@@ -37,6 +38,7 @@ def test_stable_baselines_dqn(tmp_path, strict):
 
 
 @pytest.mark.newest_only
+@pytest.mark.exhaustive
 def test_a_deep_network_follows_eagers_loss_curve(strict):
     torch.manual_seed(1)
     fused = fusedmlp.FusedMLP([2, *[32] * 16, 1], init="looks_linear", device=DEVICE)

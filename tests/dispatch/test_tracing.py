@@ -139,6 +139,7 @@ def test_opcheck(training, strict):
     assert set(strict) == ({"forward", "backward"} if training else {"forward"})
 
 
+@pytest.mark.exhaustive
 def test_exports_load_without_this_package(tmp_path, strict):
     model = nn.Sequential(network(), fusedmlp.FusedMLP([3, 8, 2], device=DEVICE)).eval()
     fused, x = fused_copy(model), randn(4, 5)

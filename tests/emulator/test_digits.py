@@ -55,9 +55,10 @@ def test_it_learns_as_eager_does(architecture, autocast):
         assert_gradients_are_within_tolerance(model, *batch, autocast)
         gpu.records.clear()
         digits.train(model, *training, STEPS, autocast)
-        for kernel in ("forward", "backward"):
+        compared = 0 if autocast else 6  # with float64: the calls 2, 4, and so on to 64
+        for kernel, launches in (("forward", STEPS + compared), ("backward", STEPS)):
             own = [record for record in gpu.records if kernel in record.kernel]
-            assert len(own) == STEPS
+            assert len(own) == launches
             assert all(record.counters["multiply_adds"] for record in own)  # on tensor cores
         assert_gradients_are_within_tolerance(model, *batch, autocast)
     reached = digits.accuracy(fusedmlp.unfuse(model), *test)

@@ -20,6 +20,7 @@ STREAM = 0x5EA
 
 
 @pytest.mark.compiles
+@pytest.mark.exhaustive
 def test_the_driver_gets_each_kernels_arguments(tmp_path):
     triton = pytest.importorskip("triton")
     if DEVICE == "cuda" or not shutil.which("gcc"):
