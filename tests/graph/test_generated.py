@@ -23,6 +23,7 @@ PRODUCTS = [
     "F.linear(h, {w} * mask, {b})",
 ]
 # For an ensemble, whose {w} is a stack of matrices and whose {m} has a vector for each member.
+CONVOLUTIONS = ["F.conv1d(h, {w}[..., None], {b})", "F.conv1d(h, {w}[..., None])"]
 STACKED_PRODUCTS = [
     "h @ {w} + {m}",
     "(h @ {w}.mT) * {k} + {b}",
@@ -73,10 +74,10 @@ SURPRISES = [
 ]
 
 
-def generate(seed, stacked=False):
+def generate(seed, stacked=False, convolving=False):
     """The source of `forward(x)`, and how many weights and vectors it uses."""
     rng, lines, used = random.Random(seed), [], {"w": 0, "b": 0, "m": 0}
-    products, steps, surprises = PRODUCTS, STEPS, SURPRISES
+    products, steps, surprises = CONVOLUTIONS if convolving else PRODUCTS, STEPS, SURPRISES
     if stacked:
         products, steps = STACKED_PRODUCTS, [*STEPS[:-1], "h = h * {m}"]
         surprises = [each for each in SURPRISES if "F.linear" not in each]
@@ -110,8 +111,8 @@ def generate(seed, stacked=False):
     return "\n    ".join(["def forward(x):", *body]), used
 
 
-def compare_with_eager(seed, dtype, tolerance, stacked=False):
-    source, used = generate(seed, stacked)
+def compare_with_eager(seed, dtype, tolerance, stacked=False, convolving=False):
+    source, used = generate(seed, stacked, convolving)
     torch.manual_seed(seed)
 
     def draw(*shape):
@@ -123,7 +124,7 @@ def compare_with_eager(seed, dtype, tolerance, stacked=False):
     gain, pattern = torch.nn.Parameter(draw() + 2), draw(WIDTH, WIDTH).sign().relu()
     names = {"torch": torch, "F": F, "w": w, "b": b, "m": m, "gain": gain, "pattern": pattern}
     exec(source, names)
-    forward, x, leaves = names["forward"], draw(5, WIDTH), [*w, *b, *m, gain]
+    forward, x, leaves = names["forward"], draw(5, *[WIDTH] * (1 + convolving)), [*w, *b, *m, gain]
     for order, grad_mode in ((seed % 2, True), (0, True), (0, False)):
         with torch.set_grad_enabled(grad_mode):
             try:
@@ -169,3 +170,11 @@ def test_ensembles(seeds, kernels, unchecked):
     for seed in seeds:
         compare_with_eager(seed, torch.float32, 1e-4, stacked=True)
     assert kernels.count("forward") >= len(seeds) / 2 and "backward" in kernels
+
+
+@pytest.mark.exhaustive
+def test_convolutions(chains):
+    """There are as many places as channels, so a step along the wrong axis would still fit."""
+    for seed in range(30):
+        compare_with_eager(seed, torch.float64, 1e-9, convolving=True)
+    assert sum(each.count("-") > 1 for each in chains) >= 5
