@@ -19,7 +19,7 @@ def _uses_gpu(item: pytest.Item) -> bool:
     return (
         bool(fixtures & {"launches", "device"})
         or hasattr(getattr(item, "module", None), "DEVICE")
-        or any("GPU" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif"))
+        or item.get_closest_marker("skipif") is not None  # it depends on the machine
     )
 
 

@@ -117,7 +117,7 @@ def _sweep_table(results: Sequence[Result]) -> str:
     for same_case in grouped(results, case_of).values():
         tried = [result for result in same_case if result.configuration]
         # A configuration that fails its first-use check is timed on PyTorch's path instead.
-        ran = [result for result in timed(tried) if "triton" in str(result.path)]
+        ran = [result for result in timed(tried) if "triton" in str(result.path).split("+")]
         chosen = [r for r in timed(same_case) if r.implementation in OURS and not r.configuration]
         best = min(ran, key=spent, default=None)
         rows.append(

@@ -83,11 +83,11 @@ class Stage:
         return [result for result in added if case_of(result) in heat]
 
     def failures(self, run: Run, rehearse: bool) -> list[Heat]:
-        harmless = (OUT_OF_MEMORY, NOT_APPLICABLE)
+        harmless = (None, OUT_OF_MEMORY, NOT_APPLICABLE)
         return [
             heat
             for heat in self.planned(rehearse)
-            if any(r.error and not r.error.startswith(harmless) for r in self.own(run, heat))
+            if any(result.failure not in harmless for result in self.own(run, heat))
         ]
 
     def after_a_hang(self, run: Run, rehearse: bool) -> Run:

@@ -4,6 +4,7 @@ tests/test_compat.py runs them on the oldest and newest versions that are suppor
 """
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -299,3 +300,15 @@ def autocast_widens(operator: str, device_type: str) -> bool:
 def uses_tf32(device: torch.device | None = None) -> bool:
     """Whether fp32 products may be rounded to TF32: PyTorch's on `device`, or else the kernels'."""
     return (device is None or device.type == "cuda") and matmul_precision() == "tf32"
+
+
+_CUDA_MEMORY_ALLOCATION = 2  # in cudaError_t
+# The CPU allocator, cuBLAS, cuDNN and Triton's driver raise a RuntimeError with only a text.
+_NO_MEMORY = re.compile("DefaultCPUAllocator: |_ALLOC_FAILED|out of memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.AcceleratorError):
+        return getattr(error, "error_code", None) == _CUDA_MEMORY_ALLOCATION
+    untyped = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
+    return untyped or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -57,3 +57,14 @@ def test_only_dense_bytes_are_plain():
 
 def test_the_precision_is_the_public_one(tf32):
     assert compat.matmul_precision() == torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def test_a_lack_of_memory_is_told_from_other_errors():
+    for size, expected in ((2**58, True), (-1, False)):
+        with pytest.raises(RuntimeError) as raised:
+            torch.empty(size)
+        assert compat.is_out_of_memory(raised.value) is expected
+    assert not compat.is_out_of_memory(KeyError("out of memory"))
+    for code, expected in ((2, True), (700, False)):
+        (error := torch.AcceleratorError("CUDA error")).error_code = code
+        assert compat.is_out_of_memory(error) is expected

@@ -113,7 +113,7 @@ class _Layers:
             ends = match.heads or match.layers[-1:]
             results = [each.result for each in ends] if any(last in e.nodes for e in ends) else []
         blocker = self._blockers.after(results)
-        if noted.reason != SINGLE_LINEAR:
+        if noted.reason is not SINGLE_LINEAR:
             return f"{noted.reason}; ends at {blocker}" if blocker else noted.reason
         return self._why_alone(match, blocker, compiled) if match else noted.reason
 

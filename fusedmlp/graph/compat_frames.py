@@ -71,8 +71,7 @@ class _Converter:
 
     def __call__(self, frame: Any, *arguments: Any) -> Any:
         code = frame.f_code
-        # Dynamo would swap an optimizer's step for another, and on a GPU change its settings.
-        if frame.f_globals.get("__name__", "").startswith("torch.optim."):
+        if plain.defined_in(plain.NEVER_TRACED, frame.f_globals):
             return _left_alone()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             if not _skips(code, trace_rules.check, code):

@@ -15,16 +15,19 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import numpy as np
+from torch import _tensor
 from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.exc import Unsupported, unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import AttrSource, GetItemSource, LocalSource
 from torch._dynamo.variables import base
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.functions import WrapperUserFunctionVariable
+from torch.utils import _pytree
 
 from fusedmlp.graph import plain
 
@@ -32,6 +35,8 @@ _Variable: Any = variables.VariableTracker
 _Translator: Any = symbolic_convert.InstructionTranslatorBase
 _EXISTING = (base.AttributeMutationExisting, base.ValueMutationExisting)
 _ORIGINAL = "fusedmlp_numpy"  # on a number's variable: the NumPy scalar that it stands for
+# These write for their caller: a module's `__setattr__`, and Dynamo's stand-ins for builtins.
+WRITE_FOR_OTHERS = ("torch.nn.modules.module", "torch._dynamo")
 # Instructions that can be refused and run alone, and whether each leaves a result.
 _BREAKABLE = dict.fromkeys(
     ("BINARY_OP", "BINARY_SUBSCR", "COMPARE_OP", "CONTAINS_OP", "LOAD_ATTR", "UNARY_NEGATIVE"), True
@@ -101,7 +106,7 @@ def _is_cell(source: Any) -> bool:
 
 def _is_own_local(tx: Any, variable: Any) -> bool:
     """A list that a function is still filling after a graph break."""
-    resumed = tx.output.root_tx.f_code.co_name.startswith("torch_dynamo_resume_in")
+    resumed = tx.output.root_tx.f_code in ContinueExecutionCache.generated_code_metadata
     is_local = resumed and isinstance(variable.source, LocalSource)
     return is_local and isinstance(variable, variables.ListVariable | variables.ConstDictVariable)
 
@@ -110,13 +115,13 @@ def _may_write(tx: Any, item: Any) -> bool:
     if not isinstance(item.mutation_type, _EXISTING) or isinstance(item, variables.CellVariable):
         return True
     writer = tx
-    while writer.parent and _module_of(writer).startswith(("torch.nn.modules.module", "torch._")):
+    while writer.parent and plain.defined_in(WRITE_FOR_OTHERS, writer.f_globals):
         writer = writer.parent
-    return _module_of(writer).startswith(plain.MAY_WRITE) or _is_own_local(tx, item)
+    return plain.defined_in(plain.MAY_WRITE, writer.f_globals) or _is_own_local(tx, item)
 
 
-def _module_of(tx: Any) -> str:
-    return tx.f_globals.get("__name__", "")
+def _is_trusted(tx: Any) -> bool:
+    return plain.defined_in(plain.TRUSTED, tx.f_globals)
 
 
 def _check_write(usual: Any, effects: Any, item: Any) -> Any:
@@ -167,7 +172,7 @@ def _subscript(usual: Any, tx: Any, instruction: Any) -> None:
 def _is_kept_container(tx: Any, variable: Any) -> bool:
     if variable.is_realized() or isinstance(variable.source, LocalSource):
         return False
-    return variable.peek_type() in (list, dict, set) and not _module_of(tx).startswith("torch.")
+    return variable.peek_type() in (list, dict, set) and not _is_trusted(tx)
 
 
 def _call_function(usual: Any, tx: Any, callee: Any, arguments: Any, options: Any) -> None:
@@ -177,7 +182,7 @@ def _call_function(usual: Any, tx: Any, callee: Any, arguments: Any, options: An
             return tx.push(_computed(callee.held, arguments, callee.what))
         callee.refuse()
     function = callee.as_python_constant() if callee.is_python_constant() else None
-    is_vmaps = _module_of(tx) == "torch.utils._pytree"  # it drains an iterator into a deque
+    is_vmaps = tx.f_globals is vars(_pytree)  # it drains an iterator into a deque
     if isinstance(function, type) and not (is_vmaps or plain.may_construct(function)):
         _refuse(f"a call of {function.__name__}")
     if function is not None and not plain.takes_symbols(function) and any(map(_is_symbol, given)):
@@ -210,9 +215,7 @@ def _has_numpy(variable: Any) -> bool:
 def _keep_order(tx: Any, given: Sequence[Any]) -> None:
     """Dynamo's new sets keep the order of insertion, and Python's go by hash."""
     made = (each.unwrap() for each in given if each.is_realized() and each.source is None)
-    if not _module_of(tx).startswith("torch.") and any(
-        isinstance(each, variables.SetVariable) for each in made
-    ):
+    if not _is_trusted(tx) and any(isinstance(each, variables.SetVariable) for each in made):
         _refuse("the order of a set")
 
 
@@ -231,7 +234,7 @@ def _add_to_graph(usual: Any, output: Any, kind: str, *given: Any, **more: Any) 
     """An operation may fail on its values, and no handler sees an error from inside a graph."""
     tx = output.current_tx if kind.startswith("call_") else None
     while tx:
-        if _is_in_try(tx) and not _module_of(tx).startswith("torch."):
+        if _is_in_try(tx) and not _is_trusted(tx):
             _refuse("an operation inside a try")
         tx = tx.parent
     return usual(output, kind, *given, **more)
@@ -248,7 +251,7 @@ def _is_in_try(tx: Any) -> bool:
 
 
 def _call_method(usual: Any, tensor: Any, tx: Any, name: str, *given: Any, **more: Any) -> Any:
-    if name in plain.LEAVE_THE_GRAPH and not _module_of(tx).startswith("torch._tensor"):
+    if name in plain.LEAVE_THE_GRAPH and tx.f_globals is not vars(_tensor):
         _refuse(f"Tensor.{name}")
     return usual(tensor, tx, name, *given, **more)
 

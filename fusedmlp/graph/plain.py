@@ -37,8 +37,13 @@ LEAVE_THE_GRAPH |= {"register_hook", "register_post_accumulate_grad_hook"}
 WRITE_A_CONTAINER = {"append", "extend", "insert", "add", "update", "clear", "pop", "remove"}
 TAKE_NUMPYS_DTYPE = (torch.tensor, torch.as_tensor, torch.asarray)
 IGNORE_ORDER = (all, any, bool, frozenset, isinstance, len, max, min, set, sorted, type)
-# PyTorch's code that keeps a computed weight on its module, as `weight_norm` does.
-MAY_WRITE = ("torch.nn.utils.", "torch.nn.modules.rnn")
+
+# Rules for PyTorch's own Python, by the module that defines a function. Each covers its submodules.
+TRUSTED = ("torch",)  # with its own sets, containers and `try` blocks
+# These keep a computed weight on its module, as `weight_norm` does.
+MAY_WRITE = ("torch.nn.utils", "torch.nn.modules.rnn")
+# Dynamo would swap an optimizer's step for another, and on a GPU change its settings.
+NEVER_TRACED = ("torch.optim",)
 
 
 # By the argument of Python's instruction for each.
@@ -59,6 +64,11 @@ _IN_PLACE = {
     if each.opname == "BINARY_OP"
 }
 _EXACT_FUNCTIONS = (abs, bool, float, int, isinstance, max, min, range, setattr, slice, type)
+
+
+def defined_in(modules: tuple[str, ...], scope: dict[str, Any]) -> bool:
+    """Of a function with these globals."""
+    return f"{scope.get('__name__')}.".startswith(tuple(f"{each}." for each in modules))
 
 
 def _home(value: Any) -> str:

@@ -1,6 +1,7 @@
 """The statements at which tracing stopped, for `explain` to name."""
 
 import linecache
+import os
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +11,8 @@ from types import CodeType
 import torch
 from torch import nn
 
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<Sequential>")
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
+_NOT_THE_USERS = (*(f"{folder}{os.sep}" for folder in _LIBRARIES), "<Sequential>")
 
 _by_file: dict[str, dict[int, str]] = {}  # and by the line of the function that was being traced
 _by_sequential = weakref.WeakKeyDictionary[nn.Module, str]()  # these all share one function

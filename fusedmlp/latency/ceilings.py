@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
+from fusedmlp.compat import is_out_of_memory
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case, case_of, element_bytes
 from fusedmlp.latency.environment import resolve_dtype
-from fusedmlp.latency.memory import is_out_of_memory
 from fusedmlp.latency.records import Ceiling, Result
 from fusedmlp.timing import Call, time_calls
 from fusedmlp.wording import byte_size

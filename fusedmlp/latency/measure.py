@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass
 
 import torch
 
+from fusedmlp.compat import is_out_of_memory
 from fusedmlp.errors import InputError
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case
 from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dtype
-from fusedmlp.latency.memory import is_out_of_memory, peak_bytes, require_host_memory
+from fusedmlp.latency.memory import peak_bytes, require_host_memory
 from fusedmlp.latency.opponents import BUILDERS
 from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result
 from fusedmlp.latency.variants import Builder, NotApplicable, Variant

@@ -2,13 +2,13 @@
 
 import json
 import os
-import re
 import tempfile
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from fusedmlp.compat import is_out_of_memory as is_out_of_memory
 from fusedmlp.latency.cases import Case, element_bytes
 from fusedmlp.resources import available_host_bytes
 from fusedmlp.timing import Call
@@ -40,14 +40,6 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         held += event["args"]["Bytes"]
         peak = max(peak, held)
     return peak
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU allocator and cuBLAS raise a plain RuntimeError."""
-    signs = "can't allocate memory|not enough memory|out of memory|ALLOC_FAILED"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
-        re.search(signs, str(error))
-    )
 
 
 def require_host_memory(case: Case, device: torch.device) -> None:

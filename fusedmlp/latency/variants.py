@@ -1,6 +1,5 @@
 """The ways to run a workload with this package or plain PyTorch, eagerly or in a CUDA graph."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.latency.grids import module_of
 from fusedmlp.latency.workload import Step, Workload
+from fusedmlp.nn.fusing import fuse_quietly
 from fusedmlp.trust.programs import as_in_a_capture
 
 # Compiling, tuning and cuBLAS's workspace for a new stream must all be over before a capture.
@@ -57,11 +57,11 @@ def eager(workload: Workload) -> Variant:
 def fused_copy(workload: Workload) -> nn.Module:
     if workload.case.grid:
         return module_of(fusedmlp.tcnn, workload.case, workload.model)
-    plain = workload.case.block == "plain" and not workload.case.members
-    fusing = fusedmlp.fuse if plain else fusedmlp.compile
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*layers stay unfused")  # the result's path says so
-        return fusing(workload.copy_of_model())
+    model = workload.copy_of_model()
+    if workload.case.block == "residual" or workload.case.members:
+        return fusedmlp.compile(model)
+    fuse_quietly(model)  # the result's path says what stays unfused
+    return model
 
 
 def fused(workload: Workload) -> Variant:

@@ -32,14 +32,13 @@ def run(runner: Runner, x: Tensor, params: Tensor, dtype: torch.dtype, loss_scal
     learning = torch.is_grad_enabled()
     scale = float(loss_scale) if learning and chain is not None and inner == torch.float16 else 1.0
     wanted = learning and x.requires_grad, learning and params.requires_grad
-    if plain or settings.now.name == "torch" or not (x.is_cuda or settings.now.cpu):
-        fused = False
-    elif reason := _obstacle(runner.description, x.device, inner, *wanted):
-        if settings.now.strict and reason != ATOMICS.reason:
-            raise strict_error(reason)
-        fused = False
-    else:
-        fused = True
+    fused = not (plain or settings.now.name == "torch") and (
+        x.is_cuda or settings.now.cpu is not None
+    )
+    if fused:
+        fused, fault = _has_kernels(runner.description, x.device, inner, *wanted)
+        if fault and settings.now.strict:
+            raise strict_error(fault)
     if fused:
         y = encode(x, params, runner.description, inner, 1 / scale)
     else:
@@ -75,11 +74,14 @@ def _kernels(
 
 
 @compat.constant_when_traced
-def _obstacle(description: str, device: Any, dtype: Any, of_x: bool, of_table: bool) -> str:
-    """Really runs while the graph is traced, so what has no kernel can be compiled."""
+def _has_kernels(
+    description: str, device: Any, dtype: Any, of_x: bool, of_table: bool
+) -> tuple[bool, str]:
+    """And if not, what strict mode objects to. Really runs while the graph is traced."""
     wanted: dict[Result, bool] = {"features": True, "input": of_x, "table": of_table}
     found = _kernels(description, device, dtype, *filter(wanted.get, wanted))
-    return found.reason if isinstance(found, Refusal) else ""
+    refused = isinstance(found, Refusal)
+    return not refused, str(found) if refused and found is not ATOMICS else ""
 
 
 def _committed(description: str, x: Tensor, dtype: torch.dtype, result: Result) -> Kernels:

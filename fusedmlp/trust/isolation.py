@@ -63,5 +63,5 @@ def is_lost(device: Device) -> bool:
 def cause_of(error: BaseException) -> str:
     """The line that names the cause: a compiler ends with it, and CUDA starts with it."""
     lines = str(error).strip().splitlines() or [""]
-    line = lines[0] if "CUDA error" in lines[0] else lines[-1]
+    line = lines[0] if isinstance(error, torch.AcceleratorError) else lines[-1]
     return f"{type(error).__name__}: {line[:300]}"

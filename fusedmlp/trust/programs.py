@@ -265,7 +265,7 @@ class Programs:
                 warnings.warn(f"fusedmlp could not time its kernels: {error}", stacklevel=2)
                 return None, False
             if isinstance(error, race.EntrantFailed):
-                raise admission.banned(error.program, error) from error
+                raise admission.banned(error.program, error.error) from error
             raise
         configurations = [entrant.configuration for entrant in entrants]
         return _winners(call, configurations, times), max(times.latencies) < math.inf

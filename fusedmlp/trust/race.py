@@ -42,7 +42,7 @@ class Times(NamedTuple):
 class EntrantFailed(RuntimeError):
     def __init__(self, program: "Program", error: RuntimeError) -> None:
         super().__init__(str(error))
-        self.program = program
+        self.program, self.error = program, error
 
 
 def budget_seconds() -> float:

@@ -90,7 +90,7 @@ def test_imprecise_split_products_are_reported(cli, one_chain, monkeypatch):
 @in_this_process
 def test_cases_after_a_cuda_fault_run_in_a_new_process(cli, one_chain, monkeypatch):
     def fault(*arguments):  # as all CUDA calls in this process would, from the first case on
-        raise RuntimeError("CUDA error: an illegal memory access was encountered\nFor debugging")
+        raise torch.AcceleratorError("CUDA error: an illegal memory access\nFor debugging")
 
     harm_forward(monkeypatch, fault)
     monkeypatch.setattr(isolation, "wait_for", fault)

@@ -186,6 +186,9 @@ def test_the_line_that_stops_a_trace_is_named():
     found = lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")
     place = f"test_explanation.py:{function.__code__.co_firstlineno + 2} `x = layer(x)"
     assert found[0] == "0 of 3 layers fused" and place in found[1]
+    beside_torch = f"{Path(torch.__file__).parent}rl/modules.py"
+    function.__code__ = function.__code__.replace(co_filename=beside_torch)
+    assert "modules.py:" in lines(fusedmlp.compile(function), randn(4, 5), gpu="sm_90")[1]
 
 
 def test_tiles_are_kept_out_of_the_printed_form():

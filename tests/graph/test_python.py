@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import random
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import nn
 
 import fusedmlp
 from fusedmlp.graph import backend
+from fusedmlp.graph import plain as rules
+from fusedmlp.graph.compat_statements import WRITE_FOR_OTHERS
 from tests.graph.support import a, assert_as_eager, b, c
 from tests.graph.test_compile import Field
 from tests.support import DEVICE, assert_equal, assert_same, network, randn, run_python
@@ -270,3 +273,12 @@ def test_a_tensor_with_operations_of_its_own_keeps_them(kernels):
     model, x = network(), randn(4, 5).as_subclass(Doubling)
     assert_equal(fusedmlp.compile(model)(x), model(x))
     assert not kernels
+
+
+@pytest.mark.parametrize(
+    "name", [*rules.TRUSTED, *rules.MAY_WRITE, *rules.NEVER_TRACED, *WRITE_FOR_OTHERS]
+)
+def test_a_rule_names_a_module_that_exists_and_none_that_only_starts_alike(name):
+    assert rules.defined_in((name,), vars(importlib.import_module(name)))
+    assert rules.defined_in((name,), {"__name__": f"{name}.inner"})
+    assert not rules.defined_in((name,), {"__name__": f"{name}rl"})

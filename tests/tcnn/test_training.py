@@ -233,6 +233,18 @@ def test_under_torch_compile(dtype, strict):
 
 
 @pytest.mark.exhaustive
+def test_strict_mode_lets_torch_compile_be_deterministic(strict):
+    torch.compiler.reset()
+    model, x = module(), points()
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert torch.compile(model, fullgraph=True, backend="eager")(x).requires_grad
+        assert not strict
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.exhaustive
 def test_an_export_is_plain(kernels):
     model, x = module(GRID, NETWORK), points()
     exported = torch.export.export(model, (x,))

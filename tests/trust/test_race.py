@@ -155,7 +155,7 @@ def faulty(gpu, monkeypatch):
 
     def strike():
         faulty.lost = True
-        raise RuntimeError(FAULT)
+        raise torch.AcceleratorError(FAULT)
 
     monkeypatch.setattr(isolation, "wait_for", lambda device: faulty.lost and strike())
     faulty.strike = strike
@@ -166,7 +166,7 @@ def faulty(gpu, monkeypatch):
 def test_a_cuda_fault_is_remembered_for_the_next_start(where, gpu, faulty, monkeypatch):
     def times(rows, entrants, guard):
         faulty.lost = True
-        raise race.EntrantFailed(entrants[1], RuntimeError(FAULT))
+        raise race.EntrantFailed(entrants[1], torch.AcceleratorError(FAULT))
 
     with monkeypatch.context() as patch:
         patch.setattr(race, "times", times)
@@ -478,5 +478,5 @@ def test_an_entrant_that_runs_out_of_memory_loses_and_one_that_fails_is_named(ma
     times = race.times(1, [Queued(machine, 1, torch.OutOfMemoryError()), Queued(machine, 5)])
     assert times.latencies == pytest.approx([math.inf, 25, 70]) and times.on_device[0] == math.inf
     with pytest.raises(race.EntrantFailed) as failure:
-        race.times(1, [Queued(machine, 5), Queued(machine, 7, RuntimeError(FAULT))])
+        race.times(1, [Queued(machine, 5), Queued(machine, 7, torch.AcceleratorError(FAULT))])
     assert failure.value.program.configuration == 7
