@@ -1,5 +1,6 @@
 """Inference on a CPU in blocks of rows, so that activations stay in cache between layers."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -37,15 +38,18 @@ def block_rows(reference: Reference, x: Tensor, parameters: Sequence[Tensor]) ->
         2 * max(map(min, shapes)),
         _LEAST_BLOCK_ROWS,
     )
+    total, threads = x.numel() // shapes[0][1], torch.get_num_threads()
     worthwhile = (
-        x.numel() >= 2 * rows * torch.get_num_threads() * shapes[0][1]
+        total >= 2 * rows * threads
         and team.is_available()
         and all(map(compat.is_plain, tensors))
         # A bias with more dimensions would be broadcast over all of the rows.
         and sum(parameter.dim() > 1 for parameter in parameters) == len(weights)
         and x.shape[-1] == shapes[0][1]
     )
-    return rows if worthwhile else 0
+    # The same number of equal blocks for each thread, or all would wait for one with a block more.
+    blocks = threads * math.ceil(total / (rows * threads))
+    return math.ceil(total / blocks) if worthwhile else 0
 
 
 def run_blocked(reference: Reference, x: Tensor, parameters: Sequence[Tensor], rows: int) -> Tensor:

@@ -184,6 +184,17 @@ def test_large_batches_on_a_cpu_go_in_blocks(shape, count, launches):
     assert not launches
 
 
+@pytest.mark.parametrize(("rows", "threads", "count"), [(8192, 2, 6), (9900, 3, 9), (3277, 1, 3)])
+def test_threads_get_equal_shares_of_equal_blocks(rows, threads, count, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(team, "is_available", lambda: True)
+    monkeypatch.setattr(team, "share_out", lambda _, pairs: sizes.extend(len(x) for x, _ in pairs))
+    with torch.no_grad():
+        fusedmlp.FusedMLP([2, 80, 80, 1])(torch.ones(rows, 2))
+    assert len(sizes) == count and sum(sizes) == rows and max(sizes) - min(sizes) < count
+
+
 def test_blocks_run_side_by_side_without_gradients_and_pass_on_errors():
     both, seen = threading.Barrier(2, timeout=60), []
 
