@@ -22,63 +22,100 @@ from fusedmlp.kernels.jit.memory import COMPILED
 
 
 @triton.jit
-def value_and_slope(
+def sigmoid_derivatives(t: tl.tensor) -> tl.tuple:
+    """The first three, which do not cancel in either tail."""
+    gate, first = sigmoid_and_slope(t, tl.float32)
+    return first, first * (1.0 - 2.0 * gate), first * (1.0 - 6.0 * first)
+
+
+@triton.jit
+def derivatives(
     pre: tl.tensor, NAME: tl.constexpr, constants: tl.tuple, META: tl.constexpr
 ) -> tl.tuple:
-    """The compiler drops whichever of the two goes unused. `constants` are Activation's a and b."""
+    """The value and the first three derivatives. The compiler drops whichever go unused.
+
+    `constants` are Activation's a and b. Where the value is z times a gate, g1 to g3 are the
+    gate's derivatives.
+    """
     DTYPE: tl.constexpr = META.dtype
     a, b = constants
     z = pre.to(tl.float32)
     if NAME == "leaky_relu":
         slope = tl.where(z > 0, 1.0, a)
-        return z * slope, slope
+        return z * slope, slope, 0.0, 0.0
     elif NAME == "elu":
-        return tl.where(z <= 0, a * expm1(z, DTYPE), z), tl.where(z <= 0, a * exp(z, DTYPE), 1.0)
+        value = tl.where(z <= 0, a * expm1(z, DTYPE), z)
+        slope = tl.where(z <= 0, a * exp(z, DTYPE), 1.0)
+        second = tl.where(z < 0, slope, 0.0)
+        return value, slope, second, second
     elif NAME == "tanh":
         value = tanh(z, DTYPE)
-        return value, 1.0 - value * value
+        slope = 1.0 - value * value
+        return value, slope, -2.0 * value * slope, slope * (4.0 - 6.0 * slope)
     elif NAME == "sigmoid":
-        return sigmoid_and_slope(z, DTYPE)
+        value, slope = sigmoid_and_slope(z, DTYPE)
+        _, second, third = sigmoid_derivatives(z)
+        return value, slope, second, third
     elif NAME == "softplus":
         t = z * a
         small = exp(-tl.abs(t), DTYPE)
         smooth = tl.maximum(t, 0.0, propagate_nan=tl.PropagateNan.ALL) + log1p(small, DTYPE)
-        slope = tl.where(t < 0, small, 1.0) * reciprocal(1.0 + small)
-        return tl.where(t > b, z, smooth * (1.0 / a)), tl.where(t > b, 1.0, slope)
+        numerator, large = tl.where(t < 0, small, 1.0), reciprocal(1.0 + small)
+        gate, second = numerator * large, tl.where(t >= b, 0.0, a * (small * large * large))
+        value, slope = tl.where(t > b, z, smooth * (1.0 / a)), tl.where(t > b, 1.0, gate)
+        return value, slope, second, a * second * (1.0 - 2.0 * gate)
     elif NAME == "silu":
         gate, slope = sigmoid_and_slope(z, DTYPE)
-        return z * gate, gate + z * slope
+        g1, g2, g3 = sigmoid_derivatives(z)
+        return z * gate, gate + z * slope, 2.0 * g1 + z * g2, 3.0 * g2 + z * g3
     elif NAME == "gelu":
-        gate = normal_cdf(z, DTYPE)
-        return z * gate, gate + z * tl.exp2(z * z * (-0.5 * LOG2_E)) * 0.3989422804014327
+        gate, bell = normal_cdf(z, DTYPE), tl.exp2(z * z * (-0.5 * LOG2_E))
+        g1 = bell * 0.3989422804014327
+        g2 = -z * g1
+        slope = gate + z * bell * 0.3989422804014327
+        return z * gate, slope, 2.0 * g1 + z * g2, 3.0 * g2 - z * (z * g2 + g1)
     elif NAME == "gelu_tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), and the first constant is 2·sqrt(2/π).
-        gate, slope = sigmoid_and_slope(z * (1.5957691216057308 + 0.0713548162726 * (z * z)), DTYPE)
-        return z * gate, gate + z * slope * (1.5957691216057308 + 0.2140644488178 * (z * z))
+        # The gate is sigmoid(u), where u = 2·sqrt(2/π)·(z + 0.044715 z³).
+        u = z * (1.5957691216057308 + 0.0713548162726 * (z * z))
+        gate, slope = sigmoid_and_slope(u, DTYPE)
+        s1, s2, s3 = sigmoid_derivatives(u)
+        u1, u2 = 1.5957691216057308 + 0.2140644488178 * (z * z), 0.4281288976356 * z
+        g2 = s2 * u1 * u1 + s1 * u2
+        g3 = s3 * u1 * u1 * u1 + 3.0 * s2 * u1 * u2 + s1 * 0.4281288976356
+        return z * gate, gate + z * slope * u1, 2.0 * s1 * u1 + z * g2, 3.0 * g2 + z * g3
     elif NAME == "mish":
         # With e = exp(z) and n = e·(e + 2), tanh(softplus(z)) is n / (n + 2).
         e = exp(z, DTYPE)
         share = reciprocal(e * (e + 2.0) + 2.0)
         gate = tl.where(z > 0, 1.0 - 2.0 * share, e * ((e + 2.0) * share))
-        slope = tl.where(z > 40, 0.0, 4.0 * (e * share) * ((e + 1.0) * share))
-        return z * gate, gate + z * slope
+        g1 = tl.where(z > 40, 0.0, 4.0 * (e * share) * ((e + 1.0) * share))
+        rest = reciprocal(1.0 + e)  # 1 − sigmoid(z)
+        bend = rest - 2.0 * gate * (1.0 - rest)
+        g2 = g1 * bend
+        g3 = g2 * bend - g1 * (1.0 - rest) * (rest * (1.0 + 2.0 * gate) + 2.0 * g1)
+        return z * gate, gate + z * g1, 2.0 * g1 + z * g2, 3.0 * g2 + z * g3
     elif NAME == "celu":
         t = z * (1.0 / a)
-        return tl.where(z <= 0, a * expm1(t, DTYPE), z), tl.where(z <= 0, exp(t, DTYPE), 1.0)
+        value = tl.where(z <= 0, a * expm1(t, DTYPE), z)
+        slope = tl.where(z <= 0, exp(t, DTYPE), 1.0)
+        second = tl.where(z < 0, slope * (1.0 / a), 0.0)
+        return value, slope, second, second * (1.0 / a)
     elif NAME == "exp":
         value = precise_exp(z) if DTYPE.is_fp32() else exp(z, DTYPE)
-        return value, value
+        return value, value, value, value
     elif NAME == "squareplus":
         # It is ReLU and a bump, and in that form nothing cancels.
         half = 0.5 * tl.abs(z)
         root = tl.where(half > 1e18, half, 0.5 * tl.sqrt(z * z + a))  # also halved
         bump = 0.25 * a * reciprocal(half + root)
-        slope = 0.5 * bump * reciprocal(root)
-        return (0.5 * z + half) + bump, tl.where(z < 0, slope, 1.0 - slope)
+        slope, inverse = 0.5 * bump * reciprocal(root), tl.rsqrt(z * z + a)
+        second = 0.5 * a * inverse * inverse * inverse
+        third = -3.0 * (z * inverse) * inverse * second
+        return (0.5 * z + half) + bump, tl.where(z < 0, slope, 1.0 - slope), second, third
     else:
-        tl.static_assert(NAME == "sine")
+        tl.static_assert(NAME == "sine", "an activation has no branch here")
         sine, cosine = sine_and_cosine((z * a).to(pre.dtype))  # rounded as PyTorch rounds it
-        return sine, cosine * a
+        return sine, cosine * a, -a * a * sine, -a * a * (cosine * a)
 
 
 _RELU_FP16 = tl.constexpr("cvt.rn.relu.f16x2.f32 $0, $2, $1;")
@@ -111,8 +148,7 @@ def activate(
 ) -> tl.tensor:
     """The result has the dtype of `pre`, as has the next function's."""
     if NAME != "relu" and NAME != "identity":
-        value, _ = value_and_slope(pre, NAME, constants, META)
-        pre = value.to(pre.dtype)
+        pre = derivatives(pre, NAME, constants, META)[0].to(pre.dtype)
     return pre
 
 
@@ -128,79 +164,5 @@ def differentiate(
     elif NAME == "relu":
         grad = tl.where(pre <= 0, 0.0, grad)  # blocked at 0, passed at NaN
     elif NAME != "identity":
-        _, slope = value_and_slope(pre, NAME, constants, META)
-        grad = grad * slope
+        grad = grad * derivatives(pre, NAME, constants, META)[1]
     return grad.to(pre.dtype)
-
-
-# The second and third derivatives, as PyTorch's autograd gives them.
-
-
-@triton.jit
-def sigmoid_derivatives(t: tl.tensor) -> tl.tuple:
-    """The sigmoid, and its first three derivatives."""
-    gate, slope = sigmoid_and_slope(t, tl.float32)
-    return gate, slope, slope * (1.0 - 2.0 * gate), slope * (1.0 - 6.0 * slope)
-
-
-@triton.jit
-def gate_derivatives(z: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
-    """The first three of the gate, for an activation that is z times a gate."""
-    if NAME == "silu":
-        _, first, second, third = sigmoid_derivatives(z)
-    elif NAME == "gelu":
-        first = tl.exp(-0.5 * z * z) * 0.3989422804014327
-        second = -z * first
-        third = -z * second - first
-    elif NAME == "gelu_tanh":
-        # The gate is sigmoid(u), where u = 2·sqrt(2/π)·(z + 0.044715 z³).
-        u3: tl.constexpr = 6 * 0.044715 * 1.5957691216057308
-        u1, u2 = 1.5957691216057308 + 0.5 * u3 * z * z, u3 * z
-        _, s1, s2, s3 = sigmoid_derivatives(z * (1.5957691216057308 + u3 / 6 * z * z))
-        first = s1 * u1
-        second = s2 * u1 * u1 + s1 * u2
-        third = s3 * u1 * u1 * u1 + 3.0 * s2 * u1 * u2 + s1 * u3
-    else:
-        tl.static_assert(NAME == "mish")
-        # The gate is tanh(softplus(z)), a ratio of polynomials in exp(z). It is 1 from z = 20 on.
-        e = tl.exp(tl.where(z > 20.0, 20.0, z))
-        share = reciprocal(e * (e + 2.0) + 2.0)
-        gate, p = e * (e + 2.0) * share, e * reciprocal(1.0 + e)
-        first = tl.where(z > 20.0, 0.0, 4.0 * (e * share) * ((1.0 + e) * share))
-        bend = 1.0 - p - 2.0 * gate * p  # the second derivative over the first
-        second = first * bend
-        third = second * bend - first * (p * (1.0 - p) * (1.0 + 2.0 * gate) + 2.0 * first * p)
-    return first, second, third
-
-
-@triton.jit
-def second_and_third(
-    z: tl.tensor, value: tl.tensor, slope: tl.tensor, NAME: tl.constexpr, constants: tl.tuple
-) -> tl.tuple:
-    """For an activation that is not piecewise linear. The compiler drops what goes unused."""
-    a, b = constants
-    if NAME == "elu":
-        second = tl.where(z < 0, slope, 0.0)
-        third = second
-    elif NAME == "tanh":
-        second, third = -2.0 * value * slope, slope * (4.0 - 6.0 * slope)
-    elif NAME == "sigmoid":
-        _, _, second, third = sigmoid_derivatives(z)
-    elif NAME == "softplus":
-        _, s1, s2, _ = sigmoid_derivatives(z * a)
-        second, third = tl.where(z * a >= b, 0.0, a * s1), tl.where(z * a >= b, 0.0, a * a * s2)
-    elif NAME == "sine":
-        second, third = -a * a * value, -a * a * slope
-    elif NAME == "celu":
-        second = tl.where(z < 0, slope * (1.0 / a), 0.0)
-        third = second * (1.0 / a)
-    elif NAME == "exp":
-        second, third = value, value
-    elif NAME == "squareplus":
-        inverse = tl.rsqrt(z * z + a)
-        second = 0.5 * a * inverse * inverse * inverse
-        third = -3.0 * (z * inverse) * inverse * second
-    else:
-        g1, g2, g3 = gate_derivatives(z, NAME)
-        second, third = 2.0 * g1 + z * g2, 3.0 * g2 + z * g3
-    return second, third

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.jit.activations import second_and_third, value_and_slope
+from fusedmlp.kernels.jit.activations import derivatives
 from fusedmlp.kernels.jit.epilogue import StepValues, saved_at, step_values
 from fusedmlp.kernels.jit.matmul import dot, input_dot, settled, sum_over_rows
 from fusedmlp.kernels.jit.memory import (
@@ -129,7 +129,7 @@ def chain_rule(
     elif NAME == "relu":
         value = tl.where(pre <= 0, 0.0, pre)
     else:
-        value, slope = value_and_slope(z[0], NAME, values.constants, META)
+        value, slope, _, _ = derivatives(z[0], NAME, values.constants, META)
     result: tl.tuple = (value,)
     for s in tl.static_range(len(jet)):
         term = jet[s].to(tl.float32)
@@ -142,13 +142,6 @@ def chain_rule(
 
 
 @triton.jit
-def bends(z: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr) -> tl.tuple:
-    NAME: tl.constexpr = BOUNDARY.activation
-    value, slope = value_and_slope(z[0], NAME, values.constants, META)
-    return second_and_third(z[0].to(tl.float32), value, slope, NAME, values.constants)
-
-
-@triton.jit
 def activate_jet(
     z: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
@@ -157,7 +150,7 @@ def activate_jet(
     if BOUNDARY.offset != 0:
         h = (h[0] + BOUNDARY.offset,) + h[1:]
     if len(z) == 4 and BOUNDARY.definition.curved:
-        second, _ = bends(z, values, BOUNDARY, META)
+        second = derivatives(z[0], static(BOUNDARY.activation), values.constants, META)[2]
         h = (h[0], h[1], h[2], h[3] + second * z[1] * z[2])
     return h
 
@@ -169,7 +162,7 @@ def differentiate_jet(
     """From the gradient of the jet after an activation to that before it, in fp32."""
     dz = chain_rule(z, g, values, BOUNDARY, META)[1:]
     if len(z) > 1 and BOUNDARY.definition.curved:
-        second, third = bends(z, values, BOUNDARY, META)
+        _, _, second, third = derivatives(z[0], static(BOUNDARY.activation), values.constants, META)
         if len(z) == 2:
             dz = (dz[0] + second * z[1] * g[1], dz[1])
         else:

@@ -8,13 +8,7 @@ rows), so that programs which read the same rows run at the same time.
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.jit.activations import (
-    activate,
-    differentiate,
-    preactivate,
-    second_and_third,
-    value_and_slope,
-)
+from fusedmlp.kernels.jit.activations import activate, derivatives, differentiate, preactivate
 from fusedmlp.kernels.jit.epilogue import epilogue_backward, restore, saving_epilogue, step_values
 from fusedmlp.kernels.jit.matmul import (
     add_part,
@@ -289,8 +283,7 @@ def layer_kernel(
                 pre = as_accumulator(pre, META)
             result = differentiate(acc, pre, NAME, constants, META)
             if SPEC.curvature == "keep":
-                value, slope = value_and_slope(pre, NAME, constants, META)
-                second, _ = second_and_third(pre.to(tl.float32), value, slope, NAME, constants)
+                second = derivatives(pre, NAME, constants, META)[2]
                 tl.store(curve_ptr + place * N + own, second * acc, mask=tile.mask)
             elif SPEC.curvature == "scale":
                 curve = tl.load(curve_ptr + place * N + own, mask=tile.mask, other=0.0)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from fusedmlp.kernels.chain import uniform_call
-from fusedmlp.kernels.jit.activations import value_and_slope
+from fusedmlp.kernels.jit.activations import derivatives
 from fusedmlp.kernels.ops.launchers import meta_of
 from fusedmlp.kernels.planning.tilings import Tiling
 
@@ -16,13 +16,13 @@ def activation_kernel(
 ):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     constants = tl.load(constants_ptr), tl.load(constants_ptr + 1)
-    value, slope = value_and_slope(tl.load(z_ptr + at), NAME, constants, META)
-    tl.store(out_ptr + 2 * at, value)
-    tl.store(out_ptr + 2 * at + 1, slope)
+    found = derivatives(tl.load(z_ptr + at), NAME, constants, META)
+    for order in tl.static_range(4):
+        tl.store(out_ptr + 4 * at + order, found[order])
 
 
-def value_and_slope_of(activation, z):
-    out = torch.empty(len(z), 2, device=z.device)
+def derivatives_of(activation, z):
+    out = torch.empty(len(z), 4, device=z.device)
     constants = out.new_tensor([activation.a, activation.b])
     block = len(z) if triton.knobs.runtime.interpret else 512
     meta = meta_of(uniform_call((16, 16), z.dtype), Tiling(block, 16, 4), False)

@@ -38,10 +38,10 @@ SPECIAL = [math.nan, math.inf, -math.inf, 3e38, -3e38, 1e19, -1e19, 0.0]
 
 
 def evaluate(activation, z, device):
-    """The kernels' value and slope for a result of z's dtype, before they are rounded to it."""
-    from tests.kernels.activation_kernel import value_and_slope_of
+    """The kernels' value and derivatives for a result of z's dtype, before they are rounded."""
+    from tests.kernels.activation_kernel import derivatives_of
 
-    return [each.cpu() for each in value_and_slope_of(activation, z.to(device))]
+    return [each.cpu() for each in derivatives_of(activation, z.to(device))]
 
 
 @pytest.fixture(params=["directly", pytest.param("emulated", marks=pytest.mark.exhaustive)])
@@ -95,7 +95,7 @@ def assert_close_slopes(slope, expected, z, activation, error):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: f"{each.name}-{each.a}")
 def test_every_half_precision_result_is_within_one_ulp(activation, dtype, kernel):
     z = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
-    (value, slope), (true_value, true_slope) = kernel(activation, z), exact(activation, z)
+    (value, slope, *_), (true_value, true_slope) = kernel(activation, z), exact(activation, z)
     value, rounded = value.to(dtype), true_value.to(dtype)
     assert_same_specials(value, rounded)
     steps = (places(value) - places(rounded))[rounded.isfinite()].abs()
@@ -114,7 +114,7 @@ def sample():
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda each: f"{each.name}-{each.a}")
 def test_fp32_results_are_as_close_as_pytorchs(activation, kernel):
     z, ulp = sample(), torch.finfo(torch.float32).eps
-    (value, slope), (true_value, true_slope) = kernel(activation, z), exact(activation, z)
+    (value, slope, *_), (true_value, true_slope) = kernel(activation, z), exact(activation, z)
     assert_same_specials(value, true_value.float())
     finite = true_value.float().isfinite()
     # exp(t) has the rounding error of t. PyTorch's GELU cancels, and so has an absolute error.
@@ -129,7 +129,24 @@ def test_fp32_results_are_as_close_as_pytorchs(activation, kernel):
     assert ours <= 2 * theirs
 
 
+CURVED = [each for each in ACTIVATIONS if each.definition.curved]
+
+
+@pytest.mark.parametrize("activation", CURVED, ids=lambda each: f"{each.name}-{each.a}")
+def test_higher_derivatives_are_autograds(activation, kernel):
+    z = torch.randn(2**11, generator=torch.Generator().manual_seed(0))
+    z = torch.cat([z * 2, z * 20]).clamp(-80, 80).mul(64).round().div(64) + 2**-7  # off the kinks
+    x = z.double().requires_grad_()
+    expected = [apply(activation, x)]
+    for _ in range(3):
+        expected += torch.autograd.grad(expected[-1].sum(), x, create_graph=True)
+    for ours, true in zip(kernel(activation, z)[2:], expected[2:], strict=True):
+        true = true.nan_to_num()  # PyTorch's third for the tanh GELU overflows where it is 0
+        scale = true.abs().clamp(min=1) if activation.name == "exp" else true.abs().max()
+        assert ((ours - true).abs() / scale).max() <= 8 * torch.finfo(torch.float32).eps
+
+
 def test_sine_keeps_its_relative_precision_near_its_zeros(kernel):
     z = (torch.arange(2**12, dtype=torch.float64) * 5 * math.pi).float()
-    value, _ = kernel(Activation("sine", 1.0), z)
+    value, *_ = kernel(Activation("sine", 1.0), z)
     torch.testing.assert_close(value.double(), z.double().sin(), rtol=2**-22, atol=0)
