@@ -8,12 +8,23 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fusedmlp.errors import InputError
+from fusedmlp.errors import InputError, framed
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With `~` and `~name` expanded. As in a shell, a name that is no user's stays as it is."""
     return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever is wrong with the file becomes an InputError that names it."""
+    try:
+        with framed(f"cannot read {path}: "):
+            yield
+    except OSError as error:
+        problem = error.strerror or error
+        raise InputError(f"cannot read {error.filename or path}: {problem}") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import io
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,22 +15,14 @@ from fusedmlp import resources
 from fusedmlp.cli.help import PlainCommand
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
-from fusedmlp.reports.console import visible
+from fusedmlp.reports.console import warn
 
-# The command NAME is the function NAME in fusedmlp/cli/NAME.py.
-COMMANDS = (
-    "bench",
-    "check",
-    "count",
-    "cut",
-    "shapes",
-    "transformer",
-    "probe",
-    "select",
-    "shrink",
-    "predict",
-    "export",
-)
+# The command NAME is the function NAME in that module of fusedmlp.cli.
+COMMANDS = {
+    **{name: name for name in ("bench", "check")},
+    **dict.fromkeys(("count", "cut", "shapes"), "counting"),
+    **{name: name for name in ("transformer", "probe", "select", "shrink", "predict", "export")},
+}
 _ONLY_COUNTING = ("count", "cut", "shapes", "transformer")  # they start without NumPy
 
 
@@ -58,7 +50,7 @@ def _expanding_paths(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _build(names: Sequence[str]) -> typer.Typer:
+def _build(names: Iterable[str]) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -66,15 +58,16 @@ def _build(names: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        module = importlib.import_module(f"fusedmlp.cli.{name}")
-        settings = getattr(module, "CONTEXT_SETTINGS", None)
+        module = importlib.import_module(f"fusedmlp.cli.{COMMANDS[name]}")
+        # So that `->` and `-5` reach the shape parser, which says what is wrong with them.
+        settings = {"ignore_unknown_options": name in ("count", "cut")}
         register = app.command(name, cls=PlainCommand, context_settings=settings)
         register(_expanding_paths(getattr(module, name)))
     return app
 
 
 def _fail(message: str, status: int) -> int:
-    print("error:", visible(" ".join(message.splitlines())), file=sys.stderr)
+    warn(f"error: {' '.join(message.splitlines())}")
     return status
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusedmlp.cli.counting_arguments import shape_or_checkpoint
+from fusedmlp.cli.counting import shape_or_checkpoint
 from fusedmlp.errors import InputError
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.records import BLOCKS, MODES

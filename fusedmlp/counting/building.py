@@ -12,7 +12,7 @@ from huggingface_hub import constants as hub
 from torch import nn
 
 from fusedmlp.errors import InputError
-from fusedmlp.shapes.built import BuiltTransformer
+from fusedmlp.shapes.transformer import BuiltTransformer
 
 _MOST_LAYERS = 1000  # each takes milliseconds to build, even on the meta device
 _LAYERS_KEY = re.compile(r"(^|_)(layers?|depth|blocks)$")

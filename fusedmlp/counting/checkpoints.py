@@ -5,10 +5,9 @@ import re
 from dataclasses import dataclass
 
 from fusedmlp.counting.files import read_entries
-from fusedmlp.counting.layers import Entry, by_layer, layer_name, tally_entries, weight_of
-from fusedmlp.counting.quantised import is_one_byte, scale_names
+from fusedmlp.counting.layers import Entry, layer_name, scale_names, tally_entries, weight_of
 from fusedmlp.errors import InputError
-from fusedmlp.files import user_path
+from fusedmlp.files import reading, user_path
 from fusedmlp.shapes.tally import Count, Kind
 
 _BUFFER = re.compile(
@@ -39,43 +38,34 @@ def count_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 def read_checkpoint(path: str | os.PathLike[str]) -> tuple[Checkpoint, list[Entry]]:
     """The count, and every tensor of the model, buffers included."""
-    file = user_path(path)
-    try:
+    with reading(file := user_path(path)):
         entries, section = read_entries(file)
         scales = scale_names(entries)
-    except OSError as error:
-        problem = error.strerror or error
-        raise InputError(f"cannot read {error.filename or file}: {problem}") from None
-    except InputError as error:
-        raise InputError(f"cannot read {file}: {error}") from None
     names = {entry.name for entry in entries}
     parameters = [one for one in entries if one.name not in scales and not _is_buffer(one, names)]
     if not any(entry.size for entry in parameters):
         raise InputError(f"{file} holds no parameters; save model.state_dict() to count a model")
-    kinds = {name: _kind(name, members) for name, members in by_layer(parameters).items()}
     buffers = sum(entry.size for entry in entries) - sum(entry.size for entry in parameters)
-    return Checkpoint(tally_entries(parameters, kinds), buffers, section), entries
+    return Checkpoint(tally_entries(parameters, _kind), buffers, section), entries
 
 
 def _is_buffer(entry: Entry, names: set[str]) -> bool:
     if entry.leaf == "weight_v":  # weight_norm's parameter, but spectral_norm's buffer
         return entry.name.removesuffix("v") + "u" in names
-    if BOOKKEEPING.search(entry.name) or (_is_square(entry) and _is_named_as_a_mask(entry)):
+    if BOOKKEEPING.search(entry.name) or _is_mask(entry):
         return True
-    learnable = (entry.floating or is_one_byte(entry)) and not entry.loose
+    learnable = (entry.floating or entry.one_byte) and not entry.loose
     return bool(_BUFFER.search(entry.name)) or not (learnable or entry.is_weight)
 
 
-def _is_named_as_a_mask(entry: Entry) -> bool:
+def _is_mask(entry: Entry) -> bool:
+    """One square matrix. A Linear's bias is a vector, and a learned one differs by head."""
+    if len(entry.dimensions) < 2 or entry.size != entry.dimensions[-1] ** 2:
+        return False
     if entry.leaf != "bias":  # GPT-2's name for its causal mask, and so that of its many copies
         return bool(_MASK.search(entry.leaf))
     for_any_head = len(entry.dimensions) == 4 and entry.size > 1
     return for_any_head or bool(_ATTENTION.search(layer_name(entry.name)))
-
-
-def _is_square(entry: Entry) -> bool:
-    """One square matrix. A Linear's bias is a vector, and a learned one differs by head."""
-    return len(entry.dimensions) > 1 and entry.size == entry.dimensions[-1] ** 2
 
 
 def _kind(name: str, members: list[Entry]) -> Kind:

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from fusedmlp.counting.layers import Entry
-from fusedmlp.errors import InputError
+from fusedmlp.errors import InputError, framed
 
 _PATTERNS = (
     "*.safetensors.index.json",
@@ -32,10 +32,8 @@ def read_entries(path: Path) -> tuple[list[Entry], str | None]:
         return _read(path)
     entries: dict[str, Entry] = {}
     for file in files:
-        try:
+        with framed(f"in {file.name}, "):
             found, section = _read(file)
-        except InputError as error:
-            raise InputError(f"in {file.name}, {error}") from None
         if len(files) == 1:
             return found, section
         if repeated := [entry.name for entry in found if entry.name in entries]:
@@ -49,11 +47,8 @@ def read_entries(path: Path) -> tuple[list[Entry], str | None]:
 def _checkpoint_in(folder: Path) -> list[Path]:
     """One file, or all the shards of one checkpoint."""
     groups = [sorted(folder.glob(pattern)) for pattern in _PATTERNS]
-    groups.append(
-        sorted(file for file in folder.iterdir() if file.suffix.lower() in _OTHER_SUFFIXES)
-    )
-    found = next(filter(None, groups), [])
-    if not found:
+    others = sorted(file for file in folder.iterdir() if file.suffix.lower() in _OTHER_SUFFIXES)
+    if not (found := next(filter(None, groups), others)):
         raise InputError("the folder holds no .safetensors, .pt, .pth, .ckpt or .bin file")
     shards = [shard for file in found if (shard := SHARD.fullmatch(file.name))]
     if len(shards) == len(found) and len({(one["start"], one["end"]) for one in shards}) == 1:

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 import torch
 from torch import nn
 
-from fusedmlp.counting.layers import Entry, layer_name, tally_entries
-from fusedmlp.counting.quantised import PACKED_ATTRIBUTES, is_one_byte, packed, scale_names
+from fusedmlp.counting import layers
+from fusedmlp.counting.layers import Entry, packed
 from fusedmlp.errors import InputError
 from fusedmlp.shapes.tally import Count, Kind
 
@@ -34,7 +34,7 @@ def count(model: nn.Module) -> Count:
     modules = dict(model.named_modules())
     entries, buffers = [], []
     for path, module in modules.items():
-        if any(hasattr(module, name) for name in PACKED_ATTRIBUTES):
+        if any(hasattr(module, name) for name in layers.PACKED_ATTRIBUTES):
             raise packed(path or "the model")
         for name, tensor in module.named_parameters(path, recurse=False):
             if nn.parameter.is_lazy(tensor):
@@ -42,11 +42,10 @@ def count(model: nn.Module) -> Count:
             entries.append(entry_of(name, tensor))
         held = module.named_buffers(path, recurse=False)
         buffers += [entry_of(*pair) for pair in held if not nn.parameter.is_lazy(pair[1])]
-    scales = scale_names(entries + buffers)
-    entries += filter(is_one_byte, buffers)  # a quantised weight takes no gradient
+    scales = layers.scale_names(entries + buffers)
+    entries += [one for one in buffers if one.one_byte]  # a quantised weight takes no gradient
     entries = [entry for entry in entries if entry.name not in scales]
-    layers = {layer_name(entry.name) for entry in entries}
-    return tally_entries(entries, {name: _kind(modules.get(name)) for name in layers})
+    return layers.tally_entries(entries, lambda name, _: _kind(modules.get(name)))
 
 
 def entry_of(name: str, tensor: torch.Tensor, *, loose: bool = False) -> Entry:

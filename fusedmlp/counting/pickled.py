@@ -5,17 +5,17 @@ import re
 import warnings
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 
 from fusedmlp.counting.compat import refused_globals
-from fusedmlp.counting.layers import Entry, layer_name
+from fusedmlp.counting.layers import Entry, check_name, layer_name
 from fusedmlp.counting.modules import entry_of
-from fusedmlp.counting.quantised import check_name
 from fusedmlp.errors import InputError
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "module", "net", "network")
@@ -39,20 +39,6 @@ class _Skipped:
 
     def __setstate__(self, state: Any) -> None:
         self.held = getattr(self, "held", None), state
-
-
-class _SkippedDict(_Skipped):
-    """PyTorch's unpickler fills only real dictionaries."""
-
-    def __new__(cls, *arguments: Any) -> Any:
-        return OrderedDict()
-
-
-class _SkippedList(_Skipped):
-    """And appends only to real lists."""
-
-    def __new__(cls, *arguments: Any) -> Any:
-        return []
 
 
 def read_pickled(file: Path, *, zipped: bool) -> tuple[list[Entry], str | None]:
@@ -87,25 +73,21 @@ def _load(file: Path, zipped: bool) -> tuple[Any, str | None]:
             if archive.getinfo(names[_POLICY]).file_size > _MOST_UNPACKED:
                 raise InputError(f"its {_POLICY} is too large to read in place; unpack it first")
             policy = archive.read(names[_POLICY])
-            refused = set(torch.serialization.get_unsafe_globals_in_checkpoint(BytesIO(policy)))
+            refused = get_unsafe_globals_in_checkpoint(BytesIO(policy))
             return _weights_only(BytesIO(policy), refused, mmap=False), _POLICY
     if "data.pkl" not in names:
         raise InputError("it is a zip archive that torch.save did not write; give a file from it")
     if "constants.pkl" in names:
         raise InputError(f"it is a TorchScript program, which is not safe to load; {_REMEDY}")
-    refused = set(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-    return _weights_only(file, refused, mmap=True), None
+    return _weights_only(file, get_unsafe_globals_in_checkpoint(file), mmap=True), None
 
 
-def _weights_only(source: Path | BytesIO, refused: set[str], *, mmap: bool) -> Any:
+def _weights_only(source: Path | BytesIO, refused: Collection[str], *, mmap: bool) -> Any:
     if len(refused) > _MOST_CLASSES:
         raise _unsafe(min(refused))
-    stand_ins = [(type("Skipped", (_stand_in_base(n),), {"name": n}), n) for n in refused]
+    stand_ins = safe_globals([(_stand_in(name), name) for name in refused])
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            torch.serialization.safe_globals([*stand_ins]),
-        ):
+        with warnings.catch_warnings(action="ignore"), stand_ins:
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception:
         if refused:
@@ -113,10 +95,14 @@ def _weights_only(source: Path | BytesIO, refused: set[str], *, mmap: bool) -> A
         raise
 
 
-def _stand_in_base(name: str) -> type[_Skipped]:
+def _stand_in(name: str) -> type:
+    members: dict[str, Any] = {"name": name}
+    # PyTorch's unpickler appends only to real lists, and fills only real dictionaries.
     if name == "collections.deque":
-        return _SkippedList
-    return _SkippedDict if name.lower().endswith(("dict", "cfgnode")) else _Skipped
+        members["__new__"] = lambda *_: []
+    elif name.lower().endswith(("dict", "cfgnode")):
+        members["__new__"] = lambda *_: OrderedDict()
+    return type("Skipped", (_Skipped,), members)
 
 
 def _unsafe(name: str) -> InputError:

@@ -6,10 +6,9 @@ from typing import Any
 
 from fusedmlp.latency.records import Environment
 from fusedmlp.reports.counting import aspect, say, show_shares, show_table
-from fusedmlp.shapes.built import BuiltTransformer
 from fusedmlp.shapes.published import PUBLISHED, Published
 from fusedmlp.shapes.tally import percent
-from fusedmlp.shapes.transformer import Transformer
+from fusedmlp.shapes.transformer import BuiltTransformer, Transformer
 from fusedmlp.wording import duration, plural
 
 # Past this ratio of totals, a comparison of "equal size" models is not one of equal size.

@@ -4,35 +4,42 @@ import importlib.util
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fusedmlp.errors import InputError
-from fusedmlp.files import user_path
-from fusedmlp.shapes.built import BuiltTransformer
+from fusedmlp.files import reading, user_path
 from fusedmlp.shapes.shape import whole_number
-from fusedmlp.shapes.transformer import Transformer
+from fusedmlp.shapes.transformer import BuiltTransformer, Transformer
 
 _Config = dict[str, Any]
 _LARGEST_FILE = 2**24  # room for any label map; a checkpoint given by mistake is not read whole
+# By model_type, the classes whose count a formula gives. BERT's is stated without a task head.
+_FORMULAS = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    **dict.fromkeys(("bert", "roberta", "xlm-roberta"), r"(Bert|Roberta|XLMRoberta)(Model|For\w+)"),
+}
 
 
 def read_config(path: str | os.PathLike[str]) -> Transformer | BuiltTransformer:
     """The model that a config.json, or a folder holding one, describes."""
     file = user_path(path)
-    try:
-        if file.is_dir():
-            file /= "config.json"
+    if os.path.isdir(file):
+        file /= "config.json"
+    with reading(file):
         config = _load(file)
-        config["model_type"] = _model_type(config)
-        if reason := _beyond_the_formulas(config):
-            return _build(config, reason)
-        return _READERS[config["model_type"]](config)
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}") from None
-    except InputError as error:
-        raise InputError(f"cannot read {file}: {error}") from None
+        if not (reason := _beyond_the_formulas(config)):
+            return _by_formula(config)
+        if importlib.util.find_spec("transformers") is None:
+            raise InputError(
+                f"{reason} needs transformers: pip install 'fusedmlp[transformers]', "
+                "or use `fusedmlp count` on the checkpoint"
+            )
+        from fusedmlp.counting.building import build_and_count  # takes seconds
+
+        return build_and_count(config)
 
 
 def _load(file: Path) -> _Config:
@@ -53,14 +60,10 @@ def _load(file: Path) -> _Config:
         raise InputError("it holds a number too long or a nesting too deep to read") from None
     if not isinstance(config, dict):
         raise InputError('it must hold one JSON object, such as {"model_type": "gpt2", ...}')
-    return config
-
-
-def _model_type(config: _Config) -> str:
     # Guessing from the keys would miscount: many designs share BERT's and Llama's key names.
     if not isinstance(name := config.get("model_type"), str):
         raise InputError('it has no "model_type"; add one, such as "gpt2", "bert" or "llama"')
-    return name.strip().lower()
+    return config | {"model_type": name.strip().lower()}
 
 
 def _beyond_the_formulas(config: _Config) -> str | None:
@@ -69,27 +72,16 @@ def _beyond_the_formulas(config: _Config) -> str | None:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise InputError('"architectures" must be a list of names, such as ["GPT2LMHeadModel"]')
     # transformers 5 ignores these two, and would build another model than the checkpoint's.
-    ignored = ["pruned_heads", *["position_embedding_type"] * (family in _READERS)]
+    ignored = ["pruned_heads", *["position_embedding_type"] * (family in _FORMULAS)]
     if changed := [key for key in ignored if config.get(key) and config[key] != "absolute"]:
         raise InputError(
             f'its "{changed[0]}" changes the design; use `fusedmlp count` on the checkpoint'
         )
-    if family not in _READERS:
+    if family not in _FORMULAS:
         return f"its model_type {family!r:.40}"
-    if names and not re.fullmatch(_ARCHITECTURES[_READERS[family]], names[0], re.IGNORECASE):
+    if names and not re.fullmatch(_FORMULAS[family], names[0], re.IGNORECASE):
         return f"its architecture {names[0]!r:.60}"
     return 'its "add_cross_attention"' if config.get("add_cross_attention") else None
-
-
-def _build(config: _Config, reason: str) -> BuiltTransformer:
-    if importlib.util.find_spec("transformers") is None:
-        raise InputError(
-            f"{reason} needs transformers: pip install 'fusedmlp[transformers]', "
-            "or use `fusedmlp count` on the checkpoint"
-        )
-    from fusedmlp.counting.building import build_and_count  # takes seconds
-
-    return build_and_count(config)
 
 
 def _optional(config: _Config, *keys: str) -> int | None:
@@ -113,66 +105,36 @@ def _flag(config: _Config, key: str, default: bool) -> bool:
     return bool(value)
 
 
-def _gpt2(config: _Config) -> Transformer:
-    return Transformer(
-        layers=_required(config, "n_layer", "num_hidden_layers"),
-        width=_required(config, "n_embd", "hidden_size"),
-        vocabulary=_required(config, "vocab_size"),
-        positions=_required(config, "n_positions", "max_position_embeddings"),
-        heads=_optional(config, "n_head", "num_attention_heads"),
-        mlp_width=_optional(config, "n_inner"),
-        tied=_flag(config, "tie_word_embeddings", True),
-    )
-
-
-def _common_sizes(config: _Config) -> dict[str, int | None]:
-    return {
+def _by_formula(config: _Config) -> Transformer:
+    if (family := config["model_type"]) == "gpt2":
+        return Transformer(
+            layers=_required(config, "n_layer", "num_hidden_layers"),
+            width=_required(config, "n_embd", "hidden_size"),
+            vocabulary=_required(config, "vocab_size"),
+            positions=_required(config, "n_positions", "max_position_embeddings"),
+            heads=_optional(config, "n_head", "num_attention_heads"),
+            mlp_width=_optional(config, "n_inner"),
+            tied=_flag(config, "tie_word_embeddings", True),
+        )
+    sizes = {
         "layers": _required(config, "num_hidden_layers"),
         "width": _required(config, "hidden_size"),
         "vocabulary": _required(config, "vocab_size"),
         "heads": _optional(config, "num_attention_heads"),
         "mlp_width": _required(config, "intermediate_size"),
     }
-
-
-def _bert(config: _Config) -> Transformer:
-    return Transformer.of_family(
-        "bert",
-        **_common_sizes(config),
-        positions=_required(config, "max_position_embeddings"),
-        token_types=_optional(config, "type_vocab_size") or 2,
-    )
-
-
-def _llama(config: _Config) -> Transformer:
+    if "bert" in family:
+        positions = _required(config, "max_position_embeddings")
+        types = _optional(config, "type_vocab_size") or 2
+        return Transformer.of_family("bert", **sizes, positions=positions, token_types=types)
+    if family == "mistral":  # it never has biases, and groups its queries by default
+        config = {"num_key_value_heads": 8, **config, "attention_bias": False, "mlp_bias": False}
     return Transformer.of_family(
         "llama",
-        **_common_sizes(config),
+        **sizes,
         kv_heads=_optional(config, "num_key_value_heads"),
         head_width=_optional(config, "head_dim"),
         tied=_flag(config, "tie_word_embeddings", False),
         attention_bias=_flag(config, "attention_bias", False),
         mlp_bias=_flag(config, "mlp_bias", False),
     )
-
-
-def _mistral(config: _Config) -> Transformer:
-    # Llama's design, except that it never has biases and groups its queries by default.
-    return _llama({"num_key_value_heads": 8, **config, "attention_bias": False, "mlp_bias": False})
-
-
-_READERS: dict[str, Callable[[_Config], Transformer]] = {
-    "gpt2": _gpt2,
-    "bert": _bert,
-    "roberta": _bert,
-    "xlm-roberta": _bert,
-    "llama": _llama,
-    "mistral": _mistral,
-}
-# The classes whose count the formula gives. BERT's is stated without a task head.
-_ARCHITECTURES: dict[Callable[[_Config], Transformer], str] = {
-    _gpt2: "GPT2LMHeadModel",
-    _bert: r"(Bert|Roberta|XLMRoberta)(Model|For\w+)",
-    _llama: "LlamaForCausalLM",
-    _mistral: "MistralForCausalLM",
-}

@@ -107,9 +107,5 @@ def universal_width(inputs: int, outputs: int) -> int:
 def _reason(width: int, min_width: int, multiple: int) -> str:
     if width == 0:
         return "even a width of 1 is over the budget"
-    if width < min_width:
-        return f"width {width} is under the minimum of {min_width}"
-    return (
-        f"width {width} rounds down to {width - width % multiple} as a multiple of {multiple}, "
-        f"under the minimum of {min_width}"
-    )
+    rounds = f"rounds down to {width - width % multiple} as a multiple of {multiple},"
+    return f"width {width} {'is' if width < min_width else rounds} under the minimum of {min_width}"

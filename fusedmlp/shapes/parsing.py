@@ -4,11 +4,13 @@ import re
 import unicodedata
 from fractions import Fraction
 
-from fusedmlp.errors import InputError
+from fusedmlp.errors import InputError, framed
 from fusedmlp.shapes.shape import MAX_COUNT, MAX_DEPTH, Shape
 
-_SHAPE_FORM = "write inputs-hidden-outputs, such as 40-1024-1024-250 or 32-64x16-4"
-_COUNT_FORM = "write a whole number such as 20000, 20k or 1.35M"
+_SHAPE_FORM = "; write inputs-hidden-outputs, such as 40-1024-1024-250 or 32-64x16-4"
+_COUNT_FORM = "; write a whole number such as 20000, 20k or 1.35M"
+_LIST_FORM = "; write a list such as 1,2,16,4k"
+_TARGET_FORM = "; write a share such as 50% or a count such as 700k"
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d{0,2}(?: \d{3})+|\d+(?:_\d+)+"
 _NUMBER = re.compile(
@@ -16,62 +18,45 @@ _NUMBER = re.compile(
     r"(?:e(?P<exponent>[+-]?\d+))? ?(?P<suffix>[kmbgt]?)",
     re.ASCII,
 )
-_POWER = re.compile(r"(\d+) ?(?:\^|\*\*) ?(\d+)", re.ASCII)
+_POWER = re.compile(r"(?P<digits>\d+) ?(?:\^|\*\*) ?(?P<exponent>\d+)", re.ASCII)
 _LONGEST_NUMBER = 40
 _LARGEST_EXPONENT = 64
 
 
 def parse_shape(text: str) -> Shape:
     """Read `40-1024-250`, `[40, 1024, 250]`, `40 -> 1024 -> 250`, `32-64x16-4` and the like."""
-    try:
+    with framed(f"cannot read the shape {_quoted(text)}: ", _SHAPE_FORM):
         return Shape(_sizes(_unbracketed(_plain(text))))
-    except InputError as error:
-        raise InputError(f"cannot read the shape {_quoted(text)}: {error}") from None
 
 
 def parse_count(text: str, what: str = "parameter budget") -> int:
     """Read a positive whole number: `20000`, `20,000`, `20k`, `1.35M`, `2e4` or `2^18`."""
-    try:
+    with framed(f"the {what} {_quoted(text)} ", _COUNT_FORM):
         return _count(_plain(text))
-    except InputError as error:
-        raise InputError(f"the {what} {_quoted(text)} {error}; {_COUNT_FORM}") from None
 
 
 def parse_counts(text: str, what: str) -> list[int]:
     """Read counts with commas or spaces between them, in the order given."""
     plain = re.sub(r" ?(\^|\*\*) ?", "^", _unbracketed(_plain(text)))
     items = [item for item in re.split(r"[ ,;]+", plain) if item]
-    try:
+    with framed(f"cannot read the {what} {_quoted(text)}: ", _LIST_FORM):
         if not items:
             raise InputError("it is empty")
         if re.search(r"\d[ ,]0\d\d\b", plain):
             raise InputError("commas and spaces separate its items, so leave them out of numbers")
         return [_item(item) for item in items]
-    except InputError as error:
-        raise InputError(
-            f"cannot read the {what} {_quoted(text)}: {error}; write a list such as 1,2,16,4k"
-        ) from None
 
 
 def parse_target(text: str, current: int) -> int:
     """Read a budget as a count, or relative to `current` as `50%` or `0.5x`, rounded down."""
     plain = _plain(text)
-    if not plain.endswith(("%", "x")):
-        try:
+    with framed(f"the target {_quoted(text)} ", _TARGET_FORM):
+        if not plain.endswith(("%", "x")):
             return _count(plain)
-        except InputError as error:
-            problem = str(error)
-    else:
-        try:
-            share = _number(plain[:-1].strip()) / (100 if plain.endswith("%") else 1)
-            if share * current < 1:
-                raise InputError("is less than one parameter")
-            return _in_range(int(share * current))
-        except InputError as error:
-            problem = str(error)
-    raise InputError(
-        f"the target {_quoted(text)} {problem}; write a share such as 50% or a count such as 700k"
-    )
+        share = _number(plain[:-1].strip()) / (100 if plain.endswith("%") else 1)
+        if share * current < 1:
+            raise InputError("is less than one parameter")
+        return _in_range(int(share * current))
 
 
 def _quoted(text: str) -> str:
@@ -93,48 +78,39 @@ def _unbracketed(text: str) -> str:
 def _sizes(text: str) -> list[int]:
     text = re.sub(r" ?(?:-{1,2}>|=>|[>→⟶⇒]) ?", ">", text)
     if negative := re.search(r"(?:^|[ ,;>x*-])(-\d+)", text):
-        raise InputError(f"{negative[1]} is negative; {_SHAPE_FORM}")
+        raise InputError(f"{negative[1]} is negative")
     text = re.sub(r" ?[x*] ?", "x", text)
     if re.search("[->]", text):
         items = re.split(r" ?[->] ?", text)  # a comma here can only group thousands
     elif re.search(r"\d[ ,]0\d\d\b", text):
-        raise InputError(f"its separators are ambiguous, as in 1,024; {_SHAPE_FORM}")
+        raise InputError("its separators are ambiguous, as in 1,024")
     else:
         items = re.split(r" ?[,;] ?| ", text.removesuffix(","))
     if len(items) == 1 and "x" in text:
-        raise InputError(
-            "it is ambiguous without the inputs and outputs; write inputs-WIDTHxDEPTH-outputs, "
-            "such as 32-64x16-4, or every size, such as 784-128-10"
-        )
+        raise InputError("it is ambiguous without the inputs and outputs around WIDTHxDEPTH")
     if "" in items:
-        raise InputError(f"a size is missing; {_SHAPE_FORM}")
+        raise InputError("a size is missing")
     runs = [_run(item) for item in items]
     if len(runs) == 1:
-        raise InputError(f"it needs at least the inputs and the outputs; {_SHAPE_FORM}")
+        raise InputError("it needs at least the inputs and the outputs")
     if "x" in items[0] + items[-1]:
-        raise InputError(f"only hidden layers can repeat; {_SHAPE_FORM}")
+        raise InputError("only hidden layers can repeat")
     if sum(repeats for _, repeats in runs) - 2 > MAX_DEPTH:
-        raise InputError(f"it is past the limit of {MAX_DEPTH:,} hidden layers; {_SHAPE_FORM}")
+        raise InputError(f"it is past the limit of {MAX_DEPTH:,} hidden layers")
     return [width for width, repeats in runs for _ in range(repeats)]
 
 
 def _run(item: str) -> tuple[int, int]:
     """A width and how often it repeats."""
     width, times, repeats = item.partition("x")
-    try:
-        if re.search(r"\d[a-df-z]| ", width):
-            # As a width, 4k means 4096 to some and 4000 to others.
-            raise InputError(f"{_quoted(width)} is not a size in plain digits")
-        return _item(width), _item(repeats) if times else 1
-    except InputError as error:
-        raise InputError(f"{error}; {_SHAPE_FORM}") from None
+    if re.search(r"\d[a-df-z]| ", width):  # as a width, 4k means 4096 to some and 4000 to others
+        raise InputError(f"{_quoted(width)} is not a size in plain digits")
+    return _item(width), _item(repeats) if times else 1
 
 
 def _item(text: str) -> int:
-    try:
+    with framed(f"{_quoted(text)} "):
         return _count(text)
-    except InputError as error:
-        raise InputError(f"{_quoted(text)} {error}") from None
 
 
 def _count(text: str) -> int:
@@ -158,16 +134,12 @@ def _number(text: str) -> Fraction:
     """The exact value, so that 1.35M is 1,350,000 and not a float near it."""
     if re.match(r"-\.?\d", text):
         raise InputError("is negative")
-    power, number = _POWER.fullmatch(text), _NUMBER.fullmatch(text)
-    exponent = power[2] if power else number["exponent"] if number else None
-    # Checked before any arithmetic: 1e999999999 would take minutes to expand.
-    if (power or number) and (
-        len(text) > _LONGEST_NUMBER or abs(int(exponent or 0)) > _LARGEST_EXPONENT
-    ):
-        raise InputError(f"is outside the limits, 1 to {MAX_COUNT:.0e}")
-    if power:
-        return Fraction(int(power[1]) ** int(power[2]))
-    if not number:
+    if not (found := _POWER.fullmatch(text) or _NUMBER.fullmatch(text)):
         raise InputError("is not a number")
-    digits = Fraction(re.sub("[, _]", "", number["digits"]))
-    return digits * Fraction(10) ** int(exponent or 0) * _SUFFIXES[number["suffix"]]
+    # Checked before any arithmetic: 1e999999999 would take minutes to expand.
+    if len(text) > _LONGEST_NUMBER or abs(int(found["exponent"] or 0)) > _LARGEST_EXPONENT:
+        raise InputError(f"is outside the limits, 1 to {MAX_COUNT:.0e}")
+    digits, exponent = Fraction(re.sub("[, _]", "", found["digits"])), int(found["exponent"] or 0)
+    if found.re is _POWER:
+        return digits**exponent
+    return digits * Fraction(10) ** exponent * _SUFFIXES[found["suffix"]]

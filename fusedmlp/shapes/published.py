@@ -1,11 +1,10 @@
 """Published transformers, by name."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusedmlp.errors import InputError
-from fusedmlp.shapes.built import BuiltTransformer
-from fusedmlp.shapes.transformer import Transformer
+from fusedmlp.shapes.transformer import BuiltTransformer, Transformer
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,9 @@ def _llama(layers: int, width: int, heads: int, mlp_width: int) -> Transformer:
     return Transformer.of_family("llama", vocabulary=128_256, kv_heads=8, **sizes)
 
 
-def _palm() -> Transformer:
-    sizes = {"layers": 118, "width": 18_432, "mlp_width": 73_728, "vocabulary": 256_000}
-    return Transformer.of_family("llama", heads=48, kv_heads=1, head_width=256, tied=True, **sizes)
-
-
+_PALM = replace(
+    _llama(118, 18_432, 48, 73_728), vocabulary=256_000, kv_heads=1, head_width=256, tied=True
+)
 # As `transformers` builds it, which takes seconds; tests/counting/test_building.py repeats that.
 _DEEPSEEK_V3 = BuiltTransformer(
     architecture="DeepseekV3ForCausalLM",
@@ -63,7 +60,7 @@ PUBLISHED = (
     Published("llama3-70b", _llama(80, 8192, 64, 28_672), aliases=("llama3.1-70b",)),
     Published("llama3.1-405b", _llama(126, 16_384, 128, 53_248), aliases=("llama3-405b",)),
     Published("gpt3-175b", _gpt(96, 12_288, 96, 2048), exact=False, aliases=("gpt3",)),
-    Published("palm-540b", _palm(), exact=False, aliases=("palm",)),
+    Published("palm-540b", _PALM, exact=False, aliases=("palm",)),
     Published("deepseek-v3", _DEEPSEEK_V3, aliases=("deepseek-r1",)),
 )
 

@@ -144,17 +144,11 @@ def _uniform(shape: Shape, budget: int, floor: int = 1) -> Scaled:
     hidden = shape.sizes[1:-1]
     most = max(hidden)
     grain = most**2  # two factors at which some width changes are at least 1/grain apart
-
-    def fits(numerator: int) -> bool:
-        factor = Fraction(numerator, grain)
-        return factor * most <= budget and _scaled(shape, factor, floor).parameters <= budget
-
-    low, high = 0, grain
-    while fits(high):
-        low, high = high, 2 * high
+    low, high = 0, budget * most + 1  # in grains; past that, the widest layer alone is over
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
+        fits = _scaled(shape, Fraction(middle, grain), floor).parameters <= budget
+        low, high = (middle, high) if fits else (low, middle)
     # Name the least factor that gives these widths, so that 1024 → 512 reads as 1/2.
     factor = max(Fraction(width * low // grain, width) for width in set(hidden))
     return Scaled(factor, _scaled(shape, factor, floor))

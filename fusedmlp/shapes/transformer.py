@@ -51,6 +51,23 @@ class Totals:
         return self.width / self.layers
 
 
+@dataclass(frozen=True, kw_only=True)
+class BuiltTransformer(Totals):
+    """A model of any design, counted as built and not by a formula. Its sizes cannot be changed."""
+
+    architecture: str  # the class in `transformers`
+    layers: int
+    width: int
+    attention: int
+    mlp: int  # with every expert and the routers
+    embedding: int
+    other: int
+    experts: int = 0  # in each layer that has them
+    experts_per_token: int | None = None
+    active_parameters: int | None  # None for experts whose routing could not be read
+    flop_per_token: int | None  # None unless a token passes once through one stack of layers
+
+
 @dataclass(frozen=True)
 class Transformer(Totals):
     """A stack of attention and MLP blocks. The defaults are GPT-2's design."""
