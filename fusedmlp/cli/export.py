@@ -12,6 +12,9 @@ from fusedmlp.reports.console import JsonFlag, print_json
 from fusedmlp.reports.counting import say
 from fusedmlp.wording import plural
 
+_FORMAT = "onnx, or pt2 for torch.export. Default: by the ending of --out, or onnx."
+_RAW = "ONNX that takes each column by name, and gives the answer."
+_OUT = "Where to write. Default: FOLDER/model.onnx."
 _RAW_INPUTS = {
     "number": "float64, with NaN for a gap",
     "date": "seconds since 1970 in float64, with NaN for a gap",
@@ -21,22 +24,9 @@ _RAW_INPUTS = {
 
 def export(
     folder: options.ResultFolder,
-    format: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME",
-            help="onnx, or pt2 for torch.export.",
-            show_default="by the ending of --out, or onnx",
-        ),
-    ] = None,
-    raw: Annotated[
-        bool,
-        typer.Option("--raw", help="ONNX that takes each column by name, and gives the answer."),
-    ] = False,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Where to write.", show_default="FOLDER/model.onnx"),
-    ] = None,
+    format: Annotated[str | None, typer.Option(metavar="NAME", help=_FORMAT)] = None,
+    raw: Annotated[bool, typer.Option("--raw", help=_RAW)] = False,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUT)] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     json: JsonFlag = False,
 ) -> None:
@@ -56,11 +46,7 @@ def export(
     exported = exporting.export(saved, kind, raw=raw)
     write_atomically(path, exported.content)
 
-    inputs, classes = saved.encoder.input_names, saved.report["classes"]
-    outputs = classes or saved.report["data"]["target_names"]
-    if raw:
-        session = exporting.onnx_session(exported.content)
-        inputs, outputs = saved.encoder.names, [one.name for one in session.get_outputs()]
+    inputs, outputs = exported.inputs, exported.outputs
     if json:
         head = {"format": "fusedmlp-export", "format_version": 1, "file": str(path), "kind": kind}
         check = {"checked_rows": exported.rows, "largest_difference": exported.difference}
@@ -78,7 +64,7 @@ def export(
         return
     say(
         f"It takes [rows, {len(inputs):,}] in {exported.dtype}: {listing(inputs, 8)}.",
-        f"It returns {plural(len(outputs), 'logit' if classes else 'value')} a row: "
+        f"It returns {plural(len(outputs), 'logit' if saved.heads else 'value')} a row: "
         f"{listing(outputs, 12)}.",
     )
     if inputs != saved.encoder.names:

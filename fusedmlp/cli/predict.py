@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -17,14 +17,10 @@ from fusedmlp.reports.console import JsonFlag, print_json, visible, warn
 from fusedmlp.reports.counting import say
 from fusedmlp.wording import plural
 
-if TYPE_CHECKING:
-    import numpy as np
-    import pandas as pd
-
-    from fusedmlp.deployment.saved import Saved
-
-Columns = list[tuple[str, list[Any]]]
-
+_FILE = "Raw rows, in any format of `select`."
+_KEEP = "Copy a column, such as an identifier, to the output."
+_PROBABILITIES = "Add the probability of each class."
+_OUT = "Write the CSV here, and do not print it."
 # A spreadsheet runs a cell that starts so, unless it is a number. One that splits at another
 # separator than ours ignores our quotes, and starts cells within ours.
 _FORMULA = re.compile(
@@ -35,32 +31,24 @@ _FORMULA = re.compile(
 
 def predict(
     folder: options.ResultFolder,
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="Raw rows, in any format of `select`.")
-    ],
-    keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Copy a column, such as an identifier, to the output."),
-    ] = None,
-    probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Add the probability of each class.")
-    ] = False,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help=_FILE)],
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help=_KEEP)] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help=_PROBABILITIES)] = False,
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")] = "cpu",
     encoding: options.Encoding = None,
     decimal: options.Decimal = None,
     dates: options.Dates = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write the CSV here, and do not print it.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help=_OUT)] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Predict a label or a value for each row of a file, with a saved model."""
+    from fusedmlp.data.cells import as_written
     from fusedmlp.deployment.folder import prepare_output
     from fusedmlp.deployment.saved import load
 
     saved = load(folder, device=device)
-    if probabilities and not saved.report["classes"]:
+    if probabilities and not saved.heads:
         raise InputError("--probabilities needs a model of classes, and this one predicts values")
     if out is not None:
         if out.exists() and file.exists() and out.samefile(file):
@@ -68,10 +56,10 @@ def predict(
         prepare_output(out, folder, overwrite=overwrite)
     table, x, doubts = saved.read(file, encoding=encoding, decimal=decimal, dates=dates)
     places = table.positions(keep or (), "--keep")
-    kept = [(table.name(place), _as_text(table.frame[place])) for place in places]
-    outputs, targets = saved.outputs(x), saved.report["data"]["target_names"]
+    kept = [(table.name(place), as_written(table.frame[place])) for place in places]
+    outputs, targets = saved.outputs(x), saved.targets
     answers = [one.tolist() for one in saved.answers(outputs)]
-    chances = _probabilities(saved, outputs) if probabilities else []
+    chances = saved.probabilities(outputs) if probabilities else []
     for doubt in doubts:
         warn(f"warning: {doubt}")
 
@@ -94,26 +82,7 @@ def predict(
         print(_csv(columns), end="")
 
 
-def _as_text(column: "pd.Series") -> list[str]:
-    from fusedmlp.data.cells import cell_text
-
-    if column.dtype.kind == "M":  # so that dates get no time of day
-        column = column.astype(str).where(column.notna())
-    return list(map(cell_text, column.array))
-
-
-def _probabilities(saved: "Saved", outputs: "np.ndarray") -> Columns:
-    import torch
-
-    columns = []
-    for name, (_, places) in zip(saved.report["data"]["target_names"], saved.heads, strict=True):
-        shares = torch.from_numpy(outputs[:, places]).softmax(dim=1).T.tolist()
-        labels = saved.report["classes"][places]
-        columns += [(f"P({name}={label})", own) for label, own in zip(labels, shares, strict=True)]
-    return columns
-
-
-def _csv(columns: Columns) -> str:
+def _csv(columns: list[tuple[str, list[Any]]]) -> str:
     def safe(cell: Any) -> Any:
         return _FORMULA.sub("'", cell) if isinstance(cell, str) else cell
 

@@ -73,8 +73,8 @@ def _load(file: Path, zipped: bool) -> tuple[Any, str | None]:
             if archive.getinfo(names[_POLICY]).file_size > _MOST_UNPACKED:
                 raise InputError(f"its {_POLICY} is too large to read in place; unpack it first")
             policy = archive.read(names[_POLICY])
-            refused = get_unsafe_globals_in_checkpoint(BytesIO(policy))
-            return _weights_only(BytesIO(policy), refused, mmap=False), _POLICY
+            unsafe = get_unsafe_globals_in_checkpoint(BytesIO(policy))
+            return _weights_only(BytesIO(policy), unsafe, mmap=False), _POLICY
     if "data.pkl" not in names:
         raise InputError("it is a zip archive that torch.save did not write; give a file from it")
     if "constants.pkl" in names:

@@ -61,6 +61,12 @@ def cell_text(cell: object) -> str:
     return str(cell).encode(errors="replace").decode()
 
 
+def as_written(column: pd.Series) -> list[str]:
+    if column.dtype.kind == "M":  # so that dates get no time of day
+        column = column.astype(str).where(column.notna())
+    return list(map(cell_text, column.array))
+
+
 def cell_number(cell: Any) -> float:
     """Of a cell that is a number or a duration already, and else NaN."""
     try:

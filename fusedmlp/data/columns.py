@@ -1,7 +1,7 @@
 """What a column holds, judged on all its rows: numbers, dates, categories, or nothing of use."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -24,6 +24,7 @@ _HALF_A_CENTURY = 50 * 365  # days
 _INDEX_NAMES = ("index", "idx", "id", "row", "rowid", "rownames", "#", "level0")
 SECONDS = "s"
 _PLAIN = Style(unit="")
+_UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _ID_ENDING = re.compile(r"[\W_](id|Id|ID)$|[a-z](Id|ID)$")
 
 
@@ -65,11 +66,11 @@ class Reader:
         self._decimals = Decimals(self.table)
 
     def raise_problems(self) -> None:
-        source, count = self.table.source, len(self.problems)
-        if count == 1:
-            raise InputError(f"{source}: {self.problems[0]}")
+        source, problems = self.table.source, list(dict.fromkeys(self.problems))
+        if (count := len(problems)) == 1:
+            raise InputError(f"{source}: {problems[0]}")
         if count:
-            each = [f"({n}) {text}." for n, text in enumerate(self.problems[:_LISTED_PROBLEMS], 1)]
+            each = [f"({n}) {text}." for n, text in enumerate(problems[:_LISTED_PROBLEMS], 1)]
             rest = [f"And {count - len(each):,} more."] * (count > len(each))
             raise InputError(" ".join([f"{source} has {count:,} problems:", *each, *rest]))
 
@@ -207,8 +208,7 @@ class Reader:
     def leaves_out_index(self, place: int, column: Column, names: re.Pattern | None = None) -> bool:
         """Whole numbers that lead without a name, or are all different under an index's name."""
         name, values = self.table.names[place], column.values[np.isfinite(column.values)]
-        unnamed = [_is_unnamed(one) for one in self.table.names[: min(place, 3) + 1]]
-        leading = place < len(unnamed) and all(unnamed)
+        leading = place < 4 and all(map(_UNNAMED.fullmatch, self.table.names[: place + 1]))
         if not (leading or name_key(name) in _INDEX_NAMES or (names and names.search(name))):
             if place == 0 and len(values) and values[0] in (0, 1) and (np.diff(values) == 1).all():
                 self.notes.append(
@@ -285,12 +285,3 @@ class Reader:
             if zone:
                 days = np.where(unlike, dates.in_zone(days, zone), days)
         return Column(name, DATE, days, Style(format=found.format, zone=found.zone), doubt)
-
-
-def _is_unnamed(name: str) -> bool:
-    return not name or re.fullmatch(r"Unnamed: \d+(\.\d+)?", name) is not None
-
-
-def joined(parts: Iterable[Column]) -> Column:
-    first, *others = parts
-    return replace(first, values=np.concatenate([one.values for one in (first, *others)]))

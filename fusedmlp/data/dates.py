@@ -54,9 +54,7 @@ def read_dates(cells: pa.ChunkedArray, order: str | None, known: str | None = No
     filled = distinct.filter(~cell.missing(distinct))
     examples = filled[:: max(1, len(filled) // _EXAMPLES)].to_pylist()
     known = None if order else known
-    formats = [
-        f for text in examples if len(text) <= _LONGEST for f in _formats(text, order, known)
-    ]
+    formats = [f for one in examples if len(one) <= _LONGEST for f in _formats(one, order, known)]
     if not formats:
         return Dates(np.full(len(cells), np.nan), ISO, np.zeros(len(cells), dtype=bool))
     if known is not None:
@@ -113,10 +111,8 @@ def _days(times: pd.Series) -> np.ndarray:
 
 
 def _parse(distinct: pa.Array, form: str) -> np.ndarray:
-    if form == ISO:  # which by itself would also take 1234 for a year
-        distinct = pc.if_else(cell.matching(distinct, _ISO), distinct, "")
-    else:  # or "now" for a date
-        distinct = pc.if_else(cell.matching(distinct, r"\d"), distinct, "")
+    # By itself pandas would also take "now" for a date, and in ISO 8601 take 1234 for a year.
+    distinct = pc.if_else(cell.matching(distinct, _ISO if form == ISO else r"\d"), distinct, "")
     try:
         return _days(pd.to_datetime(distinct.to_pandas(), format=form, errors="coerce", utc=True))
     except (ValueError, re.error):  # a guessed format that names one field twice
@@ -150,9 +146,5 @@ def _formats(text: str, order: str | None, known: str | None) -> list[str]:
 
 
 def _clock(seconds: str | None, half: str | None) -> str:
-    return (
-        ("%I" if half else "%H")
-        + ":%M"
-        + ":%S" * bool(seconds)
-        + (f"{half[:-2]}%p" if half else "")
-    )
+    minutes = "%M:%S" if seconds else "%M"
+    return f"%I:{minutes}{half[:-2]}%p" if half else f"%H:{minutes}"

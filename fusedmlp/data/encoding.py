@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ import pandas as pd
 
 from fusedmlp.data.cells import MISSING
 from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader
-from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Style, Table, listing, name_key
+from fusedmlp.data.table import MAX_COLUMNS, MAX_VALUES, Style, check_size, listing, name_key
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
 
@@ -62,20 +62,18 @@ class Number(Style):
                 f"{self.name!r} is missing in {plural(gaps, 'row')}, but never was in training: "
                 "used its median."
             )
-        if self.low is not None and self.high is not None:
-            far = values[(values < self.usual[0]) | (values > self.usual[1])]
-            if len(far):
-                found.append(
-                    f"{self.name!r} is far outside the training range ({self._show(self.low)} to "
-                    f"{self._show(self.high)}) in {plural(len(far), 'row')}, such as "
-                    f"{self._show(far[0])}."
-                )
+        if len(far := values[(values < self.usual[0]) | (values > self.usual[1])]):
+            low, high, first = map(self._show, (self.low, self.high, far[0]))
+            found.append(
+                f"{self.name!r} is far outside the training range ({low} to {high}) in "
+                f"{plural(len(far), 'row')}, such as {first}."
+            )
         return found
 
     def _inputs(self, values: np.ndarray) -> list[np.ndarray]:
         return [values]
 
-    def _show(self, value: float) -> str:
+    def _show(self, value: Any) -> str:
         return f"{value:.6g}"
 
 
@@ -191,9 +189,10 @@ class Encoder:
         wanted = [(f.name, f.kind, f if isinstance(f, Style) else None) for f in self.features]
         return read_columns(reader, wanted, (self.names, *self.layouts), targets)
 
-    def encode(self, columns: Sequence[Column]) -> np.ndarray:
+    def encode(self, columns: Sequence[Column], source: str = "the table") -> np.ndarray:
         narrow = all(one.kind == CATEGORY or one.values.dtype == np.float32 for one in columns)
         shape = len(columns[0].values), len(self.input_names)
+        check_size(f"{source}, once encoded,", *shape)
         x = np.empty(shape, np.float32 if narrow else np.float64)
         pairs = zip(self.features, columns, strict=True)
         inputs = (values for feature, one in pairs for values in feature.encode(one.values))
@@ -226,7 +225,7 @@ def read_columns(
     others: Sequence[str] = (),
 ) -> list[Column]:
     """Each (name, kind, style in training), by name; without names, by position."""
-    table = _with_names(reader.table, layouts).with_index()
+    table = reader.table.with_names(layouts).with_index()
     reader.table, columns, absent = table, [], []
     names = [name for name, _, _ in wanted]
     # Where training had both t and T, neither stands in for the other.
@@ -246,18 +245,6 @@ def read_columns(
             f"there is no column {listing(absent, 20)}; the columns are {listing(table.names, 20)}"
         )
     return columns
-
-
-def _with_names(table: Table, layouts: Sequence[Sequence[str]]) -> Table:
-    if table.named:
-        return table
-    for names in layouts:
-        if len(names) == len(table.names):
-            return replace(table, names=tuple(names), named=True)
-    raise InputError(
-        f"{table.source} has {plural(len(table.names), 'column')} without names, and the model "
-        f"takes {len(layouts[0])}: {listing(layouts[0], 20)}"
-    )
 
 
 def learn_encoder(columns: Sequence[Column], train: np.ndarray) -> tuple[Encoder, list[str]]:

@@ -1,35 +1,25 @@
 """From a table to a Dataset: which columns are what, which rows are used, and how they split."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader, joined
+from fusedmlp.data.columns import CATEGORY, DATE, NUMBER, Column, Reader
 from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.encoding import Encoder, learn_encoder, read_columns
 from fusedmlp.data.options import Names, TableOptions
 from fusedmlp.data.reading.sources import open_table
 from fusedmlp.data.splitting import split_rows
-from fusedmlp.data.table import Form, Table, check_size, listing, name_key
+from fusedmlp.data.table import Form, Table, listing, name_key
 from fusedmlp.data.targets import TASKS, find_classes, guess_task, read_target, without_gap_words
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
 
 MIN_ROWS = 20
 _TARGET_NAMES = ("y", "target", "label", "class")
-
-
-@dataclass(frozen=True)
-class _Roles:
-    """Places of columns. `inputs` are the candidates; some may turn out to be of no use."""
-
-    inputs: list[int]
-    targets: list[int]
-    categories: list[int]
-    key: int | None  # of --group or --time
 
 
 def load_data(
@@ -46,47 +36,52 @@ def load_data(
     then has no columns; `as_numbers` then keeps a named index too, which the model may take.
     """
     options = TableOptions(**given)
-    task, test, group, time = options.task, options.test, options.group, options.time
+    task, asked = options.task, _as_names(options.target)
     if task not in (None, *TASKS):
         raise InputError(f"--task must be {' or '.join(TASKS)}, not {task!r}")
-    if group is not None and time is not None:
+    if options.group is not None and options.time is not None:
         raise InputError("give --group or --time, not both")
-    if (as_numbers := options.as_numbers) and _as_names(options.categories):
+    if options.as_numbers and _as_names(options.categories):
         raise InputError("give --as-numbers or --categories, not both")
-    asked = _as_names(options.target)
-    wanted = (
-        *asked,
-        *",".join(asked or _TARGET_NAMES).split(","),
-        *(encoder.names if encoder else ()),
-    )
-    form = Form(
-        wanted=wanted, encoding=options.encoding, decimal=options.decimal, dates=options.dates
-    )
-    form = replace(form, levels=encoder.levels) if encoder else form
+    form = Form(encoding=options.encoding, decimal=options.decimal, dates=options.dates)
+    form = replace(form, wanted=(*asked, *",".join(asked or _TARGET_NAMES).split(",")))
+    if encoder:
+        form = replace(form, wanted=form.wanted + encoder.names, levels=encoder.levels)
     table = open_table(_as_pair(data), form)
-    key = ("--time", time) if group is None else ("--group", group)
-    ignore, categories = _as_names(options.ignore), _as_names(options.categories)
-    roles = _roles(table, asked, ignore, categories, key, unlabelled)
-    if any(isinstance(table.frame[place].dtype, pd.CategoricalDtype) for place in roles.targets):
+
+    ignored = table.positions(_as_names(options.ignore), "--ignore")
+    predicted = _target_places(table, asked, ignored, unlabelled)
+    group = None if options.group is None else table.position(str(options.group), "--group")
+    time = None if options.time is None else table.position(str(options.time), "--time")
+    categories = table.positions(_as_names(options.categories), "--categories")
+    if any(isinstance(table.frame[place].dtype, pd.CategoricalDtype) for place in predicted):
         task = task or "classification"
+    # New groups would all be unseen values, and the other columns of y would give the answer away.
+    others = {*predicted, *ignored, group}
+    places = [p for p in range(len(table.names) - table.own_targets) if p not in others]
 
     reader = Reader(table, form, bool(options.drop_bad_rows))
-    inputs = (
-        _as_numbers(reader, roles, unlabelled) if as_numbers else _inputs(reader, roles, encoder)
-    )
+    if options.as_numbers:
+        inputs = _as_numbers(reader, places, unlabelled)
+    elif encoder:
+        inputs = encoder.read(reader)
+    else:
+        judged = (reader.read(p, CATEGORY) if p in categories else reader.judge(p) for p in places)
+        inputs = list(filter(None, judged))
     if not len(table.frame):
         reader.problems.append("there are no rows")
     elif not inputs and not reader.problems:
         reader.problems.append(" ".join(["no column is left to use as an input.", *reader.notes]))
-    targets = [read_target(reader, place, task) for place in roles.targets]
-    keys = [] if roles.key is None else [_read_key(reader, roles.key, key[0])]
+    targets = [read_target(reader, place, task) for place in predicted]
+    keys = [] if time is None else [_read_time(reader, time)]
+    keys += [] if group is None else [reader.read(group, CATEGORY)]
     inputs, targets, keys = _usable_rows(reader, MIN_ROWS, inputs, targets, keys)
     rows, notes = len(inputs[0].values), [*table.notes, *reader.notes]
     if targets and task is None:
         # A trained model's outputs decide its task, so the guess is then not worth a note.
         task = guess_task(targets, [] if unlabelled else notes)
-    if test is not None:
-        inputs, targets = _with_test_rows(test, reader, inputs, targets, notes)
+    if options.test is not None:
+        inputs, targets = _with_test_rows(options.test, reader, inputs, targets, notes)
 
     y = np.empty((len(inputs[0].values), 0))
     classes: tuple[tuple[Label, ...], ...] = ()
@@ -94,32 +89,18 @@ def load_data(
         y, classes = find_classes(targets, notes)
     elif targets:
         y = np.stack([one.values for one in targets], axis=1)
-    split, split_notes = split_rows(
-        inputs,
-        y[:, 0] if classes else None,
-        seed,
-        group=None if group is None else keys[0],
-        time=None if time is None else keys[0],
-        test_rows=len(y) - rows,
-    )
+    labels = y[:, 0] if classes else None
+    split, split_notes = split_rows(inputs, labels, seed, len(y) - rows, *keys)
     if encoder is None:
         encoder, encoding_notes = learn_encoder(inputs, split.train)
         names = list(map(table.name, range(len(table.names))))
-        asked = [name for place, name in enumerate(names) if place not in roles.targets]
+        asked = [name for place, name in enumerate(names) if place not in predicted]
         encoder = replace(encoder, layouts=[asked, names])
     else:
         encoding_notes = encoder.doubts(inputs)
-    check_size(f"{table.source}, once encoded,", len(y), len(encoder.input_names))
-    return Dataset(
-        table.source,
-        encoder.encode(inputs),
-        y,
-        encoder,
-        tuple(one.name for one in targets),
-        split,
-        classes,
-        tuple(dict.fromkeys([*notes, *encoding_notes, *split_notes])),
-    )
+    x, target_names = encoder.encode(inputs, table.source), tuple(one.name for one in targets)
+    said = tuple(dict.fromkeys([*notes, *encoding_notes, *split_notes]))
+    return Dataset(table.source, x, y, encoder, target_names, split, classes, said)
 
 
 def _as_pair(data: Any) -> Any:
@@ -139,31 +120,16 @@ def _as_names(given: Names) -> list[str]:
     return [str(name) for name in given]
 
 
-def _roles(
-    table: Table,
-    asked: Sequence[str],
-    ignore: Sequence[str],
-    categories: Sequence[str],
-    key: tuple[str, Any],
-    unlabelled: bool,
-) -> _Roles:
-    ignored = table.positions(ignore, "--ignore")
-    targets = table.positions(asked, "--target") or _default_targets(table, ignored, unlabelled)
-    if both := set(targets) & set(ignored):
-        raise InputError(f"the column {table.names[min(both)]!r} is both a target and ignored")
-    keyed = None if key[1] is None else table.position(str(key[1]), key[0])
-    # New groups would all be unseen values, and the other columns of y would give the answer away.
-    others = {*targets, *ignored, keyed if key[0] == "--group" else None}
-    inputs = [p for p in range(len(table.names) - table.own_targets) if p not in others]
-    return _Roles(inputs, targets, table.positions(categories, "--categories"), keyed)
-
-
-def _default_targets(table: Table, ignored: Sequence[int], unlabelled: bool) -> list[int]:
+def _target_places(
+    table: Table, asked: Sequence[str], ignored: Sequence[int], unlabelled: bool
+) -> list[int]:
+    if places := table.positions(asked, "--target"):
+        if both := set(places) & set(ignored):
+            raise InputError(f"the column {table.names[min(both)]!r} is both a target and ignored")
+        return places
     width, own = len(table.names), table.own_targets
     named = [place for place in range(width) if name_key(table.names[place]) in _TARGET_NAMES]
-    places = [
-        place for place in (range(width - own, width) if own else named) if place not in ignored
-    ]
+    places = [p for p in (range(width - own, width) if own else named) if p not in ignored]
     if not (places or unlabelled) or (len(places) > 1 and not own):
         raise InputError(
             f"say which column of {table.source} to predict with --target; "
@@ -172,19 +138,9 @@ def _default_targets(table: Table, ignored: Sequence[int], unlabelled: bool) -> 
     return places
 
 
-def _inputs(reader: Reader, roles: _Roles, encoder: Encoder | None) -> list[Column]:
-    if encoder is not None:
-        return encoder.read(reader)
-    judged = (
-        reader.read(place, CATEGORY) if place in roles.categories else reader.judge(place)
-        for place in roles.inputs
-    )
-    return [column for column in judged if column is not None]
-
-
-def _as_numbers(reader: Reader, roles: _Roles, keep_index: bool) -> list[Column]:
+def _as_numbers(reader: Reader, places: Sequence[int], keep_index: bool) -> list[Column]:
     table, columns = reader.table, []
-    for place in roles.inputs:
+    for place in places:
         name, gaps = table.name(place), reader.missing(place)
         if not table.names[place]:  # an index, or a separator at the end of each line
             reader.notes += [f"Left out {name}: it has no name."] * (not gaps.all())
@@ -201,9 +157,7 @@ def _as_numbers(reader: Reader, roles: _Roles, keep_index: bool) -> list[Column]
     return columns
 
 
-def _read_key(reader: Reader, place: int, flag: str) -> Column:
-    if flag == "--group":
-        return reader.read(place, CATEGORY)
+def _read_time(reader: Reader, place: int) -> Column:
     dated = reader.table.frame[place].dtype.kind == "M" or reader.numbers(place).gaps.mean() > 0.5
     return reader.read(place, DATE if dated else NUMBER)
 
@@ -212,7 +166,6 @@ def _usable_rows(
     reader: Reader, fewest: int, inputs: Sequence[Column], *needed: Sequence[Column]
 ) -> list[list[Column]]:
     """The same lists of columns, without the rows that lack a needed value or may be dropped."""
-    reader.problems = list(dict.fromkeys(reader.problems))
     reader.raise_problems()
     reasons = {}
     if reader.drop_bad_rows:
@@ -250,5 +203,8 @@ def _with_test_rows(
     found[len(inputs) :] = [without_gap_words(one, main) for one in found[len(inputs) :]]
     own_inputs, own_targets = _usable_rows(reader, 1, found[: len(inputs)], found[len(inputs) :])
     notes += [f"Test rows: {note}" for note in (*reader.table.notes, *reader.notes)]
-    both = list(map(joined, zip(columns, [*own_inputs, *own_targets], strict=True)))
+    both = [
+        replace(one, values=np.concatenate([one.values, more.values]))
+        for one, more in zip(columns, [*own_inputs, *own_targets], strict=True)
+    ]
     return both[: len(inputs)], both[len(inputs) :]

@@ -149,14 +149,12 @@ def _number(cell: Any, decimal: str | None) -> float | None:
 def _days(cell: Any, feature: Number) -> float | None:
     if type(cell) is str and (moment := dates.moment(cell, str(feature.format))):
         cell = moment
-    elif _is_absent(cell):
-        return math.nan
     elif type(cell) is date:
         cell = datetime(cell.year, cell.month, cell.day)
     elif type(cell) is np.datetime64:
         cell = cell.astype("datetime64[us]").item()
     if not isinstance(cell, datetime) or not 1700 < cell.year < 2250:  # pandas 2 ends there
-        return None
+        return math.nan if _is_absent(cell) else None
     zoned = cell.tzinfo is not None
     if feature.zone is not None and zoned != bool(feature.zone):
         return None
@@ -165,11 +163,4 @@ def _days(cell: Any, feature: Number) -> float | None:
 
 
 def _is_absent(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return cell.lower() in cells.MISSING
-    return (
-        cell is None
-        or cell is pd.NA
-        or cell is pd.NaT
-        or (isinstance(cell, float) and cell != cell)
-    )
+    return cells.cell_text(cell).lower() in cells.MISSING

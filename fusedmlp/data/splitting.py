@@ -1,12 +1,12 @@
 """Which rows train, validate and test. What belongs together stays on one side."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from fusedmlp.data.columns import Column
+from fusedmlp.data.columns import CATEGORY, Column
 from fusedmlp.errors import InputError
 
 RANDOM = "random"
@@ -35,28 +35,33 @@ def split_rows(
     inputs: Sequence[Column],
     labels: np.ndarray | None,
     seed: int,
-    *,
-    group: Column | None = None,
-    time: Column | None = None,
-    test_rows: int = 0,
+    test_rows: int,
+    key: Column | None = None,
 ) -> tuple[Split, list[str]]:
-    """The split, and notes on it. The last `test_rows` rows, if any, are the user's test rows."""
+    """The split, and notes on it. The last `test_rows` rows, if any, are the user's test rows.
+
+    A `key` of categories holds the groups, and any other the time.
+    """
     rows = len(inputs[0].values) - test_rows
     copies, notes = _copies(inputs)
     units = np.arange(rows + test_rows) if copies is None else copies
+    kin = copies
     held, parts = min(round(rows * _HELD_OUT_SHARE), _MOST_HELD_OUT), 1 if test_rows else 2
-    if group is not None:
-        own = pd.factorize(group.values)[0]
-        sides, method = _by_group(own, held, parts, seed, group.name), f"by {group.name!r}"
-        units = np.r_[own, rows + units[rows:]]
-    elif time is not None:
-        moments = np.unique(time.values, return_inverse=True)[1]
-        _require(moments.max() + 1, parts, f"--time {time.name!r} has too few different values")
-        sides = _cut(moments, np.arange(moments.max() + 1), held, parts)
-        method = f"in order of {time.name!r}"
+    if key and key.kind == CATEGORY:
+        own = pd.factorize(key.values)[0]
+        _require(own, parts, f"--group {key.name!r} has too few different values")
+        sides, method = _by_group(own, held, parts, seed), f"by {key.name!r}"
+        kin = np.r_[own, rows + units[rows:]]
+    elif key:
+        own = np.unique(key.values, return_inverse=True)[1]
+        _require(own, parts, f"--time {key.name!r} has too few different values")
+        sides, method = (
+            _cut(own, np.arange(own.max() + 1), held, parts),
+            f"in order of {key.name!r}",
+        )
     else:
         own = pd.factorize(units[:rows])[0]
-        _require(own.max() + 1, parts, "there are too few different rows")
+        _require(own, parts, "there are too few different rows")
         sides = _cut(own, _shuffled(own, labels, seed), held, parts)
         method = RANDOM if copies is None else "random, with copies together"
     if test_rows:
@@ -67,10 +72,9 @@ def split_rows(
             notes.append(f"Left out {leaked:,} rows that are copies of held-out rows.")
             sides = np.where(sides < latest, -1, sides)
     train, validation, test = (np.flatnonzero(sides == side) for side in range(3))
-    split = Split(train, validation, test, method)
-    if not all(split.sizes().values()):
+    if not (len(train) and len(validation) and len(test)):
         raise InputError("no rows are left to train or validate on: all are copies of test rows")
-    return replace(split, units=None if copies is None and group is None else units), notes
+    return Split(train, validation, test, method, kin), notes
 
 
 def _copies(inputs: Sequence[Column]) -> tuple[np.ndarray | None, list[str]]:
@@ -96,16 +100,15 @@ def _copies(inputs: Sequence[Column]) -> tuple[np.ndarray | None, list[str]]:
     ]
 
 
-def _require(units: int, parts: int, problem: str) -> None:
-    if units <= parts:
-        raise InputError(f"{problem}: {units}, where a split needs {parts + 1}")
+def _require(units: np.ndarray, parts: int, problem: str) -> None:
+    if (count := units.max() + 1) <= parts:
+        raise InputError(f"{problem}: {count}, where a split needs {parts + 1}")
 
 
-def _by_group(groups: np.ndarray, held: int, parts: int, seed: int, name: str) -> np.ndarray:
+def _by_group(groups: np.ndarray, held: int, parts: int, seed: int) -> np.ndarray:
     from sklearn.model_selection import GroupShuffleSplit
 
     count, sides = groups.max() + 1, np.zeros(len(groups), dtype=int)
-    _require(count, parts, f"--group {name!r} has too few different values")
     each = max(round(count * held / len(groups)), 1)
     splitter = GroupShuffleSplit(1, test_size=each, random_state=seed % 2**32)
     for side in range(parts, 0, -1):

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fusedmlp.errors import InputError
-from fusedmlp.wording import byte_size
+from fusedmlp.wording import byte_size, plural
 
 MAX_VALUES = 100_000_000
 MAX_COLUMNS = 10_000
@@ -84,6 +84,18 @@ class Table:
         found = self._places.get(name.strip(), [])
         return found if found or exactly else self._places.get(f" {name_key(name)}", [])
 
+    def with_names(self, layouts: Sequence[Sequence[str]]) -> "Table":
+        """If it has none of its own, with those of the first layout that is as wide."""
+        if self.named:
+            return self
+        for names in layouts:
+            if len(names) == len(self.names):
+                return replace(self, names=tuple(names), named=True)
+        raise InputError(
+            f"{self.source} has {plural(len(self.names), 'column')} without names, and the model "
+            f"takes {len(layouts[0])}: {listing(layouts[0], 20)}"
+        )
+
     def with_index(self) -> "Table":
         """With each named level of the index as a last column, unless one has its name."""
         table = replace(self, index=None)
@@ -104,9 +116,7 @@ class Table:
 
     def positions(self, names: Iterable[str], flag: str) -> list[int]:
         """Commas separate names, unless a column's own name has them."""
-        parts = [
-            part for name in names for part in ([name] if self.find(name) else name.split(","))
-        ]
+        parts = [part for one in names for part in ([one] if self.find(one) else one.split(","))]
         return list(dict.fromkeys(self.position(part, flag) for part in parts))
 
     def position(self, name: str, flag: str) -> int:

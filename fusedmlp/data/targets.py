@@ -68,15 +68,13 @@ def guess_task(targets: Sequence[Column], notes: list[str]) -> str:
             "select a model for each kind, or pass --task classification"
         )
     if measured:
-        notes.append(
-            "Guessed the task, regression; if the numbers are labels: --task classification."
-        )
-        return "regression"
-    otherwise = (
-        "as the target is text" if worded else "if the numbers are amounts: --task regression"
-    )
-    notes.append(f"Guessed the task, classification{',' if worded else ';'} {otherwise}.")
-    return "classification"
+        task, remark = "regression", "; if the numbers are labels: --task classification"
+    elif worded:
+        task, remark = "classification", ", as the target is text"
+    else:
+        task, remark = "classification", "; if the numbers are amounts: --task regression"
+    notes.append(f"Guessed the task, {task}{remark}.")
+    return task
 
 
 def find_classes(

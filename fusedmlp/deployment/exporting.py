@@ -6,7 +6,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +36,8 @@ class Exported:
 
     content: bytes
     dtype: str
+    inputs: Sequence[str]
+    outputs: Sequence[Any]
     rows: int
     difference: float
 
@@ -55,14 +57,14 @@ def export(saved: Saved, kind: str, *, raw: bool = False) -> Exported:
     taken = torch.float64 if isinstance(model, ScaledModel) else dtype
     columns = _likely_columns(saved.encoder, model)
     x = torch.from_numpy(saved.encoder.encode(columns)).to(taken)
-    described = {
-        "encoding.json": json.dumps(saved.encoder.to_json()),
-        "outputs.json": json.dumps(saved.report["classes"] or saved.report["data"]["target_names"]),
-    }
+    inputs, outputs = saved.encoder.input_names, saved.report["classes"] or saved.targets
+    encoding = json.dumps(saved.encoder.to_json())
+    described = {"encoding.json": encoding, "outputs.json": json.dumps(outputs)}
     with torch.no_grad():
         if raw:
             content = onnx_bytes(model, x[:2], described, raw=saved)
-            misses, allowed = _raw_misses(saved, onnx_session(content), columns)
+            misses, allowed = _raw_misses(saved, session := onnx_session(content), columns)
+            inputs, outputs = saved.encoder.names, [one.name for one in session.get_outputs()]
         else:
             content = (onnx_bytes if kind == "onnx" else _program_bytes)(model, x[:2], described)
             run = _onnx_function(content) if kind == "onnx" else _program_function(content)
@@ -75,18 +77,15 @@ def export(saved: Saved, kind: str, *, raw: bool = False) -> Exported:
             f"the exported file differs from the model by {misses.max():.2g}, which is more than "
             f"rounding, so it was not written; try {other}"
         )
-    return Exported(
-        content, dtype_name(torch.float64 if raw else taken), len(x), float(misses.max())
-    )
+    name = dtype_name(torch.float64 if raw else taken)
+    return Exported(content, name, inputs, outputs, len(x), float(misses.max()))
 
 
 def _rounding(model: nn.Module, x: Tensor, ours: Tensor) -> Tensor:
     """How far each output may be from `ours`, which the model gave."""
     exact = copy.deepcopy(model).double()(x.double())
-    spread, eps = (
-        (exact - exact.mean(0)).abs().amax(0),
-        torch.finfo(next(model.parameters()).dtype).eps,
-    )
+    spread = (exact - exact.mean(0)).abs().amax(0)
+    eps = torch.finfo(next(model.parameters()).dtype).eps
     return _ROUNDING * ((ours - exact).abs().amax(0) + eps * spread)
 
 

@@ -42,7 +42,7 @@ class _Graph:
 
 def with_raw_columns(network: onnx.ModelProto, saved: Saved) -> onnx.ModelProto:
     """It takes each column as [rows]. It gives each target's answers, then their probabilities."""
-    names, targets = list(saved.encoder.names), saved.report["data"]["target_names"]
+    names, targets = list(saved.encoder.names), saved.targets
     answers = [f"predicted {name}" if name in names else name for name in targets]
     chances = [f"P({name})" for name in targets] if saved.heads else []
     taken = [*names, *answers, *chances]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from fusedmlp import compat
@@ -20,7 +21,7 @@ from fusedmlp.data.dataset import blocks
 from fusedmlp.data.encoding import FORMAT_VERSION as ENCODING_VERSION
 from fusedmlp.data.encoding import Encoder, Number
 from fusedmlp.data.rows import RowEncoder
-from fusedmlp.data.table import Form, Table, check_size
+from fusedmlp.data.table import Form, Table
 from fusedmlp.deployment import folder as layout
 from fusedmlp.deployment.activations import IDENTITY, Activations
 from fusedmlp.deployment.model import ScaledModel, guard_width, plain_network
@@ -33,14 +34,7 @@ from fusedmlp.shapes.shape import Shape
 
 Inputs = np.ndarray | list[list[float]]
 
-_DAMAGE = (
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    RuntimeError,
-    safetensors.SafetensorError,
-)
+_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, SafetensorError)
 
 
 class PredictionWarning(UserWarning):
@@ -90,18 +84,16 @@ class Saved:
             rows = rows.to_dict() if labelled else objects.as_array(rows, "rows")[None]
         given = Form(wanted=names, named=self.encoder.named, levels=self.encoder.levels, **form)
         reader = Reader(sources.open_table(rows, given), given, drop_bad_rows=None)
-        columns = self.encoder.read(reader, self.report["data"]["target_names"])
+        columns = self.encoder.read(reader, self.targets)
         reader.raise_problems()
         table = reader.table
-        check_size(
-            f"{table.source}, once encoded,", len(table.frame), len(self.encoder.input_names)
-        )
+        x = self.encoder.encode(columns, table.source)
         notes = [*(table.notes if table.lines is not None else ()), *reader.notes]
         if table.hole is not None:
             notes.append(
                 f"Line {table.hole} starts no row and gets no answer, so later answers move up."
             )
-        return table, self.encoder.encode(columns), [*notes, *self.encoder.doubts(columns)]
+        return table, x, [*notes, *self.encoder.doubts(columns)]
 
     def tensor(self, x: Inputs) -> torch.Tensor:
         dtype = torch.float64 if isinstance(self.model, ScaledModel) else self._weight.dtype
@@ -129,6 +121,19 @@ class Saved:
         if not self.heads:
             return [outputs[:, place] for place in range(outputs.shape[1])]
         return [labels[outputs[:, own].argmax(axis=1)] for labels, own in self.heads]
+
+    def probabilities(self, outputs: np.ndarray) -> list[tuple[str, list[float]]]:
+        """A named column for each label of each target."""
+        columns: list[tuple[str, list[float]]] = []
+        for name, (_, own) in zip(self.targets, self.heads, strict=True):
+            shares = torch.from_numpy(outputs[:, own]).softmax(dim=1).T.tolist()
+            names = (f"P({name}={label})" for label in self.report["classes"][own])
+            columns += zip(names, shares, strict=True)
+        return columns
+
+    @property
+    def targets(self) -> list[str]:
+        return self.report["data"]["target_names"]
 
     @cached_property
     def heads(self) -> list[tuple[np.ndarray, slice]]:
@@ -217,9 +222,8 @@ def open_files(read: Callable[[str], bytes], device: torch.device, where: str) -
         maps = (np.array(stored[name], dtype=np.float64) for name in Scaling.__dataclass_fields__)
         model = ScaledModel(network, Scaling(*maps)).eval()
     if described.get("encoding"):
-        encoder = Encoder.from_json(
-            _document(checked, layout.ENCODING_FILE, where, ENCODING_VERSION)
-        )
+        stored = _document(checked, layout.ENCODING_FILE, where, ENCODING_VERSION)
+        encoder = Encoder.from_json(stored)
     else:  # from the first release, which took numbers only
         names = report["data"]["input_names"]
         columns = [*names, *report["data"]["target_names"]]

@@ -3,11 +3,12 @@
 import json
 import re
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print one JSON object and nothing else on standard output.")
@@ -22,14 +23,15 @@ def visible(line: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), line)
 
 
-class _Console(Console):
-    def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str("\n".join(map(visible, text.split("\n"))), **options)
-
-
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
     """A console that prints a string as text, never as markup or terminal codes."""
-    return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    from rich.console import Console  # slow to import, and the counting commands do without
+
+    class Plain(Console):
+        def render_str(self, text: str, **options: Any) -> Any:
+            return super().render_str("\n".join(map(visible, text.split("\n"))), **options)
+
+    return Plain(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def warn(line: str) -> None:

@@ -8,19 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from fusedmlp.reports.counting import say, show_shares
 from fusedmlp.shapes.shape import Shape
-from fusedmlp.shapes.tally import (
-    BYTES_PER_PARAMETER,
-    Count,
-    Part,
-    dense_chain,
-    percent,
-    tally_shape,
-)
+from fusedmlp.shapes.tally import Count, Part, dense_chain, percent, tally_shape
 from fusedmlp.wording import byte_size, plural
 
 if TYPE_CHECKING:
     from fusedmlp.counting.checkpoints import Checkpoint
 
+_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}  # of a parameter
 _MOST_ROWS = 40
 _LARGEST_ROWS = 15
 _NUMBER = re.compile(r"([0-9]{1,9})")
@@ -79,10 +73,8 @@ def _show_layers(tally: Count, shape: Shape | None, *, kinds: bool) -> None:
     rows = []
     for group in _groups(tally.layers):
         layer, repeats = group[0], f"{len(group):,} times" if group[1:] else ""
-        facts = ", ".join(
-            filter(None, [_weights(layer, shape), repeats, "tied" if layer.tied else ""])
-        )
-        rows.append(([_label(group), layer.kind, facts], layer.parameters * len(group)))
+        facts = filter(None, [_weights(layer, shape), repeats, "tied" if layer.tied else ""])
+        rows.append(([_label(group), layer.kind, ", ".join(facts)], layer.parameters * len(group)))
     if len(rows) > _MOST_ROWS:
         rows.sort(key=lambda row: -row[1])
         rest = rows[_LARGEST_ROWS:]
@@ -114,7 +106,7 @@ def _show_totals(tally: Count, shape: Shape | None) -> None:
         )
     if shape:
         say(f"Per row: {shape.macs:,} MACs, {shape.flops:,} FLOP")
-    sizes = {name: byte_size(total * size) for name, size in BYTES_PER_PARAMETER.items()}
+    sizes = {name: byte_size(total * size) for name, size in _BYTES.items()}
     say(
         f"Memory: {sizes['float32']} in float32, {sizes['float16']} in float16 or bfloat16, "
         f"{sizes['int8']} in int8"
@@ -128,7 +120,7 @@ def count_record(tally: Count, shape: Shape | None) -> dict[str, Any]:
         "sizes": shape and shape.sizes,
         "macs": shape and shape.macs,
         "flops": shape and shape.flops,
-        "bytes": {name: total * size for name, size in BYTES_PER_PARAMETER.items()},
+        "bytes": {name: total * size for name, size in _BYTES.items()},
         "breakdown": tally.breakdown,
         "dominant": dominant and dominant.name,
         "layers": [asdict(layer) | {"share": layer.parameters / total} for layer in tally.layers],

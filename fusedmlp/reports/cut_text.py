@@ -10,6 +10,7 @@ from fusedmlp.shapes.tally import percent
 from fusedmlp.wording import plural
 
 _MOST_ROWS = 6
+_HEADERS = "shape", ">parameters", ">size"  # of `_cells`
 
 
 def print_plan(plan: CutPlan | GrowthPlan) -> None:
@@ -32,13 +33,11 @@ def print_plan(plan: CutPlan | GrowthPlan) -> None:
 def _show_single_cuts(plan: CutPlan) -> None:
     shape, best = plan.shape, plan.widths[0]
     fitting = [width for width in plan.widths if width.fitted]
-    show_table(
-        ["cut", "width", ">keeps", "shape", ">parameters", ">size"],
-        [
-            [*_change(width), percent(width.fitted, width.current), *_cells(option, shape)]
-            for width, option in zip(fitting[:_MOST_ROWS], plan.options, strict=False)
-        ],
-    )
+    rows = [
+        [*_change(width), percent(width.fitted, width.current), *_cells(option, shape)]
+        for width, option in zip(fitting[:_MOST_ROWS], plan.options, strict=False)
+    ]
+    show_table(["cut", "width", ">keeps", *_HEADERS], rows)
     say(f"Best: cut hidden width {best.layer} from {best.current} to {best.fitted}.")
     if len(fitting) > _MOST_ROWS:
         say(f"{len(fitting) - _MOST_ROWS:,} more single cuts fit, none of them better.")
@@ -68,13 +67,8 @@ def _show_wider_cuts(plan: CutPlan) -> None:
         "",
     )
     labels = [f"every width × {_factor(plan.uniform.factor)}", "every width, but no bottleneck"]
-    show_table(
-        ["cut", "shape", ">parameters", ">size"],
-        [
-            [label, *_cells(option, shape)]
-            for label, option in zip(labels, plan.options, strict=False)
-        ],
-    )
+    rows = [[labels[place], *_cells(option, shape)] for place, option in enumerate(plan.options)]
+    show_table(["cut", *_HEADERS], rows)
 
 
 def _warn_of_bottlenecks(plan: CutPlan) -> None:
@@ -150,7 +144,7 @@ def _show_growth(plan: GrowthPlan) -> None:
     if plan.deeper in plan.options:
         rows.append(["one more layer", str(plan.deeper.sizes[-2]), *_cells(plan.deeper, shape)])
     if rows:
-        show_table(["grow", "width", "shape", ">parameters", ">size"], rows)
+        show_table(["grow", "width", *_HEADERS], rows)
     if deeper := plan.deeper:
         verdict = "within" if deeper.parameters <= plan.budget else "over"
         say(

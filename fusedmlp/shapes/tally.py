@@ -8,7 +8,6 @@ from fusedmlp.shapes.shape import MAX_DEPTH, Shape
 
 Kind = Literal["dense", "convolution", "embedding", "other"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 
 
 @dataclass(frozen=True)

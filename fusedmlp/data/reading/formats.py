@@ -91,7 +91,7 @@ def read_workbook(source: str, file: IO[bytes], form: Form) -> Table:
         raise InputError(
             f"{source} is an Excel workbook, which needs: pip install 'fusedmlp[excel]'"
         ) from None
-    tables, refusals = {}, []
+    chosen, refusals = None, []
     with (
         warnings.catch_warnings(action="ignore"),  # of styles, which do not matter here
         closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
@@ -102,15 +102,16 @@ def read_workbook(source: str, file: IO[bytes], form: Form) -> Table:
             except InputError as error:
                 refusals.append(error)
                 continue
-            tables[sheet.title] = table
+            if len(book.worksheets) > 1:
+                table = replace(
+                    table, notes=(f"Read only the sheet {sheet.title!r}.", *table.notes)
+                )
             if any(map(table.find, form.wanted)):
-                tables = {sheet.title: table}
-                break
-        if not tables:
-            raise refusals[0] if refusals else InputError(f"{source} has no sheet")
-        title, table = next(iter(tables.items()))
-        notes = [f"Read only the sheet {title!r}."] * (len(book.worksheets) > 1)
-    return replace(table, notes=(*notes, *table.notes))
+                return table
+            chosen = chosen or table
+    if chosen is None:
+        raise refusals[0] if refusals else InputError(f"{source} has no sheet")
+    return chosen
 
 
 def _read_sheet(source: str, sheet: Any, form: Form) -> Table:

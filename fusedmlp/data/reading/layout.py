@@ -1,4 +1,4 @@
-"""From the lines of a text file or a sheet to a Table: the title, the header and the rows."""
+"""From the lines of a text file or a sheet to a Table: its title, header, rows and totals."""
 
 import itertools
 import re
@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fusedmlp.data.cells import MISSING
+from fusedmlp.data.cells import MISSING, cell_text, labels
+from fusedmlp.data.columns import Reader
 from fusedmlp.data.table import Form, Table, check_size, name_key
 from fusedmlp.errors import InputError
 from fusedmlp.wording import plural
@@ -20,6 +21,8 @@ SAMPLE_RECORDS = 200
 _CHUNK_CELLS = 2**17
 _FIGURES = re.compile(r"[^\w]*\d[\d\W]*([eT][\d\W]+Z?)?|-?inf|true|false", re.IGNORECASE)
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
+_TOTAL = r"^((grand|sub) ?)?(totals?|sum|summe|gesamt|mean|average):?$"
+_MOST_COLUMNS_SUMMED = 20
 
 
 class Record(NamedTuple):
@@ -67,11 +70,8 @@ def build_table(
     if sample[0] is not (top := header or body[0]):
         notes.append(f"Skipped the text above line {top.line}.")
 
-    width, lines, chunks = len(names), [], []
-    flat: list[str] = []
-    skipped: list[int] = []
-    short: list[int] = []
-    long: list[int] = []
+    width, chunks, flat = len(names), [], []
+    lines, skipped, short, long = [], [], [], []
     for record in itertools.chain(body, records):
         cells = record.cells
         if len(cells) > width and any(map(str.strip, cells[width:])):
@@ -79,9 +79,8 @@ def build_table(
             if len(cells) != width:
                 long.append(record.line)
                 continue
-        remark = width > 2 and not any(cells[1:]) and re.search(r"^(#|```)|\w\W* \w", cells[0])
-        if remark and (is_figures(cells[0]) or cells[0].strip() in form.levels):
-            remark = None
+        wordy = width > 2 and not any(cells[1:]) and re.search(r"^(#|```)|\w\W* \w", cells[0])
+        remark = wordy and not (is_figures(cells[0]) or cells[0].strip() in form.levels)
         if remark or (header and cells == header.cells):
             skipped.append(record.line)
             continue
@@ -179,3 +178,37 @@ def _has_row_names(body: Sequence[Record]) -> bool:
     firsts = [record.cells[0].strip() for record in body]
     measured = all(map(is_figures, firsts)) and any(map(_FRACTION.fullmatch, firsts))
     return len(set(firsts)) == len(firsts) and not measured
+
+
+def without_totals(table: Table, form: Form) -> Table:
+    while table.lines is not None and len(table.lines) > 2 and _ends_in_totals(table, form):
+        note = f"Left out line {table.lines[-1]}: a row of totals."
+        table = replace(
+            table, frame=table.frame[:-1], lines=table.lines[:-1], notes=(*table.notes, note)
+        )
+    return table
+
+
+def _ends_in_totals(table: Table, form: Form) -> bool:
+    """By its label, unless that is one of a column's values; or else by its sums."""
+    reader = Reader(table, form)
+    last = [cell_text(one.iloc[-1]).strip() for _, one in table.frame.items()]
+    for place, cell in enumerate(last):
+        if re.match(_TOTAL, cell, re.IGNORECASE) and not any(last[:place]):
+            once = (labels(reader.texts(place)) == cell).sum() == 1
+            return bool(once) and cell not in form.levels
+    # A percentage does not add up, whether or not its name or its cells say what it is.
+    places = [
+        p for p, c in enumerate(last) if re.search(r"\d", c) and "%" not in c + table.names[p]
+    ]
+    summed, beyond_chance = [], 0
+    for place in places[:_MOST_COLUMNS_SUMMED]:
+        values = reader.numbers(place).values
+        above, total = values[:-1][np.isfinite(values[:-1])], values[-1]
+        if (terms := np.count_nonzero(above)) > 2 and np.isfinite(total):
+            shares = total in (1, 100) and above.min() >= 0  # each of which is rounded
+            summed.append(
+                total != 0 and abs(total - above.sum()) <= abs(total) * (0.02 if shares else 1e-4)
+            )
+            beyond_chance += bool(summed[-1] and terms > 4 and abs(total) > np.abs(above).max())
+    return beyond_chance > 1 or 2 * sum(summed) > len(summed)

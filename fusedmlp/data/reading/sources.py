@@ -20,8 +20,8 @@ import pyarrow
 
 from fusedmlp.data.reading import formats, objects
 from fusedmlp.data.reading.delimited import read_delimited
+from fusedmlp.data.reading.layout import without_totals
 from fusedmlp.data.table import MAX_TEXT_BYTES, Form, Table, check_bytes, listing
-from fusedmlp.data.totals import without_totals
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 
@@ -97,9 +97,7 @@ def _read_file(name: str | os.PathLike[str], form: Form) -> Table:
 def _read_archive(source: str, file: IO[bytes], most: int, form: Form) -> Table:
     with zipfile.ZipFile(file) as archive:
         # Without folders, and what macOS adds.
-        names = [
-            name for name in archive.namelist() if not re.search(r"/$|(^|/)\.|^__MACOSX", name)
-        ]
+        names = [one for one in archive.namelist() if not re.search(r"/$|(^|/)\.|^__MACOSX", one)]
         if all(name.endswith(".npy") for name in names):
             return formats.read_npz(source, archive)
         check_bytes(source, sum(archive.getinfo(name).file_size for name in names), most)
