@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 from fusedmlp.data import table
 from fusedmlp.data.loading import load_data
-from fusedmlp.data.reading import formats, sources
+from fusedmlp.data.reading import formats, layout, sources
 from fusedmlp.errors import InputError
 
 VALUES = np.random.default_rng(0).normal(size=(40, 3)) * [1, 1000, 1]
@@ -307,10 +307,10 @@ def test_a_bad_first_row_is_not_taken_for_the_header(load):
 
 @pytest.mark.exhaustive
 def test_a_bad_cell_far_down_a_file_with_decimal_commas(load):
-    rows = ["0,5;1,25"] * 300_000
+    rows = ["0,5;1,25"] * (layout._CHUNK_CELLS // 2 + 1000)  # past the first chunk
     rows[-2] = "oops;1,25"
     data = load("a;y\n" + "\n".join(rows), drop_bad_rows=True)
-    assert len(data.x) == 299_999 and (data.x == 0.5).all()
+    assert len(data.x) == len(rows) - 1 and (data.x == 0.5).all()
 
 
 @pytest.mark.parametrize(
@@ -416,8 +416,9 @@ def test_the_size_limit_holds_for_every_format(tmp_path, monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_memory_stays_within_a_small_multiple_of_the_data(tmp_path):
-    rows, columns = 100_000, 10
+def test_memory_stays_within_a_small_multiple_of_the_data(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_CHUNK_CELLS", layout._CHUNK_CELLS // 10)  # as in a tenfold file
+    rows, columns = 10_000, 10
     path = tmp_path / "large.csv"
     line = ";".join(["0,123456"] * columns)
     path.write_text(";".join([*"abcdefghi", "y"]) + f"\n{line}" * rows)

@@ -1,5 +1,7 @@
 """The selector's quick set-up, and one model of a table with a column of every kind."""
 
+import functools
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,3 +40,15 @@ def mixed(tmp_path):
         _trained.append(fusedmlp.select(visits(), **options))
     _trained[0].save(tmp_path / "mixed")
     return tmp_path / "mixed"
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    """ONNX Runtime. PyTorch's exporter would list its operators anew for every file."""
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        once = functools.cache(ONNXRegistry.from_torchlib)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(once))
+        yield onnxruntime

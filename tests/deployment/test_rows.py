@@ -1,6 +1,7 @@
 """Later rows are read as training read them, alone or in a file."""
 
 import csv
+import functools
 import io
 import json
 import pickle
@@ -46,6 +47,7 @@ CELLS = {
     "wait": st.timedeltas(timedelta(0), timedelta(9)) | GAPS,
     "batch": st.sampled_from(["2024-01-01", pd.Timestamp("2024-01-02"), "2030-01-01"]),
 }
+loaded = functools.cache(fusedmlp.load)  # once for all examples
 
 
 def heard(call, rows):
@@ -57,14 +59,14 @@ def heard(call, rows):
 @settings(max_examples=60, phases=["generate"])  # shrinking would take minutes
 @given(cells=st.tuples(*CELLS.values()))
 def test_one_row_gives_what_a_file_gives_without_a_table(mixed, cells):
-    saved, path = fusedmlp.load(mixed), mixed.parent / "row.csv"
+    saved, path = loaded(mixed), mixed.parent / "row.csv"
     row = dict(zip(CELLS, cells, strict=True))
-    pd.DataFrame([row]).to_csv(path, index=False)
+    (frame := pd.DataFrame([row])).to_csv(path, index=False)
     _, x, doubts = saved.read(path)
     answer = saved.outputs(np.r_[x, x])[:1, 0]
-    frame = pd.DataFrame([row])
+    encode = RowEncoder(saved.encoder)
     for form in (row, [row], cells, np.array([cells], dtype=object), frame, frame.iloc[0]):
-        own, said = RowEncoder(saved.encoder)(form)
+        own, said = encode(form)
         np.testing.assert_allclose(own, x, rtol=1e-14, atol=1e-14)
         assert said == doubts
     given, said = heard(saved.predict, row)

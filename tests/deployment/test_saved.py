@@ -218,8 +218,7 @@ def test_an_export_that_disagrees_is_not_written(cli, folder, monkeypatch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", ["released", "float32", "float16", "bfloat16"])
-def test_an_onnx_file_gives_the_models_answers(cli, xy, single, tmp_path, dtype):
-    runtime = pytest.importorskip("onnxruntime")
+def test_an_onnx_file_gives_the_models_answers(cli, xy, single, tmp_path, dtype, runtime):
     x = xy[0] + [1e9 * (dtype == "released"), 0]
     if dtype == "released":
         shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
@@ -233,13 +232,14 @@ def test_an_onnx_file_gives_the_models_answers(cli, xy, single, tmp_path, dtype)
     assert json.loads(session.get_modelmeta().custom_metadata_map["outputs.json"]) == ["y"]
     file = pytest.importorskip("onnx").load(tmp_path / "model.onnx")
     assert (file.ir_version, file.opset_import[0].version) == (4, 9)
-    given = raw_answers(cli, tmp_path, {"x0": x[:, 0], "x1": np.r_[x[:-1, 1], np.nan]})["y"]
+    given = raw_answers(cli, runtime, tmp_path, {"x0": x[:, 0], "x1": np.r_[x[:-1, 1], np.nan]})[
+        "y"
+    ]
     assert given[:-1] == pytest.approx(y[:-1, 0], abs=precision)
     assert np.isnan(given[-1]) == (dtype == "released")  # which has nothing to fill a gap with
 
 
-def raw_answers(cli, folder, feed):
-    runtime = pytest.importorskip("onnxruntime")
+def raw_answers(cli, runtime, folder, feed):
     described = json.loads(cli("export", folder, "--raw", "--overwrite", "--json").out)
     assert described["inputs"] == list(feed)
     session = runtime.InferenceSession(described["file"], providers=["CPUExecutionProvider"])
@@ -253,9 +253,9 @@ def seconds(times):
 
 
 @pytest.mark.exhaustive
-def test_a_raw_export_gives_the_labels_and_values_of_predict(cli, folder, mixed):
+def test_a_raw_export_gives_the_labels_and_values_of_predict(cli, runtime, folder, mixed):
     feed = {"shop": NEW["shop"], "day": seconds(NEW["day"]), "size": NEW["size"]}
-    given = raw_answers(cli, folder, {name: one.to_numpy() for name, one in feed.items()})
+    given = raw_answers(cli, runtime, folder, {name: one.to_numpy() for name, one in feed.items()})
     assert list(given) == ["label", "P(label)"] and given["P(label)"].sum(1) == pytest.approx(1)
     assert given["label"].tolist() == fusedmlp.load(folder).predict(NEW).tolist()
 
@@ -267,24 +267,25 @@ def test_a_raw_export_gives_the_labels_and_values_of_predict(cli, folder, mixed)
         wait=rows["wait"].dt.total_seconds(),
         batch=list(map(str, rows["batch"])),
     )
-    given = raw_answers(cli, mixed, {name: one.to_numpy() for name, one in feed.items()})
+    given = raw_answers(cli, runtime, mixed, {name: one.to_numpy() for name, one in feed.items()})
     assert given["y"] == pytest.approx(fusedmlp.load(mixed).predict(rows), abs=1e-5)
 
 
 @pytest.mark.exhaustive
-def test_a_raw_export_takes_any_names_and_several_targets(cli, xy, single, tmp_path):
+def test_a_raw_export_takes_any_names_and_several_targets(cli, runtime, xy, single, tmp_path):
     rows = pd.DataFrame(xy[0], columns=["inputs", "_0"])
     labels = {"outputs": xy[1] > 0, "n": 7 * (xy[0][:, 0] > 0)}
     options = {**single, "params": 500, "target": list(labels), "out": tmp_path}
     right = fusedmlp.select(rows.assign(**labels), **options).predict(rows)
-    given = raw_answers(cli, tmp_path, {name: one.to_numpy() for name, one in rows.items()})
+    given = raw_answers(
+        cli, runtime, tmp_path, {name: one.to_numpy() for name, one in rows.items()}
+    )
     assert [given[name].tolist() for name in labels] == right.T.tolist()
     assert given["outputs"].dtype == bool and given["n"].dtype == np.int64
 
 
 @pytest.mark.exhaustive
-def test_a_raw_export_that_encodes_wrongly_is_not_written(cli, folder, monkeypatch):
-    pytest.importorskip("onnxruntime")
+def test_a_raw_export_that_encodes_wrongly_is_not_written(cli, folder, monkeypatch, runtime):
     monkeypatch.setattr("fusedmlp.deployment.raw_graph.DAYS", {"year": 365.0, "week": 7})
     assert "differs from the model" in cli("export", folder, "--raw").err
     assert "--format onnx" in cli("export", folder, "--raw", "--format", "pt2").err
@@ -292,8 +293,7 @@ def test_a_raw_export_that_encodes_wrongly_is_not_written(cli, folder, monkeypat
 
 
 @pytest.mark.exhaustive
-def test_runtime_onnx_times_onnx_runtime(xy, single, measured, monkeypatch):
-    runtime = pytest.importorskip("onnxruntime")
+def test_runtime_onnx_times_onnx_runtime(xy, single, measured, monkeypatch, runtime):
     shapes, run = set(), runtime.InferenceSession.run
 
     def watched(self, names, feed):

@@ -16,7 +16,7 @@ for command in (
     ["transformer", "gpt2"],
 ):
     assert main(command) == 0
-assert not {"torch", "numpy", "triton"} & sys.modules.keys()
+assert not {"torch", "numpy", "triton", "rich.console"} & sys.modules.keys()
 assert main(["count", sys.argv[1]]) == 0
 assert "torch" not in sys.modules
 """
