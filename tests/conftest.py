@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from bench.gpu_tests import needs_nvidias_tools
+from tests import compat_shortcuts
 from tests.other_cards import hide_unsupported_gpu
 
 pytest_plugins = ["tests.kernel_fixtures", "tests.emulator.plugin"]
@@ -20,6 +21,8 @@ hide_unsupported_gpu()
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
     os.environ.setdefault("TRITON_CACHE_MANAGER", "tests.triton_cache:Manager")
+    compat_shortcuts.remember_interpreter_types()
+compat_shortcuts.skip_guard_timing()
 os.environ.pop("FUSEDMLP_BACKEND", None)
 os.environ.pop("FUSEDMLP_FP32", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
