@@ -1,13 +1,14 @@
 """Accounting for each dense layer of a surveyed call: by dispatch's notes, or by the matcher."""
 
 import itertools
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import fx, nn
 
 from fusedmlp.dispatch.cutting import SINGLE_LINEAR, TOO_WIDE, fused_layers
+from fusedmlp.explanation import KERNEL_PATHS, ChainReport, Explanation
 from fusedmlp.explanation.blockers import Blockers
 from fusedmlp.explanation.survey import Noted, Survey, Weight
 from fusedmlp.graph import spellings, stops
@@ -16,33 +17,26 @@ from fusedmlp.graph.nodes import value
 from fusedmlp.kernels.chain import Layer
 
 
-@dataclass(frozen=True)
-class Account:
-    weights: list[Weight]
-    sizes: tuple[int, ...]
-    path: str
-    reason: str
-    tiles: str
-    count: int  # of its layers that no earlier account has
-
-
-def accounts_of(eager: Survey, graphs: Survey | None) -> list[Account]:
+def explanation_of(
+    eager: Survey, graphs: Survey | None, names: Mapping[Hashable, str], first: list[ChainReport]
+) -> Explanation:
     """`eager` has watched the whole call uncompiled, and `graphs` its compiled parts."""
-    layers = _Layers(eager)
+    layers, counted, fused = _Layers(eager), set[Hashable](), 0
     noted = [(layers.recognised(each), True) for each in (graphs.noted if graphs else [])]
     noted += [(each, False) for each in eager.noted]
-    found: list[tuple[int, Account]] = []
-    counted: set[Hashable] = set()
-    for each, compiled in itertools.chain(
-        noted, ((run, False) for run in layers.rest(counted, bool(graphs)))
-    ):
+    rest = ((run, False) for run in layers.rest(counted, bool(graphs)))
+    found: list[tuple[int, ChainReport]] = []
+    for each, compiled in itertools.chain(noted, rest):
         # A chain may be called twice, and an inner Sequential reports what the outer one has.
         if new := {weight.key for weight in each.weights} - counted:
             counted |= new
+            fused += len(new) if each.path in KERNEL_PATHS else 0
+            own = tuple(filter(None, (names.get(weight.parameter) for weight in each.weights)))
             reason = layers.with_blocker(each, compiled)
-            account = Account(each.weights, each.sizes, each.path, reason, each.tiles, len(new))
-            found.append((layers.time(each), account))
-    return [account for _, account in sorted(found, key=lambda pair: pair[0])]
+            report = ChainReport(own, each.sizes, each.path, reason, each.tiles)
+            found.append((layers.time(each), report))
+    chains = (report for _, report in sorted(found, key=lambda pair: pair[0]))
+    return Explanation((*first, *chains), fused, len(counted))
 
 
 class _Layers:
@@ -66,9 +60,7 @@ class _Layers:
             for weight in weights:
                 self._first.setdefault(weight.key, (time, weight))
         self._nodes = {own.key: node for node, each in self._weights.items() for own in each}
-        self._match_of = {
-            layer.nodes[0]: match for match in self._matches for layer in match.layers + match.heads
-        }
+        self._match_of = {x.nodes[0]: match for match in self._matches for x in match.readings}
         self._recognised: set[Hashable] = set()
 
     def time(self, noted: Noted) -> int:
@@ -92,9 +84,7 @@ class _Layers:
         # Something that watches the call has said why, without naming layers.
         excuses = [each.reason for each in self._survey.noted if not each.weights]
         for match in self._matches:
-            rows = [[layer.nodes[0]] for layer in match.layers]
-            rows += [[head.nodes[0] for head in match.heads]] if match.heads else []
-            weights = [[each for node in row for each in self._weights[node]] for row in rows]
+            weights = [[w for x in row for w in self._weights[x.nodes[0]]] for row in match.rows]
             for done, run in itertools.groupby(weights, lambda own: own[0].key in counted):
                 if not done:
                     missed = compiled and not match.stays_as_written
@@ -110,7 +100,7 @@ class _Layers:
         if match is None:
             results = [] if compiled else noted.results
         else:
-            ends = match.heads or match.layers[-1:]
+            ends = match.rows[-1]
             results = [each.result for each in ends] if any(last in e.nodes for e in ends) else []
         blocker = self._blockers.after(results)
         if noted.reason is not SINGLE_LINEAR:
@@ -121,7 +111,7 @@ class _Layers:
         if self._is_too_wide(match.layers[0].nodes[0]):
             return TOO_WIDE
         beside = (match.x, *match.layers[-1].result.users)
-        if len(match.layers + match.heads) > 1 or any(each.meta.get("kernel") for each in beside):
+        if len(match.readings) > 1 or any(each.meta.get("kernel") for each in beside):
             if compiled:
                 cause = f" at {stop}" if (stop := _stop(match)) else " or a write in place"
                 return f"a graph break{cause} parts it from the layer beside it"
@@ -154,15 +144,12 @@ def _why_untraced(match: Match) -> str:
 
 
 def _remedy(match: Match) -> str:
-    if len(match.layers + match.heads) == 1:
+    if len(match.readings) == 1:
         return SINGLE_LINEAR
     # Each layer's own class, and the forward that called it.
-    places = {
-        tuple(type(module).forward for module in layer.nodes[0].meta["modules"])
-        for layer in match.layers + match.heads
-    }
+    places = {tuple(type(m).forward for m in x.nodes[0].meta["modules"]) for x in match.readings}
     in_sequential = places == {(nn.Linear.forward, nn.Sequential.forward)}
-    return f"it is not fused: call {'fusedmlp.fuse or ' * in_sequential}fusedmlp.compile"
+    return f"it is not fused: call {'fusedmlp.fuse or ' if in_sequential else ''}fusedmlp.compile"
 
 
 def _why_unmatched(node: fx.Node) -> str:

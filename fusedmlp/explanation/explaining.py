@@ -15,7 +15,8 @@ from fusedmlp import compat
 from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.dispatch.reports import graph_watchers, recording
 from fusedmlp.errors import InputError
-from fusedmlp.explanation import KERNEL_PATHS, ChainReport, Explanation, accounts
+from fusedmlp.explanation import ChainReport, Explanation
+from fusedmlp.explanation.accounts import explanation_of
 from fusedmlp.explanation.restoring import left_as_found, shared
 from fusedmlp.explanation.survey import Survey, identity
 from fusedmlp.graph.compat import compiling_only_for
@@ -42,17 +43,8 @@ def explain(
         if met:
             with _compiling(graphs):
                 call.run(nullcontext())
-    names, fused, total = call.names(), 0, 0
-    chains = [ChainReport((), *each) for each in dict.fromkeys(notes.encodings)]
-    for account in accounts.accounts_of(eager, graphs if met else None):
-        known = (names.get(weight.parameter) for weight in account.weights)
-        layers = tuple(filter(None, known))
-        chains.append(
-            ChainReport(layers, account.sizes, account.path, account.reason, account.tiles)
-        )
-        fused += account.count * (account.path in KERNEL_PATHS)
-        total += account.count
-    return Explanation(tuple(chains), fused, total)
+    encodings = [ChainReport((), *each) for each in dict.fromkeys(notes.encodings)]
+    return explanation_of(eager, graphs if met else None, call.names(), encodings)
 
 
 class _Call:

@@ -10,13 +10,7 @@ import torch
 from torch import nn
 
 from fusedmlp.graph.compat import FOUND_BY_CLASS
-from fusedmlp.graph.functions import (
-    CompiledFunction,
-    is_ensemble,
-    must_run_plain,
-    pickled_as,
-    with_own_code,
-)
+from fusedmlp.graph.functions import CompiledFunction, pickled_as, route, with_own_code
 from fusedmlp.graph.shortfall import Tally
 from fusedmlp.subclasses import COMPILED, FUSED, ORIGINAL, bare_subclass, subclass
 
@@ -118,11 +112,9 @@ def _twin_class(model: nn.Module, inductor: bool) -> type:
         @functools.wraps(getattr(kind, name), updated=())
         def method(self: Any, /, *arguments: Any, **options: Any) -> Any:
             # A replica, as DataParallel makes, has parameters of its own.
-            if must_run_plain(arguments, model) or self.__dict__ is not shared:
-                if self.__dict__ is shared and is_ensemble(model, arguments):
-                    return compiled.run_mapped(arguments, options)
+            if (way := route(arguments, model)) == "plain" or self.__dict__ is not shared:
                 return getattr(kind, name)(self, *arguments, **options)
-            return compiled.run(arguments, options)
+            return compiled.run(way, arguments, options)
 
         return with_own_code(method, target)
 
@@ -170,10 +162,8 @@ def _method(kind: type, name: str, inductor: bool, tally: Tally) -> Callable[...
         if (present := getattr(kind, name)) is not function:  # it was replaced on the class
             bound = present.__get__(self) if hasattr(present, "__get__") else present
             return bound(*arguments, **options)
-        if must_run_plain(arguments, self) or FUSED in self.__dict__:
-            if FUSED not in self.__dict__ and is_ensemble(self, arguments):
-                return compiled.run_mapped((self, *arguments), options)
+        if (way := route(arguments, self)) == "plain" or FUSED in self.__dict__:
             return function(self, *arguments, **options)
-        return compiled.run((self, *arguments), options)
+        return compiled.run(way, (self, *arguments), options)
 
     return with_own_code(method, function)

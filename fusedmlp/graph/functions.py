@@ -7,12 +7,12 @@ import itertools
 import operator
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from fusedmlp.compat import TRACED, has_global_hooks, is_plain, observer
-from fusedmlp.dispatch.backend import settings
+from fusedmlp.dispatch.backend import State, settings
 from fusedmlp.dispatch.compat import unbatched
 from fusedmlp.dispatch.ensembles import maps_over
 from fusedmlp.dispatch.reports import listening, note, recorders
@@ -20,13 +20,16 @@ from fusedmlp.graph import backend, compat
 from fusedmlp.graph.shortfall import Tally
 
 _numbers = itertools.count(1)
-_MAPPED = object()  # the state of calls under vmap
+Route = Literal["plain", "traced", "mapped"]
 
 
-def must_run_plain(arguments: tuple[Any, ...], module: Any = None) -> bool:
-    """Under another compiler, a tracer, a mode or hook that watches, or the backend "torch"."""
+def route(arguments: tuple[Any, ...], module: Any = None) -> Route:
+    """Plain under another compiler, a tracer, a mode or hook that watches, or the backend "torch".
+
+    Mapped under vmap over the module's parameters.
+    """
     if torch.compiler.is_compiling():
-        return True
+        return "plain"
     reason = (
         observer()
         or (has_global_hooks() and "global hooks are set")
@@ -36,17 +39,15 @@ def must_run_plain(arguments: tuple[Any, ...], module: Any = None) -> bool:
     for each in arguments:
         if type(each) is torch.Tensor and (each.is_nested or each.layout is not torch.strided):
             reason = "the input is no ordinary tensor"
-    if reason and listening() and not is_ensemble(module, arguments):
+    if not reason:
+        return "traced"
+    tensors = (unbatched(each) for each in arguments if isinstance(each, torch.Tensor))
+    mapped = module is not None and arguments and maps_over(module, arguments[0])
+    if mapped and all(map(is_plain, tensors)):
+        return "mapped"
+    if listening():
         note([], "torch", reason, excused=reason is TRACED)
-    return bool(reason)
-
-
-def is_ensemble(module: Any, arguments: tuple[Any, ...]) -> bool:
-    """Whether a call that would run plain is one under vmap, over the module's parameters."""
-    if module is None or torch.compiler.is_compiling() or not arguments:
-        return False
-    tensors = (each for each in arguments if isinstance(each, torch.Tensor))
-    return maps_over(module, arguments[0]) and all(is_plain(unbatched(x)) for x in tensors)
+    return "plain"
 
 
 class CompiledFunction:
@@ -58,33 +59,28 @@ class CompiledFunction:
         compat.load_dynamo()  # `explain` looks for compiled code only then
 
     def __call__(self, /, *arguments: Any, **options: Any) -> Any:
-        if must_run_plain(arguments):
+        if route(arguments) == "plain":
             return self.__wrapped__(*arguments, **options)
-        return self.run(arguments, options)
+        return self.run("traced", arguments, options)
 
-    def run(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def run(self, way: Route, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         # Inductor's code holds the choice of kernels, so it is good for one state of the settings.
-        state = self._inductor and not recorders and settings.now
+        state = settings.now if self._inductor and way == "traced" and not recorders else way
         result = (self._traced.get(state) or self._trace(state))(*arguments, **options)
-        if self._tally.has_news:
+        if self._tally.has_news and way == "traced":
             self._tally.judge()
         return result
 
-    def run_mapped(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return (self._traced.get(_MAPPED) or self._trace(_MAPPED))(*arguments, **options)
-
-    def _trace(self, state: object) -> Callable[..., Any]:
+    def _trace(self, state: State | Route) -> Callable[..., Any]:
         from fusedmlp.graph.compat_frames import traced
 
+        function, mapped = self.__wrapped__, state == "mapped"
         if self._generates:  # Dynamo would run it to its end before the first item is asked for
-            return self.__wrapped__
-        chosen = backend.with_inductor() if state else backend.fuse_plain_graph
-        chosen = backend.fuse_mapped_graph if state is _MAPPED else chosen
-        entry = with_own_code(lambda *given, **more: function(*given, **more), self.__wrapped__)
-        function, self._traced[state] = (
-            self.__wrapped__,
-            traced(entry, chosen, self._tally, under_vmap=state is _MAPPED),
-        )
+            return function
+        usual = backend.fuse_mapped_graph if mapped else backend.fuse_plain_graph
+        chosen = backend.with_inductor() if isinstance(state, State) else usual
+        entry = with_own_code(lambda *given, **more: function(*given, **more), function)
+        self._traced[state] = traced(entry, chosen, self._tally, under_vmap=mapped)
         return self._traced[state]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -134,8 +134,8 @@ def constant_product(factors: Sequence[Factor]) -> float | None:
 def extended(reading: Reading) -> Reading | None:
     """With the step that follows, if the kernels can take it."""
     z, readers = reading.result, reading.readers()
-    if gated := spellings.gated_activation(z, readers):
-        return _activated(_by_hand(reading, *gated[1]), gated[0])
+    if formula := spellings.gated(z, readers) or spellings.squareplus(z, readers):
+        return _activated(_by_hand(reading, *formula[1]), formula[0])
     if mixed := operands.mixture(z, readers):
         return _mixed(reading, *mixed)
     if len(readers) != 1:
@@ -152,7 +152,7 @@ def extended(reading: Reading) -> Reading | None:
         return _activated(longer, activation)
     product = reading.product
     if found := spellings.normalisation(node, z, product) or operands.batch_norm(node, z, product):
-        return _with_step(longer, found.norm, *map(Given, found.parameters))
+        return _with_step(longer, found[0], *map(Given, found[1]))
     if not product.channels_first and (dropout := operands.dropout(node, z)):
         return _with_step(longer, MASK, dropout)
     if (by := spellings.offset(node, z)) is not None:

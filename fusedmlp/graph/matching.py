@@ -29,6 +29,15 @@ class Match:
     heads: tuple[Reading, ...] = ()
 
     @property
+    def readings(self) -> tuple[Reading, ...]:
+        return self.layers + self.heads
+
+    @property
+    def rows(self) -> list[tuple[Reading, ...]]:
+        """What each layer of the chain is made from. The heads make one."""
+        return [*zip(self.layers), *([self.heads] if self.heads else [])]
+
+    @property
     def x(self) -> fx.Node:
         return self.layers[0].product.x
 
@@ -39,11 +48,11 @@ class Match:
 
     @property
     def nodes(self) -> list[fx.Node]:
-        return sorted(node for layer in self.layers + self.heads for node in layer.nodes)
+        return sorted(node for layer in self.readings for node in layer.nodes)
 
     @property
     def operands(self) -> list[fx.Node]:
-        return [self.x, *(each for layer in self.layers + self.heads for each in layer.operands)]
+        return [self.x, *(each for layer in self.readings for each in layer.operands)]
 
     @property
     def place(self) -> fx.Node | None:
@@ -155,9 +164,8 @@ class _Matcher:
             if nodes.is_mapped(longer.result) != nodes.is_mapped(node):
                 return
             # A step of several nodes reads its operands before its last one.
-            if not self._clear(
-                [last.result, *added], operands + longer.operands * (len(added) > 1)
-            ):
+            early = longer.operands if len(added) > 1 else []
+            if not self._clear([last.result, *added], operands + early):
                 return
             last = longer
 
@@ -182,8 +190,7 @@ class _Matcher:
 
     def _clear(self, own: Sequence[fx.Node], operands: Sequence[fx.Node]) -> bool:
         """Whether the nodes that stand among `own` leave the operands and the modes alone."""
-        others = (node for node in nodes.between(min(own), max(own)) if node not in own)
-        return not any(self._effects.disturbs(node, operands) for node in others)
+        return not self._effects.between(min(own), max(own), operands, apart_from=own)
 
     def _with_heads(self, trunk: Match, starts: dict[fx.Node, Match]) -> Match | None:
         hidden = trunk.layers[-1].result

@@ -3,7 +3,7 @@
 import builtins
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -89,12 +89,6 @@ def returns_its_argument(node: fx.Node) -> bool:
     return isinstance(value(node), Tensor) and value(node) is value(first)
 
 
-def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
-    node = first
-    while node is not last and (node := node.next) is not last:
-        yield node
-
-
 def follow_writes(graph: fx.Graph) -> None:
     """After `z.relu_()`, let later readers of `z` read that node, as if it were `z = z.relu_()`."""
     for node in graph.nodes:
@@ -137,7 +131,17 @@ class Effects:
         dropouts = [node for node in graph.nodes if "dropout" in operation(node)]
         self._shared = _memory(inputs + dropouts + [each.args[0] for each in dropouts if each.args])
 
-    def disturbs(self, node: fx.Node, operands: Iterable[Any]) -> bool:
+    def between(
+        self, first: fx.Node, last: fx.Node, operands: Sequence[Any], apart_from: Container[fx.Node]
+    ) -> bool:
+        """Whether a node that stands between these two disturbs the operands."""
+        node = first
+        while node is not last and (node := node.next) is not last:
+            if node not in apart_from and self._disturbs(node, operands):
+                return True
+        return False
+
+    def _disturbs(self, node: fx.Node, operands: Iterable[Any]) -> bool:
         """Whether it may write to one of the operands, or change grad mode, autocast or more."""
         if node.op in ("placeholder", "get_attr"):
             return False

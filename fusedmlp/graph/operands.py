@@ -56,7 +56,7 @@ def batch_norm(node: fx.Node, z: fx.Node, of: Product) -> Normalisation | None:
     eps = spellings.constant(given["eps"])
     if not eps or not all(spellings.is_bias(each, of, z) and each is not z for each in own):
         return None
-    return Normalisation(Affine(scale is not None, shift is not None, eps), own)
+    return Affine(scale is not None, shift is not None, eps), own
 
 
 def mixture(z: fx.Node, readers: Sequence[fx.Node]) -> tuple[Any, Any, list[fx.Node]] | None:

@@ -45,22 +45,12 @@ MAY_WRITE = ("torch.nn.utils", "torch.nn.modules.rnn")
 # Dynamo would swap an optimizer's step for another, and on a GPU change its settings.
 NEVER_TRACED = ("torch.optim",)
 
-
-# By the argument of Python's instruction for each.
-_OPERATORS = {
-    each.arg: (symbol, getattr(operator, name))
-    for symbol, name in zip(
-        ("+", "-", "*", "/", "//", "%", "**"),
-        ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
-        strict=True,
-    )
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_ARITHMETIC |= {"//": operator.floordiv, "%": operator.mod, "**": operator.pow}
+_SYMBOLS = {  # by the argument of Python's instruction for each
+    each.arg: each.argrepr
+    for symbol in (*_ARITHMETIC, *"|&^")
     for each in dis.get_instructions(compile(f"a {symbol} b; a {symbol}= b", "", "exec"))
-    if each.opname == "BINARY_OP"
-}
-_IN_PLACE = {
-    each.arg
-    for symbol in "+-*|&^"
-    for each in dis.get_instructions(compile(f"a {symbol}= b", "", "exec"))
     if each.opname == "BINARY_OP"
 }
 _EXACT_FUNCTIONS = (abs, bool, float, int, isinstance, max, min, range, setattr, slice, type)
@@ -134,12 +124,12 @@ def may_construct(kind: type) -> bool:
 
 
 def operator_of(code: int) -> Callable[[Any, Any], Any]:
-    return _OPERATORS[code][1] if code in _OPERATORS else lambda *_: None
+    return _ARITHMETIC.get(_SYMBOLS.get(code, "").removesuffix("="), lambda *_: None)
 
 
 def writes(code: int, kind: type) -> bool:
     """Whether this operator changes a container on its left."""
-    return code in _IN_PLACE and issubclass(kind, list | dict | set)
+    return _SYMBOLS.get(code, "").endswith("=") and issubclass(kind, list | dict | set)
 
 
 def is_exact(code: int, integers: bool) -> bool:
@@ -147,7 +137,7 @@ def is_exact(code: int, integers: bool) -> bool:
 
     Dynamo takes `(-1) ** n` to be positive, for one.
     """
-    symbol = _OPERATORS.get(code, [""])[0]
+    symbol = _SYMBOLS.get(code, "").removesuffix("=")
     return symbol in ("+", "-", "*", "/") or (integers and symbol in ("//", "%"))
 
 

@@ -36,7 +36,7 @@ def rewrite(
     # One chain may read another's result, so nothing is replaced until every call is there.
     results = [builder.call(match, make_runner, settle) for match in matches]
     for match, new in zip(matches, results, strict=True):
-        for layer, node in zip(match.heads or match.layers[-1:], new, strict=True):
+        for layer, node in zip(match.rows[-1], new, strict=True):
             layer.result.replace_all_uses_with(node)
     for node in sorted([node for match in matches for node in match.nodes], reverse=True):
         graph.erase_node(node)
@@ -71,7 +71,7 @@ class _Builder:
 
     def call(self, match: Match, make_runner: MakeRunner, settle: bool) -> list[fx.Node]:
         """Returns the node of the chain's result, or of each head's."""
-        layers = match.layers + match.heads[:1]
+        layers = [row[0] for row in match.rows]
         constants = tuple(reading.activation.constants for reading in layers)
         more: tuple[Any, ...] = ()
         if settle or not any(isinstance(each, fx.Node) for own in constants for each in own):
@@ -81,7 +81,7 @@ class _Builder:
             runner, more = _with_constants(layers, make_runner), (constants,)
         assert match.place
         with self._graph.inserting_before(match.place):
-            learns = any(has_gradient(each.result) for each in match.layers + match.heads)
+            learns = any(has_gradient(each.result) for each in match.readings)
             parameters = []
             for layer in match.layers:
                 parameters += self._parameters(layer, learns)
@@ -118,7 +118,7 @@ class _Builder:
         weight, bias, members = layer.product.weight, layer.bias, layer.product.members
         if layer.product.transposed and not layer.product.read_transposed:
             stored = self._behind(weight, spellings.transposed_from(weight))
-            weight = stored or self._add(_transposes if members else torch.t, weight)
+            weight = stored or self._add(torch.transpose, weight, -2, -1)
         if layer.product.channels_first:
             weight = self._add(torch.flatten, weight, 1)
         if bias is not None and members:
@@ -163,21 +163,16 @@ class _Builder:
     def _may_be_overwritten(self, node: fx.Node, match: Match) -> bool:
         if node is match.x and has_gradient(match.layers[0].product.weight):
             return False  # eager keeps it too
-        later = nodes.between(match.nodes[-1], self._graph.output_node())
-        others = (each for each in later if each not in self._calls)
-        return _may_change(node) or any(self._effects.disturbs(each, [node]) for each in others)
+        span = match.nodes[-1], self._graph.output_node()
+        return _may_change(node) or self._effects.between(*span, [node], self._calls)
 
     def _behind(self, view: fx.Node, source: Any) -> fx.Node | None:
         """The source of a view that only this layer reads, which saves making the view twice."""
-        if source is None or len(view.users) != 1 or self._disturbed(view, source):
+        reader, *others = view.users
+        if source is None or others or self._effects.between(view, reader, [source], self._calls):
             return None
         self.bypassed.append(view)
         return source
-
-    def _disturbed(self, view: fx.Node, source: fx.Node) -> bool:
-        (reader,) = view.users
-        others = (node for node in nodes.between(view, reader) if node not in self._calls)
-        return any(self._effects.disturbs(node, [source]) for node in others)
 
     def _scaled(self, node: fx.Node, factors: Sequence[Factor]) -> fx.Node:
         number = constant_product([each for each in factors if isinstance(each.by, float)])
@@ -187,10 +182,6 @@ class _Builder:
             if isinstance(each.by, fx.Node):
                 node = self._add(operator.truediv if each.divides else operator.mul, node, each.by)
         return node
-
-
-def _transposes(weights: Tensor) -> Tensor:
-    return weights.mT
 
 
 def _by_member(vector: Tensor, members: int) -> Tensor:

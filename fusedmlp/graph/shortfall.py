@@ -75,7 +75,7 @@ def count(graph: fx.Graph, inputs: Sequence[Any], matches: Sequence[Match]) -> N
 
     _counting[-1].met.update(map(key, dense_layers(graph)))
     for match in matches:
-        rows = [*([each] for each in match.layers), *([match.heads] if match.heads else [])]
+        rows = match.rows
         sizes = [(row[0].product.sizes[0], sum(e.product.sizes[1] for e in row)) for row in rows]
         layers = [row[0].layer(Activation(row[0].activation.name)) for row in rows]
         if all(isinstance(size, int) for pair in sizes for size in pair):

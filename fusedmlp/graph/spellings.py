@@ -76,12 +76,7 @@ class Nonlinearity:
 
 
 Formula = tuple[Nonlinearity, list[fx.Node]]  # with the nodes that it stands for
-
-
-@dataclass(frozen=True)
-class Normalisation:
-    norm: Norm | Affine
-    parameters: list[fx.Node]  # in the order of its slots
+Normalisation = tuple[Norm | Affine, list[fx.Node]]  # with its parameters, by slot
 
 
 def product(node: fx.Node) -> Product | None:
@@ -235,12 +230,7 @@ def activation(node: fx.Node) -> Nonlinearity | None:
     return Nonlinearity(name, constants) if all(map(is_constant, constants)) else None
 
 
-def gated_activation(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
-    """An activation that is written out in several nodes."""
-    return _gated(z, readers) or _squareplus(z, readers)
-
-
-def _gated(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
+def gated(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
     """`z * sigmoid(z)` or `z * tanh(softplus(z))`."""
     if len(readers) != 2:
         return None
@@ -260,7 +250,7 @@ def _gated(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
     return None
 
 
-def _squareplus(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
+def squareplus(z: fx.Node, readers: Sequence[fx.Node]) -> Formula | None:
     """`(z + sqrt(z * z + b)) / 2`, perhaps in fp32 and converted back."""
     path, x = list[fx.Node](), z
     if len(readers) == 1 and operation(readers[0]) == "float":
@@ -316,7 +306,7 @@ def normalisation(node: fx.Node, z: fx.Node, of: Product) -> Normalisation | Non
     if len(given["normalized_shape"]) != 1 or not fits or not eps:
         return None
     norm = Norm(name.removesuffix("_norm"), eps, scale is not None, shift is not None)
-    return Normalisation(norm, parameters)
+    return norm, parameters
 
 
 def is_idle(node: fx.Node, z: fx.Node) -> bool:

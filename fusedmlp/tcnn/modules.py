@@ -14,6 +14,7 @@ from fusedmlp import compat, resources
 from fusedmlp.errors import InputError
 from fusedmlp.tcnn import configs, tracing
 from fusedmlp.tcnn.running import Runner
+from fusedmlp.wording import byte_size
 
 _FORMAT_VERSION = 1  # of a pickled module
 _CHUNK = 2**24  # of start values, which are drawn on the host
@@ -149,8 +150,8 @@ def _start_values(runner: Runner, seed: int) -> Tensor:
         device, room = "cuda", torch.cuda.mem_get_info()[0] + cached
     if room is not None and 4 * runner.size > room:
         raise InputError(
-            f"{runner.size:,} parameters need {4 * runner.size / 1e9:.1f} GB, and the {device} "
-            f"device has {room / 1e9:.1f} GB free"
+            f"{runner.size:,} parameters need {byte_size(4 * runner.size)}, and the {device} "
+            f"device has {byte_size(room)} free"
         )
     layers, bounds = runner.chain.layers if runner.chain else (), []
     siren = len(layers) > 1 and layers[0].activation.name == "sine"

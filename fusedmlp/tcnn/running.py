@@ -1,5 +1,6 @@
 """One call of a module in eager code: its encoding, and then its network."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
@@ -29,7 +30,7 @@ class Runner:
         self.layout, self.chain = layout, chain
         self.matrices = layout.parts[0].first_parameter  # values
         self.size = self.matrices + sum(part.parameters for part in layout.parts)
-        self.description = repr((layout[:2], [_plain(part) for part in layout.parts], self.size))
+        self.description = json.dumps([layout, self.size])  # for operators, which take no records
         self._in_tables = [
             part._replace(first_parameter=part.first_parameter - self.matrices)
             for part in layout.parts
@@ -109,7 +110,3 @@ class Runner:
                 name += f"; backward needs PyTorch: {refusal}"
         interpreted = kernels.programs.device.kind == "interpreter"
         reports.note_encoding(sizes, "interpreter" if interpreted else "triton", name)
-
-
-def _plain(value: object) -> object:
-    return tuple(map(_plain, value)) if isinstance(value, tuple) else value

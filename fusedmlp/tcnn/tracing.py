@@ -3,8 +3,8 @@
 Exports get PyTorch's own operations, so that they load without this package.
 """
 
-import ast
-from functools import cache
+import json
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -56,10 +56,12 @@ def _border(tensor: Tensor, factor: float) -> Tensor:
 
 @cache
 def _layout(description: str) -> tuple[Layout, int]:
-    widths, listed, size = ast.literal_eval(description)
-    parts = [Part(*each) for each in listed]
-    parts = [part._replace(levels=tuple(Level(*x) for x in part.levels)) for part in parts]
-    return Layout(widths[0], widths[1], tuple(parts)), size
+    (inputs, columns, listed), size = json.loads(description)
+    parts = []
+    for part in map(Part._make, listed):
+        levels = (x._replace(steps=tuple(x.steps)) for x in map(Level._make, part.levels))
+        parts.append(part._replace(levels=tuple(levels)))
+    return Layout(inputs, columns, tuple(parts)), size
 
 
 def _kernels(
@@ -131,16 +133,10 @@ def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
     x, params = ctx.saved_tensors
     layout, size = _layout(ctx.description)
     has_table = not size or any(part.levels for part in layout.parts)  # an empty one counts
-    found = [
-        encode_backward(x, params, upstream, ctx.description, of_table, ctx.factor)
-        if wanted
-        else None
-        for of_table, wanted in (
-            (False, ctx.needs_input_grad[0]),
-            (True, ctx.needs_input_grad[1] and has_table),
-        )
-    ]
-    return *found, None, None, None
+    gradient = partial(encode_backward, x, params, upstream, ctx.description)
+    of_x = gradient(False, ctx.factor) if ctx.needs_input_grad[0] else None
+    of_table = gradient(True, ctx.factor) if ctx.needs_input_grad[1] and has_table else None
+    return of_x, of_table, None, None, None
 
 
 @torch.library.custom_op("fusedmlp::rescale", mutates_args=())

@@ -142,7 +142,7 @@ def test_refusals(inputs, config, message):
 def test_a_table_too_large_for_memory_is_never_made(monkeypatch):
     monkeypatch.setattr("fusedmlp.resources.available_host_bytes", lambda: 2**30)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(InputError, match=r"parameters need 4\.\d GB.* 1\.1 GB free"):
+    with pytest.raises(InputError, match=r"parameters need 4\.\d\d GB.* 1\.07 GB free"):
         tcnn.Encoding(3, {"otype": "HashGrid", "log2_hashmap_size": 25, "base_resolution": 512})
 
 
