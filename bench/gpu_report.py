@@ -34,7 +34,7 @@ from bench.journal import (
     write_journal,
 )
 from bench.processes import run_command
-from bench.stages import MORE_TO_DO, STAGES
+from bench.stages import MORE_TO_DO, STAGES, stage_of
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder, user_path, write_atomically
 from fusedmlp.kernels.planning import devices
@@ -70,19 +70,19 @@ _SUMMARY_SECONDS = 10
 
 def _measure(name: str, folder: Path, seconds: float, options: argparse.Namespace) -> Entry:
     """One process's worth of a stage. It is "unfinished" if another process would get further."""
-    stage = STAGES[name]
+    stage = stage_of(name, options.rehearse)
     records = folder / stage.file
     before = records.read_bytes() if records.exists() else None
     command = [sys.executable, "-m", "bench.stages", name, str(records)]
-    command += ["--seconds", f"{seconds:.0f}", *["--rehearse"] * options.rehearse]
+    command += ["--seconds", f"{seconds:.0f}", *(["--rehearse"] if options.rehearse else [])]
     command += ["--commit", options.commit] if options.commit else []
     silence = math.inf if options.rehearse else HANG_SECONDS
     ended = run_command(command, {}, seconds, folder / LOG, silence)
     if ended.hung and records.exists():
-        write_run(records, stage.after_a_hang(read_run(records), options.rehearse))
+        write_run(records, stage.after_a_hang(read_run(records)))
     if ended.status == 0:
         # An opponent's failure counts too: the targets that name it stay unmeasured.
-        status = "failed" if stage.failures(read_run(records), options.rehearse) else "passed"
+        status = "failed" if stage.failures(read_run(records)) else "passed"
     elif ended.status in (MORE_TO_DO, None) and not ended.hung:
         status = "unfinished"
     else:
@@ -135,9 +135,9 @@ def _open_report(options: argparse.Namespace) -> tuple[Path, Journal]:
 
 def _forget_failures(journal: Journal, names: Sequence[str], folder: Path) -> Journal:
     failed = {n for n, entry in journal.stages.items() if n in names and entry.status == "failed"}
-    for stage in (STAGES[name] for name in failed if name in STAGES):
+    for stage in (stage_of(name, journal.rehearsal) for name in failed if name in STAGES):
         if (records := folder / stage.file).exists():
-            write_run(records, stage.without_failures(read_run(records), journal.rehearsal))
+            write_run(records, stage.without_failures(read_run(records)))
     return replace(journal, stages={n: e for n, e in journal.stages.items() if n not in failed})
 
 

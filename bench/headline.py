@@ -8,19 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from bench.journal import (
-    GIVEN_UP,
-    HOST_RECORDS,
-    HUNG,
-    PLOT,
-    RECORDS,
-    STARTED,
-    SUMMARY,
-    read_journal,
-)
+from bench.journal import HOST_RECORDS, PLOT, RECORDS, SUMMARY, UNFINISHED, read_journal
 from bench.stages import STAGES
 from bench.targets import GPU_TARGETS, HOST_TARGETS, judge, markdown_table, targets_table
 from fusedmlp.errors import InputError
@@ -29,7 +19,7 @@ from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import OURS, Result, Run, read_run
 from fusedmlp.latency.verdict import grouped, median, speed_ups, timed
 from fusedmlp.reports.bench_plot import LINE_INCHES, finish, label_log_axis, list_panel
-from fusedmlp.reports.bench_table import network_label, rows_label, times
+from fusedmlp.reports.bench_table import case_label, network_label, times
 from fusedmlp.reports.bench_verdict import verdict
 from fusedmlp.wording import duration
 
@@ -76,12 +66,8 @@ def headline_results(results: Sequence[Result]) -> list[Result]:
 
 
 def _case_cells(result: Result) -> list[str]:
-    return [
-        network_label(result),
-        f"{result.rows:,}",
-        "autocast " * result.autocast + result.dtype,
-        result.mode,
-    ]
+    dtype = f"autocast {result.dtype}" if result.autocast else result.dtype
+    return [network_label(result), f"{result.rows:,}", dtype, result.mode]
 
 
 def headline_table(results: Sequence[Result]) -> str:
@@ -165,24 +151,12 @@ def write_summary(folder: Path, *, brief: bool = False) -> str:
     return main if brief else text
 
 
-def _speed_up_panel(axes: Axes, results: Sequence[Result]) -> None:
-    """Every implementation against eager, with the losses to the left of the line."""
-    list_panel(
-        axes,
-        speed_ups(results),
-        lambda r: f"{network_label(r)}, {rows_label(r.rows)}, {r.dtype}, {r.mode}",
-    )
-    axes.axvline(1, color="grey", zorder=0)
-    axes.set_xlabel("speed against eager, by median wall time")
-    label_log_axis(axes.xaxis, lambda ratio: f"{ratio:g}×")
-
-
 def _gaps(results: Sequence[Result]) -> str:
     """How much of what the headline draws on has been measured, unless it is all of it."""
     settled = {
         (case_of(result), result.implementation)
         for result in results
-        if result.error not in (STARTED, GIVEN_UP, HUNG)
+        if result.failure != UNFINISHED
     }
     counts = []
     for name, implementation, words in _HEADLINE_STAGES:
@@ -201,11 +175,15 @@ def _headline(folder: Path, run: Run, link: str) -> str:
     gaps = _gaps(run.results)
     parts = [f"**{gaps}**"] if gaps else []
     parts += [headline_table(results), conditions]
-    if speed_ups(results):
+    if ratios := speed_ups(results):
         height = 2 + 1.5 * LINE_INCHES * len(grouped(results, case_of))
         figure = Figure(figsize=(10, height), layout="constrained")
-        _speed_up_panel(figure.subplots(), results)
-        figure.axes[0].set_title(gaps, fontsize="small", fontweight="bold", wrap=True)
+        axes = figure.subplots()
+        list_panel(axes, ratios, lambda r: f"{case_label(r)}, {r.dtype}, {r.mode}")
+        axes.axvline(1, color="grey", zorder=0)  # the losses lie to its left
+        axes.set_xlabel("speed against eager, by median wall time")
+        label_log_axis(axes.xaxis, lambda ratio: f"{ratio:g}×")
+        axes.set_title(gaps, fontsize="small", fontweight="bold", wrap=True)
         write_atomically(folder / PLOT, finish(figure, environment))
         parts.append(f"![Speed of each implementation against eager]({link})")
     return "\n\n".join(parts)

@@ -17,10 +17,11 @@ SUMMARY, PLOT, LOG = "summary.md", "headline.png", "log.txt"
 FILES = (RECORDS, HOST_RECORDS, SUMMARY, PLOT, LOG, _FILE)
 KEPT_CHARACTERS = 20_000  # of a stage's output
 
+UNFINISHED = "unfinished"  # the kind of failure that these three are
 # Saved before a case starts. If the process dies, the next one tries again, and then moves on.
-STARTED = "unfinished: the process ended during this case"
-GIVEN_UP = "unfinished: the process ended during this case twice"
-HUNG = "unfinished: this case hung"  # it gets no second try
+STARTED = f"{UNFINISHED}: the process ended during this case"
+GIVEN_UP = f"{STARTED} twice"
+HUNG = f"{UNFINISHED}: this case hung"  # it gets no second try
 
 
 @dataclass(frozen=True)

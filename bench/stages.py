@@ -71,34 +71,30 @@ class Stage:
     def file(self) -> str:
         return HOST_RECORDS if self.on_cpu else RECORDS
 
-    def planned(self, rehearse: bool) -> list[Heat]:
-        if not rehearse:
-            return list(self.heats)
+    def rehearsal(self) -> "Stage":
         chosen = self.heats[self.rehearsed or slice(None)]
         small = (tuple(replace(c, rows=min(c.rows, _REHEARSED_ROWS)) for c in h) for h in chosen)
-        return list(dict.fromkeys(small))
+        return replace(self, heats=list(dict.fromkeys(small)), seconds=_REHEARSED_SECONDS)
 
     def own(self, run: Run, heat: Heat) -> list[Result]:
         added = (r for r in run.results if not self.adds or r.implementation in self.adds)
         return [result for result in added if case_of(result) in heat]
 
-    def failures(self, run: Run, rehearse: bool) -> list[Heat]:
+    def failures(self, run: Run) -> list[Result]:
+        """All its results of each heat in which something failed."""
         harmless = (None, OUT_OF_MEMORY, NOT_APPLICABLE)
-        return [
-            heat
-            for heat in self.planned(rehearse)
-            if any(result.failure not in harmless for result in self.own(run, heat))
-        ]
+        by_heat = (self.own(run, heat) for heat in self.heats)
+        return [r for own in by_heat if any(r.failure not in harmless for r in own) for r in own]
 
-    def after_a_hang(self, run: Run, rehearse: bool) -> Run:
-        begun = self.own(run, [case for heat in self.planned(rehearse) for case in heat])
+    def after_a_hang(self, run: Run) -> Run:
+        begun = self.own(run, [case for heat in self.heats for case in heat])
         marked = (
             replace(r, error=HUNG) if r.error == STARTED and r in begun else r for r in run.results
         )
         return replace(run, results=tuple(marked))
 
-    def without_failures(self, run: Run, rehearse: bool) -> Run:
-        dropped = self.own(run, [case for heat in self.failures(run, rehearse) for case in heat])
+    def without_failures(self, run: Run) -> Run:
+        dropped = self.failures(run)
         return replace(run, results=tuple(r for r in run.results if r not in dropped))
 
 
@@ -134,7 +130,7 @@ def _every_configuration(heat: Heat, setting: Setting) -> list[Result]:
     plain: dict[str, Builder] = {"eager": eager, "fused": fused}
     plain |= {str(configuration): partial(_pinned, configuration) for configuration in offered}
     builders = {name: in_graph(build) if on_gpu else build for name, build in plain.items()}
-    suffix = "-graph" * on_gpu
+    suffix = "-graph" if on_gpu else ""
     return [
         replace(result, implementation=result.implementation + suffix)
         if result.implementation in ("eager", "fused")
@@ -148,9 +144,7 @@ def _alone(cases: Sequence[Case]) -> list[list[Case]]:
 
 
 _TARGETS = _alone((*targets.LARGE_BATCHES, *targets.DERIVATIVES, *targets.SMALL_BATCHES))
-_FAMILY = [
-    case for dtype in ("float16", "float32") for case in default_cases(dtype, DEFAULT_ROWS["cuda"])
-]
+_FAMILY = [c for t in ("float16", "float32") for c in default_cases(t, DEFAULT_ROWS["cuda"])]
 _SWEPT = (
     *(case for case in targets.LARGE_BATCHES if not case.grid and case.block == "plain"),
     replace(targets.WIDE_INFERENCE, mode="training"),
@@ -191,23 +185,23 @@ STAGES = {
 }
 
 
+def stage_of(name: str, rehearse: bool) -> Stage:
+    return STAGES[name].rehearsal() if rehearse else STAGES[name]
+
+
 def run_stage(
     stage: Stage, records: Path, *, deadline: float, rehearse: bool, commit: str | None = None
 ) -> bool:
     """Measure what `records` does not hold yet. False if time ran out first."""
     device = resolve_device("cpu" if rehearse or stage.on_cpu else "cuda")
-    setting = Setting(device, _REHEARSED_SECONDS if rehearse else stage.seconds, rehearse)
+    setting = Setting(device, stage.seconds, rehearse)
     if records.exists():
         run = read_run(records)
     else:
         environment = describe_environment(device)
         environment = replace(environment, commit=commit or environment.commit)
         run = Run(environment=environment, results=(), complete=False)
-    todo = [
-        heat
-        for heat in stage.planned(rehearse)
-        if all(result.error == STARTED for result in stage.own(run, heat))
-    ]
+    todo = [heat for heat in stage.heats if all(r.error == STARTED for r in stage.own(run, heat))]
     if device.type == "cuda":
         cases, seconds = [case for heat in todo for case in heat], deadline - time.monotonic()
         compile_ahead(cases, devices.gpu(device.index), seconds / 2)
@@ -225,7 +219,7 @@ def _run_heat(stage: Stage, heat: Heat, setting: Setting, run: Run, records: Pat
     name = stage.adds[0] if stage.adds else "fused"
     marks = (case.result(name, error=GIVEN_UP if earlier else STARTED) for case in heat)
     write_run(records, replace(run, results=(*kept, *marks)))
-    others = f" and {len(heat) - 1} more" * (len(heat) > 1)
+    others = f" and {len(heat) - 1} more" if len(heat) > 1 else ""
     print(f"{first.shape}{others}, {rows_label(first.rows)}, {conditions(first.result(name))}")
     measured = {ceiling.dtype for ceiling in run.ceilings}
     # A CPU takes long over a product in half precision, and one dtype rehearses it.
@@ -264,7 +258,7 @@ def main() -> int:
 
         triton.knobs.compilation.listener = show_life  # Inductor can tune for minutes in silence
     done = run_stage(
-        STAGES[given.stage],
+        stage_of(given.stage, given.rehearse),
         given.records,
         deadline=STARTED_AT + given.seconds,
         rehearse=given.rehearse,

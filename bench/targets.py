@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from bench.journal import STARTED
 from fusedmlp.latency.cases import Case, case_of
 from fusedmlp.latency.records import FIRST_ORDER_MODES, Result
-from fusedmlp.latency.residual import residual_shape
-from fusedmlp.latency.sweeps import Sweeps, grid_cases, real_cases
+from fusedmlp.latency.sweeps import Sweeps, grid_cases, real_cases, residual_shape
 from fusedmlp.shapes.family import uniform
 
 _DEEP, _WIDE, _PAPER = uniform(32, 64, 16, 4), uniform(32, 128, 8, 4), uniform(64, 64, 11, 64)

@@ -86,7 +86,7 @@ def bench(
 
     # Only now: a mistake above should not have to wait for torch to load.
     from fusedmlp.latency import environment
-    from fusedmlp.latency.running import run_benchmark
+    from fusedmlp.latency.measure import run_benchmark
 
     name = environment.dtype_name(environment.resolve_dtype(cases["dtype"] or "float32"))
     where = environment.resolve_device(cases["device"])

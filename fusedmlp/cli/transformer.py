@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fusedmlp.cli.run_options import argument
+from fusedmlp.cli.run_options import DEVICE, DTYPE, argument, flag, option, texts, with_options
 from fusedmlp.errors import InputError
 from fusedmlp.reports import transformer_text as report
 from fusedmlp.reports.console import JsonFlag, print_json
@@ -32,68 +32,51 @@ _MODEL = (
     "change it. With no arguments, lists the published models."
 )
 _REQUIRED = {"layers": "--layers", "width": "--width", "vocabulary": "--vocab"}
+_TOKENS = "Tokens; 8,192 if --params is timed or trained."
+_VOCAB = typer.Option("--vocab", "--vocabulary", metavar="N", help=_TOKENS, rich_help_panel="Model")
+_GATED = flag("Model", "--gated/--no-gated", "Three matrices in each MLP, as in SwiGLU.")
+_TIED = flag("Model", "--tied/--untied", "Whether the output reuses the token embedding.")
+_MEASURE = flag("Running", "--measure", "Time a token on this machine, with random weights.")
+_TRAIN = option("Running", "FILE", "Train each shape on this text, and give its held-out loss.")
+_OUT = option("Running", "FOLDER", "With --train: for the record and the plot.", "results")
+_DESIGN = texts(
+    "Model",
+    layers=("N", "Layers, L."),
+    width=("N", "Model width, d."),
+    positions=("N", "Learned positions; 0 or absent if rotary."),
+    heads=("N", "Attention heads."),
+    kv_heads=("N", "Key-value heads, for grouped queries."),
+    head_width=("N", "If it is not d / heads."),
+    mlp_width=("N", "If it is not 4d, or 8d/3 when gated."),
+    family=("NAME", "Sets biases, norms, gating and tying: gpt2, bert or llama.", "gpt2"),
+    params=("BUDGET", "List shapes with this many non-embedding parameters."),
+    depths=("LIST", "With --params: depths.", "1,2,4 to 128"),
+    multiple=("N", "With --params: the width multiple.", "32"),
+)
+_RUNNING = texts(
+    "Running",
+    steps=("N", "With --train: steps for each shape.", "600"),
+    context=("N", "Tokens in a sequence.", "128 with --measure, 32 with --train"),
+    dtype=DTYPE,
+    device=DEVICE,
+)
 
 
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
-
-
-_number = partial(_option, "N")
-
-
+@with_options(_DESIGN, _RUNNING)
 def transformer(
     model: Annotated[list[str] | None, argument("MODEL", _MODEL)] = None,
-    layers: Annotated[str | None, _number("Layers, L.")] = None,
-    width: Annotated[str | None, _number("Model width, d.")] = None,
-    vocabulary: Annotated[
-        str | None,
-        _number("Tokens; 8,192 if --params is timed or trained.", "--vocab", "--vocabulary"),
-    ] = None,
-    positions: Annotated[str | None, _number("Learned positions; 0 or absent if rotary.")] = None,
-    heads: Annotated[str | None, _number("Attention heads.")] = None,
-    kv_heads: Annotated[str | None, _number("Key-value heads, for grouped queries.")] = None,
-    head_width: Annotated[str | None, _number("If it is not d / heads.")] = None,
-    mlp_width: Annotated[str | None, _number("If it is not 4d, or 8d/3 when gated.")] = None,
-    gated: Annotated[
-        bool | None,
-        typer.Option("--gated/--no-gated", help="Three matrices in each MLP, as in SwiGLU."),
-    ] = None,
-    tied: Annotated[
-        bool | None,
-        typer.Option("--tied/--untied", help="Whether the output reuses the token embedding."),
-    ] = None,
-    family: Annotated[
-        str | None,
-        _option("NAME", "Sets biases, norms, gating and tying: gpt2 (default), bert, llama."),
-    ] = None,
-    params: Annotated[
-        str | None, _option("BUDGET", "List shapes with this many non-embedding parameters.")
-    ] = None,
-    depths: Annotated[str | None, _option("LIST", "With --params: depths (1,2,4 to 128).")] = None,
-    multiple: Annotated[str | None, _number("With --params: the width multiple (32).")] = None,
-    measure: Annotated[
-        bool, typer.Option("--measure", help="Time a token on this machine, with random weights.")
-    ] = False,
-    train: Annotated[
-        Path | None, _option("FILE", "Train each shape on this text, and give its held-out loss.")
-    ] = None,
-    steps: Annotated[str | None, _number("With --train: steps for each shape (600).")] = None,
-    out: Annotated[
-        Path | None, _option("FOLDER", "With --train: for the record and the plot (results).")
-    ] = None,
-    context: Annotated[
-        str | None, _number("Tokens in a sequence: 128 with --measure, 32 with --train.")
-    ] = None,
-    dtype: Annotated[
-        str | None, _option("NAME", "With --measure: float32, float16 or bfloat16.")
-    ] = None,
-    device: Annotated[
-        str | None, _option("NAME", "With --measure or --train: cpu, cuda or cuda:N.")
-    ] = None,
+    vocabulary: Annotated[str | None, _VOCAB] = None,
+    gated: Annotated[bool | None, _GATED] = None,
+    tied: Annotated[bool | None, _TIED] = None,
+    measure: Annotated[bool, _MEASURE] = False,
+    train: Annotated[Path | None, _TRAIN] = None,
+    out: Annotated[Path | None, _OUT] = None,
     as_json: JsonFlag = False,
+    **given: Any,
 ) -> None:
     """Count a transformer exactly, and time or train shapes of equal size."""
-    typed = {name: value for name, value in locals().items() if value is not None}
+    typed = {name: value for name, value in (locals() | given).items() if value is not None}
+    family, params, context, device = (given[k] for k in ("family", "params", "context", "device"))
     fields: dict[str, Any] = {name: _size(name, typed[name]) for name in _SIZES if name in typed}
     fields |= {name: typed[name] for name in ("gated", "tied") if name in typed}
     runs = measure or train is not None
@@ -113,12 +96,12 @@ def transformer(
         fields.setdefault("positions", _context(context, _TRAINED_CONTEXT, 0))
 
     models: Sequence[Transformer] = []
-    step = parse_count(multiple or "32", "width multiple")
+    step = parse_count(given["multiple"] or "32", "width multiple")
     if params is not None:
         budget = parse_count(params, "non-embedding budget")
         if runs and source is None:
             fields.setdefault("vocabulary", _VOCABULARY)
-        asked = [] if depths is None else parse_counts(depths, "depths")
+        asked = parse_counts(typed["depths"], "depths") if "depths" in typed else []
         like, listed = _design(source, family, fields), asked or shapes.DEFAULT_LAYERS
         models = shapes.equal_size_transformers(budget, like, listed, multiple=step)
         document = report.equal_sizes_record(budget, models, asked)
@@ -150,11 +133,12 @@ def transformer(
         tokens = _context(context, _MEASURED_CONTEXT, models[0].positions)
         from fusedmlp.latency.transformers import time_transformers  # loads torch
 
-        document["measured"] = time_transformers(models, tokens, dtype or "float32", device)
+        dtype = given["dtype"] or "float32"
+        document["measured"] = time_transformers(models, tokens, dtype, device)
     if train is None:
         return show()
     families = models, shapes.equal_total_transformers(models, step) if params else []
-    count = 600 if steps is None else parse_count(steps, "number of steps")
+    count = parse_count(typed.get("steps", "600"), "number of steps")
     tokens = _context(context, _TRAINED_CONTEXT, models[0].positions)
     from fusedmlp.cli.transformer_training import train_and_save
 

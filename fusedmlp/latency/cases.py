@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fusedmlp.errors import InputError
 from fusedmlp.latency.records import Result
-from fusedmlp.latency.residual import norm_parameters
 from fusedmlp.shapes.shape import Shape
 
 DEFAULT_SECONDS = 0.2  # of timed calls behind each result
@@ -25,7 +25,7 @@ class Case:
     autocast: bool = False  # float32 weights and inputs, computed in `dtype`
     source: str | None = None
     sweep: str = "shapes"
-    block: str = "plain"  # or "residual", which residual.py describes
+    block: str = "plain"  # or "residual", as in `norm_parameters`
     dropout: float = 0.0  # after each hidden layer of a plain network
     members: int = 0  # of an ensemble of plain networks, which share their input
     grid: bool = False  # GRID comes before the network
@@ -45,14 +45,10 @@ class Case:
 
     @property
     def parameters(self) -> int:
-        if self.grid:
-            return self.shape.parameters + _GRID_PARAMETERS
         norms = norm_parameters(self.shape) if self.block == "residual" else 0
-        return (
-            self.shape.parameters * (self.members or 1)
-            + norms
-            + 2 * self.shape.sizes[-1] * self.layer_norm
-        )
+        norms += 2 * self.shape.sizes[-1] if self.layer_norm else 0
+        table = _GRID_PARAMETERS if self.grid else 0
+        return self.shape.parameters * (self.members or 1) + norms + table
 
     def result(self, implementation: str, **measured: Any) -> Result:
         described = {name: value for name, value in vars(self).items() if name != "shape"}
@@ -70,6 +66,16 @@ def case_of(result: Result) -> Case:
     """The case that a result measured. Results that can be compared have equal cases."""
     names = Case.__dataclass_fields__
     return Case(**{name: getattr(result, name) for name in names})
+
+
+def norm_parameters(shape: Shape) -> int:
+    """Of a Linear stem, blocks of x + Linear(activation(Linear(LayerNorm(x)))), and a head."""
+    if shape.depth < 3 or shape.depth % 2 == 0 or len(set(shape.sizes[1:-1])) > 1:
+        raise InputError(
+            f"{shape} is no residual network, in which n blocks make 2n + 1 hidden layers of one "
+            "width; 32-128x17-4 has 8 blocks"
+        )
+    return shape.depth // 2 * 2 * shape.sizes[1]
 
 
 def element_bytes(dtype: str) -> int:

@@ -11,10 +11,21 @@ from fusedmlp.execution.encodings import encode
 from fusedmlp.latency.cases import GRID, GRID_INPUTS, Case
 from fusedmlp.tcnn.configs import describe
 
+TCNN_ACTIVATIONS = {None: "None", "relu": "ReLU", "sigmoid": "Sigmoid", "tanh": "Tanh"}
+
+
+def network_config(case: Case) -> dict[str, Any]:
+    return {
+        "otype": "FullyFusedMLP",
+        "activation": TCNN_ACTIVATIONS[case.activation],
+        "output_activation": TCNN_ACTIVATIONS[case.output_activation],
+        "n_neurons": case.shape.sizes[1],
+        "n_hidden_layers": case.shape.depth,
+    }
+
 
 def _arguments(case: Case) -> tuple[int, int, Any, Any]:
-    network = {"n_neurons": case.shape.sizes[1], "n_hidden_layers": case.shape.depth}
-    return GRID_INPUTS, case.shape.sizes[-1], GRID, {"otype": "FullyFusedMLP", **network}
+    return GRID_INPUTS, case.shape.sizes[-1], GRID, network_config(case)
 
 
 class Field(nn.Module):

@@ -5,7 +5,9 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -13,20 +15,49 @@ from fusedmlp.compat import is_out_of_memory
 from fusedmlp.errors import InputError
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case
+from fusedmlp.latency.ceilings import measure_ceiling, with_shares
 from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dtype
 from fusedmlp.latency.memory import peak_bytes, require_host_memory
-from fusedmlp.latency.opponents import BUILDERS
-from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result
-from fusedmlp.latency.variants import Builder, NotApplicable, Variant
+from fusedmlp.latency.opponents import BUILDERS, NotApplicable, builders_for
+from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result, Run, write_run
+from fusedmlp.latency.variants import Builder, Variant
 from fusedmlp.latency.workload import Workload, build_workload
 from fusedmlp.shapes.shape import Shape, whole_number
 from fusedmlp.timing import Call, time_calls
 
 Builders = Mapping[str, Builder]
+_Entrant = tuple[Result, Variant | None]  # checked and ready to time, or with its failure
 
 # The cases of a heat are in memory together.
 _LARGEST_HEAT = 16
 _log = logging.getLogger(__name__)  # has the progress, and tracebacks in full
+
+
+def run_benchmark(
+    run: Run,
+    cases: Sequence[Case],
+    device: torch.device,
+    baselines: bool,
+    seconds: float,
+    records: Path,
+    progress: Callable[[str, int, int], None],
+) -> Run:
+    """`run` with the results. If it is cut short, `records` holds the heats that it finished."""
+
+    def show(before: int, size: int, share: float) -> None:
+        progress("Timing", before + int(size * share), len(cases))
+
+    show(done := 0, 0, 0)
+    builders = builders_for(cases[0], device, baselines=baselines)
+    if baselines:
+        run = replace(run, ceilings=(measure_ceiling(cases[0].dtype, device, seconds),))
+    for heat in heats(cases):
+        found = measure_cases(heat, device, builders, seconds, partial(show, done, len(heat)))
+        done += len(heat)
+        results = (*run.results, *(with_shares(result, run.ceilings) for result in found))
+        run = replace(run, results=results, complete=done == len(cases))
+        write_run(records, run)
+    return run
 
 
 def measure_shapes(
@@ -79,9 +110,7 @@ def measure_cases(
         try:
             results = _measure(cases, device, builders, seconds, on_progress)
         except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(error):
-                raise
-            results = [[c.result(name, error=_describe(error)) for name in builders] for c in cases]
+            results = [_without_memory(case, builders, error) for case in cases]
         if on_gpu:
             gc.collect()  # a graph that was freed during a later capture would break it
             torch.cuda.empty_cache()
@@ -90,17 +119,6 @@ def measure_cases(
         if len(cases) > 1 and any(result.out_of_memory for result in results[index]):
             results[index] = measure_cases([case], device, builders, seconds)
     return list(itertools.chain.from_iterable(results))
-
-
-@dataclass(frozen=True)
-class _Entrant:
-    """One implementation of one case: checked and ready to time, or with its failure."""
-
-    case: Case
-    name: str
-    variant: Variant | None = None
-    path: str | None = None
-    error: str | None = None
 
 
 def _measure(
@@ -114,18 +132,18 @@ def _measure(
     for index, case in enumerate(cases, start=1):
         entrants.append(_enter(case, device, builders))
         on_progress(index / len(cases) / 2)
-    calls = [rotating(one.variant) for row in entrants for one in row if one.variant]
+    calls = [rotating(variant) for row in entrants for _, variant in row if variant]
     timings = iter(time_calls(calls, device, seconds, lambda share: on_progress((1 + share) / 2)))
 
-    def result(one: _Entrant) -> Result:
-        if one.variant is None:
-            return one.case.result(one.name, path=one.path, error=one.error)
+    def timed(case: Case, result: Result, variant: Variant | None) -> Result:
+        if variant is None:
+            return result
         # On the CPU it takes a profiler run, which is worth its cost only for training.
-        countable = not one.variant.own_memory and (one.case.training or device.type == "cuda")
-        peak = peak_bytes(one.variant.steps[0], device) if countable else None
-        return one.case.result(one.name, path=one.path, peak_bytes=peak, **asdict(next(timings)))
+        countable = not variant.own_memory and (case.training or device.type == "cuda")
+        peak = peak_bytes(variant.steps[0], device) if countable else None
+        return replace(result, peak_bytes=peak, **asdict(next(timings)))
 
-    return [[result(one) for one in row] for row in entrants]
+    return [[timed(case, *one) for one in row] for case, row in zip(cases, entrants, strict=True)]
 
 
 def _enter(case: Case, device: torch.device, builders: Builders) -> list[_Entrant]:
@@ -134,10 +152,15 @@ def _enter(case: Case, device: torch.device, builders: Builders) -> list[_Entran
         workload = build_workload(case, device)
         reference = Reference(workload, workload.model)
     except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        return [_Entrant(case, name, error=_describe(error)) for name in builders]
+        return [(result, None) for result in _without_memory(case, builders, error)]
     return [_checked(name, build, workload, reference) for name, build in builders.items()]
+
+
+def _without_memory(case: Case, builders: Builders, error: Exception) -> list[Result]:
+    """Any other error is raised again."""
+    if not is_out_of_memory(error):
+        raise error
+    return [case.result(name, error=_describe(error)) for name in builders]
 
 
 def _checked(name: str, build: Builder, workload: Workload, reference: Reference) -> _Entrant:
@@ -157,7 +180,7 @@ def _checked(name: str, build: Builder, workload: Workload, reference: Reference
     except Exception as error:  # a compiler or another library can raise anything
         _log.debug("%s failed", name, exc_info=True)
         problem = _describe(error)
-    return _Entrant(workload.case, name, None if problem else variant, path, problem)
+    return workload.case.result(name, path=path, error=problem), None if problem else variant
 
 
 def rotating(variant: Variant) -> Call:

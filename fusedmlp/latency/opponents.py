@@ -1,32 +1,25 @@
 """Every implementation by name, with the compilers and libraries that this package races."""
 
-import copy
 import importlib.util
 import os
 from functools import partial
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedmlp.kernels.compat import pin_tools
 from fusedmlp.latency.cases import Case
-from fusedmlp.latency.grids import module_of
-from fusedmlp.latency.variants import (
-    Builder,
-    NotApplicable,
-    Variant,
-    eager,
-    frozen,
-    fused,
-    in_graph,
-)
+from fusedmlp.latency.grids import TCNN_ACTIVATIONS, module_of, network_config
+from fusedmlp.latency.variants import Builder, Variant, eager, frozen, fused, in_graph
 from fusedmlp.latency.workload import Workload
 
 _TCNN_WIDTHS = (16, 32, 64, 128)  # those of its FullyFusedMLP
 _TCNN_PADDING = 16
-_TCNN_ACTIVATIONS = {None: "None", "relu": "ReLU", "sigmoid": "Sigmoid", "tanh": "Tanh"}
+
+
+class NotApplicable(Exception):
+    """An implementation cannot run this case. The message says why."""
 
 
 def _compiled(workload: Workload, mode: str) -> Variant:
@@ -54,11 +47,6 @@ def _autotuned(workload: Workload) -> Variant:
     return in_graph(build)(workload) if workload.device.type == "cuda" else build(workload)
 
 
-def _switch_jit_on(library: Any, module: nn.Module) -> None:
-    if hasattr(library, "supports_jit_fusion"):  # from its version 2, and off unless asked for
-        module.jit_fusion = library.supports_jit_fusion()
-
-
 def _tiny_cuda_nn(workload: Workload) -> Variant:
     case = workload.case
     hidden = set(case.shape.sizes[1:-1])
@@ -69,40 +57,27 @@ def _tiny_cuda_nn(workload: Workload) -> Variant:
     if len(hidden) != 1 or not hidden <= set(_TCNN_WIDTHS):
         raise NotApplicable(f"its fused network needs one hidden width of {_TCNN_WIDTHS}")
     plain = case.block == "plain" and not (case.layer_norm or case.dropout or case.members)
-    if not plain or not {case.activation, case.output_activation} <= set(_TCNN_ACTIVATIONS):
+    if not plain or not {case.activation, case.output_activation} <= set(TCNN_ACTIVATIONS):
         raise NotApplicable("it lacks this network's activation or normalisation")
     import tinycudann
 
-    if case.grid:
-        field = module_of(tinycudann, case, workload.model)
-        _switch_jit_on(tinycudann, field)
-        steps = workload.steps(field, field.parameters())
-        # As a twin, only its output is checked: it sums the table's gradient in fp16.
-        return Variant("tiny-cuda-nn", steps, own_memory=True, twin=workload.model)
-    network = tinycudann.Network(
-        case.shape.sizes[0],
-        case.shape.sizes[-1],
-        {
-            "otype": "FullyFusedMLP",
-            "activation": _TCNN_ACTIVATIONS[case.activation],
-            "output_activation": _TCNN_ACTIVATIONS[case.output_activation],
-            "n_neurons": hidden.pop(),
-            "n_hidden_layers": case.shape.depth,
-        },
-    )
-    _switch_jit_on(tinycudann, network)
-    # It has no biases, and one flat parameter: each weight row by row, padded to whole tiles.
-    twin, flat = copy.deepcopy(workload.model), []
-    with torch.no_grad():
-        for layer in twin:
-            if isinstance(layer, nn.Linear):
-                layer.register_parameter("bias", None)
-                padding = [-layer.in_features % _TCNN_PADDING, -layer.out_features % _TCNN_PADDING]
-                flat.append(nn.functional.pad(layer.weight, [0, padding[0], 0, padding[1]]).ravel())
-        network.params.copy_(torch.cat(flat))
+    if case.grid:  # as a twin, only its output is checked: it sums the table's gradient in fp16
+        network, twin = module_of(tinycudann, case, workload.model), workload.model
+    else:
+        sizes = case.shape.sizes
+        network = tinycudann.Network(sizes[0], sizes[-1], network_config(case))
+        # It has no biases, and one flat parameter: each weight row by row, padded to whole tiles.
+        twin, flat = workload.copy_of_model(), []
+        for layer in (each for each in twin if isinstance(each, nn.Linear)):
+            layer.register_parameter("bias", None)
+            right, below = (-size % _TCNN_PADDING for size in layer.weight.shape[::-1])
+            flat.append(nn.functional.pad(layer.weight, [0, right, 0, below]).ravel())
+        network.load_state_dict({"params": torch.cat(flat).detach()})
+    if hasattr(tinycudann, "supports_jit_fusion"):  # from its version 2, and off unless asked for
+        network.jit_fusion = tinycudann.supports_jit_fusion()
     # It reads float32, and would otherwise pay for a cast on every call.
     steps = tuple(
-        workload.step(network, [network.params], x.float(), workload.output_gradient)
+        workload.step(network, list(network.parameters()), x.float(), workload.output_gradient)
         for x in workload.inputs
     )
     return Variant("tiny-cuda-nn", steps, own_memory=True, twin=twin)

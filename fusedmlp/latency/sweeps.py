@@ -1,15 +1,25 @@
 """The sets of networks that the benchmark knows. Imports no torch."""
 
+import bisect
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from fusedmlp.errors import InputError
-from fusedmlp.latency.cases import Case
-from fusedmlp.latency.residual import DEFAULT_BLOCKS, residual_family, residual_shape
-from fusedmlp.shapes.family import DEFAULT_DEPTHS, equal_parameter_family, uniform
-from fusedmlp.shapes.shape import Shape
+from fusedmlp.latency.cases import Case, norm_parameters
+from fusedmlp.shapes.family import (
+    DEFAULT_DEPTHS,
+    Family,
+    equal_parameter_family,
+    family_of,
+    uniform,
+)
+from fusedmlp.shapes.shape import MAX_DEPTH, Shape, whole_number
 
 DEFAULT_ROWS = {"cpu": (1, 256, 8_192), "cuda": (1, 256, 8_192, 262_144)}
+DEFAULT_BLOCKS = (1, 2, 4, 8, 16, 32)
 # A ReLU's second derivative is zero, so those who train on derivatives use these.
 DEFAULT_ACTIVATIONS = {"eikonal": "softplus", "pinn": "tanh"}
 
@@ -60,62 +70,70 @@ class Sweeps:
         return shapes, [notes[depth] for depth in sorted(notes)]
 
 
-@dataclass(frozen=True)
-class _Network:
-    source: str
-    sizes: tuple[int, ...]
-    rows: tuple[int, ...]
-    activation: str = "relu"
-    output_activation: str | None = None
-    layer_norm: bool = False
-    autocast: bool = False
+def residual_shape(inputs: int, width: int, blocks: int, outputs: int) -> Shape:
+    blocks = whole_number(blocks, "a number of blocks", most=(MAX_DEPTH - 1) // 2)
+    return uniform(inputs, width, 2 * blocks + 1, outputs)
+
+
+def residual_family(
+    budget: int, inputs: int, outputs: int, counts: Sequence[int], *, min_width: int, multiple: int
+) -> Family:
+    """For each count of blocks, the widest network within the budget, norms included."""
+
+    def parameters(blocks: int, width: int) -> int:
+        return width * (inputs + 1 + outputs) + outputs + blocks * 2 * width * (width + 2)
+
+    def build(width: int, blocks: int) -> Shape:
+        return residual_shape(inputs, width, blocks, outputs)
+
+    possible = range(1, math.isqrt(budget) + 1)
+    widths = {n: bisect.bisect(possible, budget, key=partial(parameters, n)) for n in counts}
+    return family_of(budget, widths, build, min_width, multiple, norm_parameters)
+
+
+def _network(
+    source: str, sizes: Sequence[int], rows: Sequence[int], *activations: Any, **more: Any
+) -> tuple[Case, Sequence[int]]:
+    """The hidden activation may follow the rows, and then the last."""
+    case = Case(Shape(sizes), 1, "float32", "inference", *activations, **more)
+    return replace(case, source=source, sweep="real"), rows
 
 
 # Default networks of public projects, at the row counts that those projects run.
 _NERFACTO_ROWS = (2**18, 2**20)
 _REAL_NETWORKS = (
-    _Network("nerfacto proposal", (10, 16, 1), _NERFACTO_ROWS, autocast=True),
-    _Network("nerfacto base", (32, 64, 16), _NERFACTO_ROWS, autocast=True),
-    _Network("nerfacto head", (63, 64, 64, 3), _NERFACTO_ROWS, "relu", "sigmoid", autocast=True),
+    _network("nerfacto proposal", (10, 16, 1), _NERFACTO_ROWS, autocast=True),
+    _network("nerfacto base", (32, 64, 16), _NERFACTO_ROWS, autocast=True),
+    _network("nerfacto head", (63, 64, 64, 3), _NERFACTO_ROWS, "relu", "sigmoid", autocast=True),
     # Eight layers of 256, with the input concatenated after the fifth: two chains.
-    _Network("NeRF to skip", (63, *[256] * 5), (65_536,), "relu", "relu"),
-    _Network("NeRF from skip", (256 + 63, *[256] * 3), (65_536,), "relu", "relu"),
+    _network("NeRF to skip", (63, *[256] * 5), (65_536,), "relu", "relu"),
+    _network("NeRF from skip", (256 + 63, *[256] * 3), (65_536,), "relu", "relu"),
     # Its rows are a mesh's edges, so there is no default: these stand for a small and a large one.
-    _Network("MeshGraphNet", (384, 128, 128, 128), (10_000, 100_000), layer_norm=True),
-    _Network("SB3 DQN", (4, 64, 64, 2), (1, 32, 64)),
-    _Network("SB3 PPO", (4, 64, 64, 2), (1, 32, 64), "tanh"),
-    _Network("SB3 SAC", (14, 256, 256, 1), (1, 256)),
-    _Network("SB3 TD3", (14, 400, 300, 1), (1, 256)),
-    _Network("rsl_rl flat", (48, 128, 64, 32, 12), (1, 4_096, 24_576), "elu"),
-    _Network("rsl_rl rough", (235, 512, 256, 128, 12), (1, 4_096, 24_576), "elu"),
-    _Network("arXiv 2403.17607", (64, *[64] * 11, 64), (2**17,)),
+    _network("MeshGraphNet", (384, 128, 128, 128), (10_000, 100_000), layer_norm=True),
+    _network("SB3 DQN", (4, 64, 64, 2), (1, 32, 64)),
+    _network("SB3 PPO", (4, 64, 64, 2), (1, 32, 64), "tanh"),
+    _network("SB3 SAC", (14, 256, 256, 1), (1, 256)),
+    _network("SB3 TD3", (14, 400, 300, 1), (1, 256)),
+    _network("rsl_rl flat", (48, 128, 64, 32, 12), (1, 4_096, 24_576), "elu"),
+    _network("rsl_rl rough", (235, 512, 256, 128, 12), (1, 4_096, 24_576), "elu"),
+    _network("arXiv 2403.17607", (64, *[64] * 11, 64), (2**17,)),
 )
 _DERIVATIVE_NETWORKS = {
-    "eikonal": (_Network("NeuS", (39, *[256] * 8, 257), (65_536,), "softplus"),),
+    "eikonal": (_network("NeuS", (39, *[256] * 8, 257), (65_536,), "softplus"),),
     "pinn": (
-        _Network("DeepXDE Burgers", (2, *[20] * 3, 1), (2_780,), "tanh"),
-        _Network("Burgers, 8 layers", (2, *[20] * 8, 1), (2_780,), "tanh"),
+        _network("DeepXDE Burgers", (2, *[20] * 3, 1), (2_780,), "tanh"),
+        _network("Burgers, 8 layers", (2, *[20] * 8, 1), (2_780,), "tanh"),
     ),
 }
 
 
 def real_cases(dtype: str, mode: str, rows: Sequence[int] | None = None) -> list[Case]:
     """The networks that people run in this mode, at their own row counts unless `rows` is given."""
+    half = dtype != "float32"
     return [
-        Case(
-            Shape(network.sizes),
-            count,
-            dtype,
-            mode,
-            network.activation,
-            network.output_activation,
-            network.layer_norm,
-            autocast=network.autocast and dtype != "float32",
-            source=network.source,
-            sweep="real",
-        )
-        for network in _DERIVATIVE_NETWORKS.get(mode, _REAL_NETWORKS)
-        for count in rows or network.rows
+        replace(case, rows=count, dtype=dtype, mode=mode, autocast=case.autocast and half)
+        for case, usual_rows in _DERIVATIVE_NETWORKS.get(mode, _REAL_NETWORKS)
+        for count in rows or usual_rows
     ]
 
 

@@ -33,10 +33,6 @@ class Variant:
 Builder = Callable[[Workload], Variant]
 
 
-class NotApplicable(Exception):
-    """An implementation cannot run this case. The message says why."""
-
-
 def path_of(model: nn.Module, workload: Workload, *, captured: bool = False) -> str:
     """That of the model's next step, or with `captured` of its next capture."""
     x = workload.inputs[0].detach().requires_grad_(workload.case.order > 0)

@@ -13,12 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from fusedmlp.latency.cases import case_of
 from fusedmlp.latency.records import Environment, Result, Run
 from fusedmlp.latency.verdict import alternatives, grouped, median, swept_size, timed
-from fusedmlp.reports.bench_table import (
-    group_title,
-    implementation_label,
-    network_label,
-    rows_label,
-)
+from fusedmlp.reports.bench_table import case_label, group_title, implementation_label, rows_label
 from fusedmlp.reports.console import visible
 from fusedmlp.wording import duration
 
@@ -49,32 +44,32 @@ def draw(run: Run) -> bytes | None:
     own = alternatives(timed(run.results))
     if not groups:
         return None
-    panels = [grouped(results, lambda result: result.rows) for results in groups.values()]
-    listed = [_is_listed(results) for results in groups.values()]
-    columns = max(1 if flag else len(found) for found, flag in zip(panels, listed, strict=True))
-    columns = min(columns, _MOST_COLUMNS)
+    curves = {  # a panel for each row count
+        title: grouped(results, lambda result: result.rows)
+        for title, results in groups.items()
+        if not _is_listed(results)
+    }
+    columns = min(max(map(len, curves.values()), default=1), _MOST_COLUMNS)
     heights = [
-        1.3 + LINE_INCHES * len(grouped(results, case_of))
-        if flag
-        else _PANEL_INCHES[1] * math.ceil(len(found) / columns)
-        for results, found, flag in zip(groups.values(), panels, listed, strict=True)
+        _PANEL_INCHES[1] * math.ceil(len(curves[title]) / columns)
+        if title in curves
+        else 1.3 + LINE_INCHES * len(grouped(results, case_of))
+        for title, results in groups.items()
     ]
     size = (_PANEL_INCHES[0] * max(columns, 2), min(sum(heights) + 0.8, _LARGEST_INCHES))
     figure = Figure(figsize=size, layout="constrained")
     bands = figure.subfigures(len(groups), 1, squeeze=False, height_ratios=heights)[:, 0]
-    for band, (title, results), found, flag in zip(
-        bands, groups.items(), panels, listed, strict=True
-    ):
+    for band, (title, results) in zip(bands, groups.items(), strict=True):
         band.suptitle(visible(title), weight="bold", parse_math=False)
-        if flag:
+        if title not in curves:
             axes = band.subplots()
-            list_panel(axes, {result: median(result) for result in results}, _case_label)
+            list_panel(axes, {result: median(result) for result in results}, case_label)
             axes.set_xlabel("median wall time per call")
             label_log_axis(axes.xaxis, duration)
             continue
-        across = min(columns, len(found))
-        for place, (rows, at_rows) in enumerate(found.items(), start=1):
-            axes = band.add_subplot(math.ceil(len(found) / across), across, place)
+        across = min(columns, count := len(curves[title]))
+        for place, (rows, at_rows) in enumerate(curves[title].items(), start=1):
+            axes = band.add_subplot(math.ceil(count / across), across, place)
             axes.set_title(rows_label(rows), fontsize="medium")
             _curve_panel(axes, at_rows, [one for one in own if set(own[one]) & set(at_rows)])
     return finish(figure, run.environment)
@@ -178,7 +173,3 @@ def png(figure: Figure) -> bytes:
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=DOTS_PER_INCH)
     return picture.getvalue()
-
-
-def _case_label(result: Result) -> str:
-    return f"{network_label(result)}, {rows_label(result.rows)}"

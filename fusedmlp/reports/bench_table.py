@@ -30,11 +30,13 @@ def sweep_title(sweep: str) -> str:
 
 def conditions(result: Result) -> str:
     """Real networks each have an activation of their own, which goes with their name."""
-    usual = result.activation == "relu" or result.sweep == "real"
-    words = [result.mode, result.dtype, *[result.activation] * (not usual)]
-    words += [f"dropout {result.dropout:g}"] if result.dropout else []
-    words += [f"{result.members} members"] if result.members else []
-    return ", ".join(words + ["residual blocks"] * (result.block == "residual"))
+    particular = {
+        result.activation: result.activation != "relu" and result.sweep != "real",
+        f"dropout {result.dropout:g}": result.dropout,
+        f"{result.members} members": result.members,
+        "residual blocks": result.block == "residual",
+    }
+    return ", ".join([result.mode, result.dtype, *filter(particular.get, particular)])
 
 
 def group_title(result: Result) -> str:
@@ -55,16 +57,17 @@ def network_label(result: Result) -> str:
     return f"{result.source}: {result.shape}" if result.source else str(result.shape)
 
 
+def case_label(result: Result) -> str:
+    return f"{network_label(result)}, {rows_label(result.rows)}"
+
+
 def implementation_label(result: Result) -> str:
     return f"{result.implementation} {result.configuration or ''}".strip()
 
 
 def times(ratio: float) -> str:
-    return f"{_three_digits(ratio)}×"
-
-
-def _three_digits(value: float) -> str:
-    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+    """To three digits."""
+    return f"{ratio:,.{0 if ratio >= 99.95 else 1 if ratio >= 9.995 else 2}f}×"
 
 
 def print_heading(environment: Environment) -> None:
@@ -92,9 +95,8 @@ def print_results(run: Run) -> None:
         screen.print(table, crop=False)
         explained = [result for result in results if result.error != result.failure]
         for alike in grouped(explained, lambda result: (case_of(result), result.error)).values():
-            where = f"{network_label(alike[0])}, {rows_label(alike[0].rows)}"
             names = " and ".join(map(implementation_label, alike))
-            screen.print(f"{where}, {names}: {alike[0].error}", soft_wrap=True)
+            screen.print(f"{case_label(alike[0])}, {names}: {alike[0].error}", soft_wrap=True)
     if timed(run.results):
         screen.print(
             "\nWall time per call. The middle half of the calls lies within ±.", style="dim"

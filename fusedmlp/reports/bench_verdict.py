@@ -1,10 +1,11 @@
 """The verdict of `fusedmlp bench`, in sentences."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 
 from fusedmlp.latency.records import OURS, Result, Run
-from fusedmlp.latency.verdict import alternatives, grouped, growth, median, rank, speed_ups, timed
+from fusedmlp.latency.verdict import alternatives, grouped, median, speed_ups, swept_size, timed
 from fusedmlp.reports.bench_table import conditions, network_label, rows_label, sweep_title, times
 from fusedmlp.reports.console import console
 from fusedmlp.wording import duration
@@ -12,6 +13,7 @@ from fusedmlp.wording import duration
 _COMPARED = ("fused", "eager")
 _MOST_NAMED = 2
 _CLEAR_GAIN = 1.05
+_GROWTH = {"flat": 0.15, "sublinear": 0.85, "linear": 1.15}  # each for powers under this
 _WHY_FASTER = {
     "torch": "On the path 'torch' no kernel of ours runs. Fused is faster there because it calls "
     "PyTorch's functions directly, without the Python that runs around each layer's module.",
@@ -61,42 +63,46 @@ def _sweep_lines(sweep: str, results: Sequence[Result]) -> Iterator[str]:
                 yield f"  {rows_label(rows)}, {name}: {finding}."
 
 
+def _level_with(fastest: Result, other: Result) -> bool:
+    """The middle halves of their calls overlap."""
+    return (other.p25_us or 0) <= (fastest.p75_us or 0)
+
+
 def _fastest(rivals: Sequence[Result]) -> str | None:
-    if len(rivals) < 2:
+    fastest, *others = sorted(rivals, key=median)
+    if not others:
         return None
-    ranking = rank(rivals)
-    text = f"{ranking.fastest.shape} is fastest at {duration(median(ranking.fastest))}"
-    if ranking.level:
-        names = " and ".join(str(result.shape) for result in ranking.level)
-        few = len(ranking.level) <= _MOST_NAMED
-        text += f", level with {names if few else f'{len(ranking.level)} others'}"
-    if ranking.slowest not in ranking.level:
-        ratio = median(ranking.slowest) / median(ranking.fastest)
-        text += f"; {ranking.slowest.shape} takes {times(ratio)} that"
+    text = f"{fastest.shape} is fastest at {duration(median(fastest))}"
+    if level := [str(other.shape) for other in others if _level_with(fastest, other)]:
+        names = " and ".join(level) if len(level) <= _MOST_NAMED else f"{len(level)} others"
+        text += f", level with {names}"
+    if not _level_with(fastest, slowest := others[-1]):
+        text += f"; {slowest.shape} takes {times(median(slowest) / median(fastest))} that"
     return text
 
 
 def _standing(own: Result, family: Sequence[Result]) -> str:
     # The same shape, timed twice, is no rival of itself.
     others = {result.shape: result for result in family if result.shape != own.shape}.values()
-    place = 1 + sum(median(other) < median(own) for other in others)
-    text = f"ranks {place} of {len(others) + 1} at {duration(median(own))}"
-    ranking = rank([own, *others])
-    best = ranking.fastest
+    best, *_ = ranked = sorted([own, *others], key=median)
+    text = f"ranks {ranked.index(own) + 1} of {len(ranked)} at {duration(median(own))}"
     if best is own:
         return f"{text}; no other shape would save time"
-    if own in ranking.level:
+    if _level_with(best, own):
         return f"{text}, level with the fastest; {best.shape} would save nothing clear"
     saving = median(own) - median(best)
     return f"{text}; {best.shape} would save {duration(saving)} ({saving / median(own):.0%})"
 
 
 def _growth(sweep: str, rivals: Sequence[Result]) -> str | None:
-    found = growth(rivals)
-    if found is None:
+    """Fitted on the larger half of the sizes: below that, the cost of any call hides the trend."""
+    logs = {swept_size(result): math.log(median(result)) for result in rivals}
+    sizes = sorted(logs)[min(len(logs) // 2, max(len(logs) - 2, 0)) :]
+    if len(sizes) < 2 or sizes[0] == 0:
         return None
-    span = f"from {found.first:,} to {found.last:,}"
-    return f"latency is {found.word} in {sweep} {span} (power {found.exponent:.2f})"
+    power, _ = statistics.linear_regression([*map(math.log, sizes)], [logs[n] for n in sizes])
+    word = next((word for word, under in _GROWTH.items() if power < under), "superlinear")
+    return f"latency is {word} in {sweep} from {sizes[0]:,} to {sizes[-1]:,} (power {power:.2f})"
 
 
 def _fused_against(name: str, opponents: set[str], results: Sequence[Result]) -> Iterator[str]:

@@ -81,7 +81,7 @@ def machine(tmp_path, monkeypatch):
         if name in STAGES:
             records, stage = Path(command[4]), STAGES[name]
             earlier = read_run(records).results if records.exists() else ()
-            result = timed(stage.planned(True)[0][0], (*stage.adds, "fused")[0], own.now)
+            result = timed(stage.rehearsal().heats[0][0], (*stage.adds, "fused")[0], own.now)
             results = (*earlier, replace(result, error=own.errors.pop(name, None)))
             write_run(records, Run(environment=environment, results=results))
         if needed == HANGS:

@@ -67,7 +67,7 @@ def test_a_case_that_hung_is_not_started_again_unless_a_compiler_hung(blamed, tr
     with pytest.raises(SystemExit):
         run(partial(measure, blamed), records, adds=(blamed,))
     stage = Stage([CASES], measure, 0.1, adds=(blamed,))
-    write_run(records, stage.after_a_hang(read_run(records), rehearse=False))
+    write_run(records, stage.after_a_hang(read_run(records)))
     for name in (blamed, "frozen"):
         assert run(partial(measure, name), records, adds=(name,))
     assert [started.count(case) for case in CASES] == [2, tries, 2]
