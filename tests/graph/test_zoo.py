@@ -41,4 +41,7 @@ def test_the_table_in_the_docs():
     for name, coverage in coverages.items():
         assert coverage.layers == ZOO[name]().linears
         assert name not in MOSTLY_FUSED or 3 * coverage.left_to_torch <= coverage.products
-    assert table(coverages) in (ROOT / "docs/reference/compile.md").read_text()
+    assert table(coverages) in (ROOT / "tests/zoo/coverage.md").read_text()
+    totals = map(sum, zip(*(each.cells()[:3] for each in coverages.values()), strict=True))
+    sentence = "Of their {} layers, `fuse` fuses {} and `compile` {}.".format(*totals)
+    assert sentence in (ROOT / "docs/reference/compile.md").read_text()

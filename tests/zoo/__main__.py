@@ -1,4 +1,4 @@
-"""`python -m tests.zoo` prints the table of coverage in docs/reference/compile.md."""
+"""`python -m tests.zoo` prints the table of coverage in tests/zoo/coverage.md."""
 
 from tests.zoo import ZOO
 from tests.zoo.coverage import coverage_of, table
