@@ -1,12 +1,10 @@
 """How much memory a step takes, and whether there is that much."""
 
-import json
+import itertools
 import os
-import tempfile
-from pathlib import Path
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from fusedmlp.compat import is_out_of_memory as is_out_of_memory
 from fusedmlp.latency.cases import Case, element_bytes
@@ -27,19 +25,12 @@ def peak_bytes(call: Call, device: torch.device) -> int:
         return min(peaks)
     # The CPU allocator keeps no statistics, but it tells the profiler of every block.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop to stderr
-    with profile(
-        activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profiler:
+    with profile(profile_memory=True, use_kineto=True) as profiler:
         call()
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.json")
-        profiler.export_chrome_trace(str(trace))
-        events = json.loads(trace.read_bytes())["traceEvents"]
-    held = peak = 0
-    for event in sorted((e for e in events if e.get("name") == "[memory]"), key=lambda e: e["ts"]):
-        held += event["args"]["Bytes"]
-        peak = max(peak, held)
-    return peak
+    assert profiler.kineto_results
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = (event.nbytes() for event in events if event.name() == "[memory]")
+    return max(itertools.accumulate(changes, initial=0))
 
 
 def require_host_memory(case: Case, device: torch.device) -> None:

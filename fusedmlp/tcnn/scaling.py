@@ -52,7 +52,7 @@ class LossScale:
 class _Border(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scale: LossScale, leaving: bool, tensor: Tensor) -> Tensor:
-        ctx.cross = scale.scaled if leaving else scale.unscaled
+        ctx.scale, ctx.cross = scale, LossScale.scaled if leaving else LossScale.unscaled
         ctx.set_materialize_grads(False)
         return tensor.detach()  # unlike a view, it may be changed in place
 
@@ -60,8 +60,4 @@ class _Border(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None
-        return None, None, compat.hidden_from_dynamo(_crossed)(ctx, gradient)
-
-
-def _crossed(ctx: Any, gradient: Tensor) -> Tensor:
-    return ctx.cross(gradient)
+        return None, None, compat.hidden_from_dynamo(ctx.cross)(ctx.scale, gradient)
