@@ -31,9 +31,8 @@ inline double coarse(int op, int type, double argument, double exact) {
   }
 }
 
-inline u64 float_result(const Machine& m, int type, double x) {
+[[gnu::noinline]] inline u64 flagged_result(const Machine& m, int type, double x) {
   const Instruction& in = *m.in;
-  if (!in.flags) return from_double(type, x, in.rounding);
   if (in.flags & Flag::SAT) x = x > 0 ? std::min(x, 1.0) : 0;
   if (in.flags & Flag::RELU && x <= 0) x = 0;
   u64 bits = from_double(type, x, in.rounding);
@@ -45,6 +44,10 @@ inline u64 float_result(const Machine& m, int type, double x) {
   }
   bool flush = in.flags & Flag::FTZ && (type == Type::F32 || in.op != Op::CVT);
   return flush && flushed(type, rounded) == 0 ? from_double(type, std::copysign(0.0, x)) : bits;
+}
+
+inline u64 float_result(const Machine& m, int type, double x) {
+  return m.in->flags ? flagged_result(m, type, x) : from_double(type, x, m.in->rounding);
 }
 
 inline double extreme(const Instruction& in, double a, double b) {

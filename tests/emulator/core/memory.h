@@ -92,11 +92,10 @@ inline void start_copy(Machine& m) {
 
 inline void wait_for_copies(Machine& m) {
   m.warp->copies.wait(m.in->n, [&](u32 offset, u32 bytes) {
-    for (u32 at = offset; at < offset + bytes; at++) {
-      SharedCell& cell = m.cells[at];
+    m.cells.each(offset, bytes, [&](SharedCell& cell, u32 at, u32) {
       cell.copies--, cell.written_at = m.fences, cell.last_writer = m.warp->index;
       note_write(m, cell, false, Kind::SHARED_RACE, at);
-    }
+    });
   });
 }
 

@@ -103,7 +103,7 @@ void start_block(Machine& m) {
   const Settings& s = m.settings;
   m.block_epoch = ++m.epoch, m.holds_lock = false;
   m.shared.assign(s.shared_bytes, 0xff);  // NaN in every format
-  m.cells.assign(s.shared_bytes, SharedCell{});
+  m.cells.reset(s.shared_bytes);
   for (Warp& warp : m.warps) {
     warp.live = warp.active = ALL_LANES, warp.parked = warp.pc = warp.last_fence = 0;
     warp.copies = warp.products = {};
