@@ -1,5 +1,6 @@
 """Set-up for every test: the interpreter where there is no GPU, and a private cache."""
 
+import gc
 import logging
 import os
 import secrets
@@ -41,6 +42,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would pass over all that is imported
 
 
 def pytest_runtest_setup(item):
