@@ -7,8 +7,10 @@ import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import Any
 
 import torch
+from torch import Tensor
 
 import fusedmlp
 from bench.targets import COMPILED_HOST_ONLY, HOST_ONLY, HOST_TARGETS, judge, targets_table
@@ -18,12 +20,45 @@ from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.measure import rotating
 from fusedmlp.latency.records import Result, Run
 from fusedmlp.latency.variants import Variant, eager, fused, path_of
-from fusedmlp.latency.workload import build_workload
+from fusedmlp.latency.workload import Workload, build_workload
 from fusedmlp.reports.bench_table import print_results
 from fusedmlp.timing import time_calls
 
 CPU = torch.device("cpu")
 CASES = tuple(dict.fromkeys(case for target in HOST_TARGETS for case in target.cases))
+
+
+class _Hollow(torch.autograd.Function):
+    """Computes nothing: it has its gradients ready, and under `create_graph` adds another node."""
+
+    @staticmethod
+    def forward(ctx: Any, ready: tuple[Tensor, tuple[Tensor, ...]], *tensors: Tensor) -> Tensor:
+        result, ctx.gradients = ready
+        ctx.save_for_backward(*tensors)
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+        tensors, gradients = ctx.saved_tensors, ctx.gradients
+        if torch.is_grad_enabled():  # only the input's gradient is differentiated again
+            dx = _Hollow.apply((gradients[0], (*gradients, None)), *tensors, given)
+            return None, dx, *[None] * (len(tensors) - 1)
+        return None, *gradients
+
+
+def hollow(workload: Workload) -> Variant:
+    """A training step with as many nodes as a fused one, all hollow: the least that it can take."""
+    parameters, case = list(workload.model.parameters()), workload.case
+    dx, *gradients = map(torch.zeros_like, (workload.inputs[0], *parameters))
+    y, flat = dx.new_zeros(case.rows, case.shape.sizes[-1]), dx.new_zeros(1)
+
+    def model(x: Tensor) -> Tensor:
+        if case.order:
+            gate = _Hollow.apply((flat, tuple(gradients)), *parameters)
+            return _Hollow.apply((y, (dx, flat)), x, gate)
+        return _Hollow.apply((y, (dx, *gradients)), x, *parameters)
+
+    return Variant("no work", workload.steps(model, parameters))
 
 
 @contextmanager
@@ -39,7 +74,8 @@ def host_variants(case: Case) -> Iterator[dict[str, Variant]]:
         for variant in ours.values():
             if variant.path != "triton":
                 raise RuntimeError(f"{case.shape} took the path {variant.path}, not the GPU's")
-        yield {**ours, "eager": eager(workload)}
+        floor = {"autograd alone": hollow(workload)} if case.training else {}
+        yield {**ours, **floor, "eager": eager(workload)}
 
 
 def measure_host_time(cases: Sequence[Case], seconds: float) -> list[Result]:
@@ -48,7 +84,7 @@ def measure_host_time(cases: Sequence[Case], seconds: float) -> list[Result]:
         with host_variants(case) as variants:
             timings = time_calls([rotating(variant) for variant in variants.values()], CPU, seconds)
         for (name, variant), timing in zip(variants.items(), timings, strict=True):
-            path = variant.path if name == "eager" else "no launch"
+            path = "no launch" if variant.path == "triton" else variant.path
             results.append(case.result(name, path=path, **asdict(timing)))
     return results
 

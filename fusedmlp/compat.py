@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.nn.modules import module as module_globals
 from torch.utils._device import DeviceContext
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Step = TypeVar("Step", bound=type[torch.autograd.Function])
 _C: Any = torch._C
 LIBRARY: str = _C.__file__  # it leads to every library that PyTorch is linked with
 
@@ -206,18 +207,18 @@ def has_hooks(tensor: Tensor) -> bool:
     return any(node.variable._backward_hooks for node in seen if hasattr(node, "variable"))
 
 
-def tensor_guard(x: Tensor, others: Sequence[Tensor]) -> Callable[..., bool]:
+def tensor_guard(inputs: Sequence[Tensor], others: Sequence[Tensor] = ()) -> Callable[..., bool]:
     """A fast check that later tensors are like these, and are used in the same state.
 
     It compares class, dtype, device, sizes, strides, requires_grad and the dispatch keys, which
-    include autocast and inference mode. `x` may change its strides and all sizes but the last.
-    It keeps no tensor alive. Give it no nested tensor: that aborts the process.
+    include autocast and inference mode. `inputs` may change their strides and all sizes but the
+    last. It keeps no tensor alive. Give it no nested tensor: that aborts the process.
     """
-    tensors = [x, *others]
+    tensors = [*inputs, *others]
     sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
     strides: list[list[int | None]] = [list(tensor.stride()) for tensor in tensors]
-    sizes[0][:-1] = [None] * (x.dim() - 1)
-    strides[0] = [None] * x.dim()
+    for at, each in enumerate(inputs):
+        sizes[at][:-1], strides[at] = [None] * (each.dim() - 1), [None] * each.dim()
     guards = _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
     )
@@ -229,7 +230,7 @@ def will_run(node: Any) -> bool:
 
     Compiled autograd calls a backward function with no pass under way.
     """
-    return _C._current_graph_task_id() < 0 or _C._will_engine_execute_node(node)
+    return backward_pass() < 0 or _C._will_engine_execute_node(node)
 
 
 backward_pass: Callable[[], int] = _C._current_graph_task_id  # the one under way, or −1
@@ -251,6 +252,20 @@ _disabled = functools.cache(torch.compiler.disable)
 def hidden_from_dynamo(function: Function) -> Function:
     """Compiled autograd would otherwise trace into a launcher."""
     return _disabled(function) if dynamo_is_loaded() else function
+
+
+def direct(kind: Step) -> Step:
+    """Takes PyTorch's Python wrappers off a Function that is never applied under torch.func.
+
+    Its `backward` is hidden from Dynamo too, and again without a wrapper.
+    """
+    frames, own = _C._dynamo.eval_frame, cast(Any, kind)
+    own.apply = vars(_C._FunctionBase)["apply"].__get__(None, kind)
+    own._backward_cls.apply = own.backward
+    own.backward._torchdynamo_disable = True
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(own.backward.__code__, frames._FrameExecStrategy(skip, skip))
+    return kind
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -10,11 +10,12 @@ import functools
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _C: Any = torch._C
 _triton_lock = threading.Lock()
@@ -23,6 +24,31 @@ _triton_lock = threading.Lock()
 current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", int)
 spin: Callable[[int], None] = torch.cuda._sleep  # keeps the stream busy for so many clock cycles
+
+# Inductor's generated code uses these, which pass the dispatcher by.
+_inductor = _C._dynamo.guards
+# (tensor, sizes, strides, offset). Unlike a view, the result has a version counter of its own.
+part_of: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor]
+part_of = _inductor._reinterpret_tensor
+
+
+def empty(
+    like: Tensor, sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """`new_empty_strided`, usually in under half of the time."""
+    if not _C._len_torch_function_stack():
+        if like.is_cpu:
+            return _inductor._empty_strided_cpu(sizes, strides, dtype)
+        if like.is_cuda and like.get_device() == current_device():
+            return _inductor._empty_strided_cuda(sizes, strides, dtype)
+    return like.new_empty_strided(sizes, strides, dtype=dtype)
+
+
+def empty_rows(like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    """A contiguous tensor with `width` values for each of the `rows` of `like`."""
+    if like.dim() == 2:
+        return empty(like, (rows, width), (width, 1), dtype)
+    return like.new_empty((*like.shape[:-1], width), dtype=dtype)
 
 
 def interpreting() -> bool:

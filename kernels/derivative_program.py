@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.launch import Launch
 from fusedmlp.kernels.layerwise_program import LayerwiseDerivatives, LayerwiseProgram
@@ -29,11 +30,12 @@ class DerivativeProgram(Program):
         programs: int | None = None,
     ) -> list[Tensor | None]:
         """As `HigherOrder`. A check passes few `programs`, so that each meets several tiles."""
-        with self._on_device():
-            launcher, stream = self._pulls[len(tensors) - 2], self._stream()
-            binding, parameters = self._bound(tensors[0], parameters, stream, True)
-            programs = programs or self._forward_programs
-            return launcher(tensors, asked, binding.entries, stream, programs)
+        if self._index >= 0 and compat.current_device() != self._index:
+            with self._on_device():
+                return self.pull(tensors, parameters, asked, programs)
+        stream, binding, parameters = self._bound(tensors[0], parameters, True)
+        programs = programs or self._forward_programs
+        return self._pulls[len(tensors) - 2](tensors, asked, binding.entries, stream, programs)
 
 
 def program_of(call: Call, configuration: Configuration, device: Device) -> Program:

@@ -12,12 +12,18 @@ from torch import Tensor
 
 from fusedmlp.kernels import compat
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.compat import empty, empty_rows
 from fusedmlp.kernels.launch import Guard, Launch, compile_together
 from fusedmlp.kernels.ops import streamed
 from fusedmlp.kernels.ops.backward import Backward
 from fusedmlp.kernels.ops.few_rows import FewRows
 from fusedmlp.kernels.ops.forward import ForwardLauncher, forward_kernel, resident_kernel
-from fusedmlp.kernels.ops.launchers import BackwardLauncher, Binding, Buffers, TableWriter
+from fusedmlp.kernels.ops.launchers import (
+    BackwardLauncher,
+    Binding,
+    Buffers,
+    TableWriter,
+)
 from fusedmlp.kernels.ops.output_gradient import OutputGradient
 from fusedmlp.kernels.ops.weight_gradient import WeightGradient
 from fusedmlp.kernels.planning import buffers, layerwise
@@ -114,6 +120,7 @@ class Program:
                 self._layout = tuple((x.saved, x.saved_sum, x.saved_result) for x in own)
             self._programs = device.multiprocessors * configuration.backward.programs
         self._sizes = [each.size for each in self._backward]
+        self._flat_shape = (sum(self._sizes),)
         self._ends_in_linear = not any(isinstance(x, OutputGradient) for x in self._backward)
         launches = [x.launch for x in (self._forward, *self._backward, self._forward.pack) if x]
 
@@ -159,10 +166,7 @@ class Program:
         if binding is None or x_address % 16 or not x.is_contiguous():
             return None
         rows = x.numel() // self._inputs
-        if x.dim() == 2:  # a microsecond less than with a tuple of sizes
-            y = x.new_empty(rows, self._outputs, dtype=self._output_dtype)
-        else:
-            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
+        y = empty_rows(x, rows, self._outputs, self._output_dtype)
         if self._launch:
             self._launch(
                 -(-rows // self._tile), 1, 1, stream,
@@ -184,11 +188,19 @@ class Program:
 
         A check passes few `programs`, so that each meets several tiles of a small input.
         """
-        with self._on_device():
-            x, rows, stream = operand(x), x.numel() // self._inputs, self._stream()
-            binding, parameters = self._bound(x, parameters, stream, remember)
-            y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
-            saved = y.new_empty(rows * self._saved_columns, dtype=self.call.dtype)
+        if self._index >= 0 and compat.current_device() != self._index:
+            with self._on_device():
+                return self.forward(x, parameters, remember=remember, programs=programs)
+        x, rows = operand(x), x.numel() // self._inputs
+        stream, binding, parameters = self._bound(x, parameters, remember)
+        y = empty_rows(x, rows, self._outputs, self._output_dtype)
+        saved = empty(x, (rows * self._saved_columns,), (1,), self.call.dtype)
+        if self._launch:
+            self._launch(
+                -(-rows // self._tile), 1, 1, stream,
+                x.data_ptr(), y.data_ptr(), saved.data_ptr(), 0, binding[0], binding[1], rows,
+            )  # fmt: skip
+        else:
             programs = programs or self._forward_programs
             self._forward(x, y.data_ptr(), saved.data_ptr(), binding, rows, stream, programs)
         return y, self._marked(saved) if self._layout else saved
@@ -203,50 +215,69 @@ class Program:
         remember: bool = True,
         programs: int | None = None,
         rounded: bool = True,
-    ) -> tuple[Tensor, Tensor]:
-        """The input's gradient (empty unless asked for) and the parameters', flat.
+    ) -> tuple[Tensor | None, Tensor]:
+        """The input's gradient, if it is asked for, and the parameters', flat.
 
         That one is in the parameters' dtype or, without `rounded`, in fp32. If operands have
         gradients, the first result is the scratch buffer that holds them, followed by the input's.
         """
+        if self._index >= 0 and compat.current_device() != self._index:
+            with self._on_device():
+                return self.backward(
+                    x, parameters, saved, dy, remember=remember, programs=programs, rounded=rounded
+                )
         if self._layout:
             saved = self.readable(saved, x, parameters)
-        with self._on_device():
-            x, saved, given = operand(x), operand(saved), operand(dy)
-            rows, stream = x.numel() // self._inputs, self._stream()
-            binding, parameters = self._bound(x, parameters, stream, remember)
-            dy = given if self._ends_in_linear else saved.new_empty(given.shape)
-            size = rows * self._training.scratch_columns
-            if self._training.operands:
-                first = scratch = saved.new_empty(size + x.numel())
-                dx = scratch[size:]
-            else:
-                first = dx = x.new_empty(x.shape if self.call.input_gradient else 0)
-                scratch = saved.new_empty(size)
-            flat = saved.new_empty(sum(self._sizes), dtype=torch.float32)
-            at = Buffers(
-                x.data_ptr(), given.data_ptr(), dy.data_ptr(), dx.data_ptr(), saved.data_ptr(),
-                scratch.data_ptr(), binding.table_address, binding.entries, rows, stream,
-                programs or self._programs,
-            )  # fmt: skip
-            if len(self._backward) == 1:
-                self._backward[0](at, flat)
-            else:
-                steps = list(zip(self._backward, flat.split_with_sizes(self._sizes), strict=True))
-                for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
-                    launcher(at, part)
-        dtype = self.call.parameter_dtype
+        call, rows = self.call, x.numel() // self._inputs
+        x, saved, given = operand(x), operand(saved), operand(dy)
+        stream, binding, parameters = self._bound(x, parameters, remember)
+        dy = given if self._ends_in_linear else saved.new_empty(given.shape)
+        size = rows * self._training.scratch_columns
+        first: Tensor | None = None
+        if self._training.operands:
+            first = scratch = saved.new_empty(size + x.numel())
+            dx = scratch[size:].data_ptr()
+        else:
+            scratch, dx = empty(x, (size,), (1,), call.dtype), 0
+            if call.input_gradient:
+                first = empty_rows(x, rows, self._inputs, x.dtype)
+                dx = first.data_ptr()
+        flat = empty(x, self._flat_shape, (1,), torch.float32)
+        at = Buffers(
+            x.data_ptr(), given.data_ptr(), dy.data_ptr(), dx, saved.data_ptr(),
+            scratch.data_ptr(), binding.table_address, binding.entries, rows, stream,
+            programs or self._programs,
+        )  # fmt: skip
+        if len(self._backward) == 1:
+            self._backward[0](at, flat)
+        else:
+            steps = list(zip(self._backward, flat.split_with_sizes(self._sizes), strict=True))
+            for launcher, part in steps if self._ends_in_linear else [steps[-1], *steps[:-1]]:
+                launcher(at, part)
+        dtype = call.parameter_dtype
         return first, flat.to(dtype) if rounded and dtype is not torch.float32 else flat
 
     def _bound(
-        self, x: Tensor, parameters: Sequence[Tensor], stream: int, remember: bool
-    ) -> tuple[Binding, Sequence[Tensor]]:
-        """With the tensors that it points to, which the caller must hold until its launch."""
-        addresses = tuple(map(_address, parameters))
-        if self._operands or math.gcd(*addresses) % 16 or not all(map(_is_contiguous, parameters)):
+        self, x: Tensor, parameters: Sequence[Tensor], remember: bool
+    ) -> tuple[int, Binding, Sequence[Tensor]]:
+        """The stream, and a binding with its tensors, which must be held until the launch."""
+        stream = compat.current_stream(self._index) if self._index >= 0 else 0
+        # A table is a function of its addresses, so it cannot go stale. It belongs to the stream
+        # that wrote it, and a CUDA graph writes its own, since it may outlive those kept here.
+        if stream and self._write_table and torch.cuda.is_current_stream_capturing():
+            remember = False
+        known = self._bindings if remember else {}
+        if self._operands or not all(map(_is_contiguous, parameters)):
             parameters = self._laid_out(x, parameters)
-            addresses = tuple(map(_address, parameters))
-        return self._bind(addresses, stream, remember), parameters
+        addresses = tuple(map(_address, parameters))
+        if binding := known.get((stream, addresses)):
+            return stream, binding, parameters
+        if math.gcd(*addresses) % 16:  # so no such addresses are ever known
+            return self._bound(x, self._laid_out(x, parameters), remember)
+        if len(known) >= _MOST_BINDINGS:
+            known.clear()
+        binding = known[stream, addresses] = self._bind(addresses, stream)
+        return stream, binding, parameters
 
     def _laid_out(self, x: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
         """Contiguous and aligned, and each operand with a row for every row of `x`."""
@@ -270,22 +301,11 @@ class Program:
         saved.untyped_storage().fusedmlp_layout = self._layout  # type: ignore[attr-defined]
         return saved
 
-    def _bind(self, addresses: tuple[int, ...], stream: int, remember: bool) -> Binding:
-        # A table is a function of its addresses, so it cannot go stale. It belongs to the stream
-        # that wrote it, and a CUDA graph writes its own, since it may outlive those kept here.
-        if stream and self._write_table and torch.cuda.is_current_stream_capturing():
-            remember = False
-        if remember and (known := self._bindings.get((stream, addresses))):
-            return known
+    def _bind(self, addresses: tuple[int, ...], stream: int) -> Binding:
         entries = entries_of(self.call, addresses)
         table = self._write_table(entries, stream) if self._write_table else None
         arguments = tuple(entries[each] for each in self._arguments)
-        binding = Binding(0 if table is None else table.data_ptr(), arguments, entries, table)
-        if remember:
-            if len(self._bindings) >= _MOST_BINDINGS:
-                self._bindings.clear()
-            self._bindings[stream, addresses] = binding
-        return binding
+        return Binding(0 if table is None else table.data_ptr(), arguments, entries, table)
 
     def _stream(self) -> int:
         return compat.current_stream(self._index) if self._index >= 0 else 0

@@ -37,7 +37,7 @@ def test_private_names_stay_in_the_compat_files():
 )
 def test_the_guard_sees_each_change(change):
     x, weight = torch.ones(2, 4), torch.ones(4, 4)
-    guard = compat.tensor_guard(x, [weight])
+    guard = compat.tensor_guard([x], [weight])
     assert guard(x, weight) and guard(torch.ones(4, 9).t(), weight.clone())
     assert not guard(x, change(weight))
     assert (

@@ -107,7 +107,8 @@ def backward(
     _, program, auditor = _choice(description, x)
     if auditor and auditor.last_objection(parameters):
         program = _choice(description, x, full_range=True).program
-    return program.backward(x, parameters, saved, dy, remember=False)
+    dx, flat = program.backward(x, parameters, saved, dy, remember=False)
+    return x.new_empty(0) if dx is None else dx, flat
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

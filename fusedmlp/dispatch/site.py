@@ -18,7 +18,7 @@ from fusedmlp.execution import blocked
 from fusedmlp.execution.activations import apply
 from fusedmlp.execution.derivatives import differentiable
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import Call, Chain
+from fusedmlp.kernels.chain import IDENTITY, Chain
 from fusedmlp.trust.auditing import Auditor
 from fusedmlp.trust.programs import ROW_BOUNDS, row_class
 
@@ -172,7 +172,7 @@ class Site:
 def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     for step in plan:
         own = parameters[step.slots]
-        if step.auditor:
+        if (auditor := step.auditor) and not auditor.lets_pass(_address(own[auditor.slot])):
             step = step.audited(x, own)
         if step.if_captured:
             step = step.if_captured() or step
@@ -186,7 +186,13 @@ def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor
         if program is None or (recorders and program.device.kind == "absent"):
             x = step.reference(x, own)
             continue
-        x = _kernel_input(program.call, x, callers=step.start == 0)
+        call = program.call
+        if x.dtype is not call.input_dtype:
+            x = x.to(call.input_dtype)
+        elif step.orders and not step.start and not call.wanted[0]:
+            # Backward recomputes from the input. PyTorch keeps it only for the first weight's
+            # gradient, so without one the caller is free to overwrite it.
+            x = x.clone()
         if recorders:
             note_launching(True)
         if step.orders:
@@ -195,17 +201,8 @@ def _follow(plan: list[Step], x: Tensor, parameters: Sequence[Tensor]) -> Tensor
             x = program.forward(x, own)[0]
         if recorders:
             note_launching(False)
-        x = apply(step.after, x)
-    return x
-
-
-def _kernel_input(call: Call, x: Tensor, *, callers: bool) -> Tensor:
-    if x.dtype != call.input_dtype:
-        return x.to(call.input_dtype)
-    # Backward recomputes from the input. PyTorch keeps it only for the weight's gradient, so
-    # without one the caller is free to overwrite it.
-    if callers and call.training and "weight" not in call.learned[0]:
-        return x.clone()
+        if step.after is not IDENTITY:
+            x = apply(step.after, x)
     return x
 
 
@@ -216,7 +213,7 @@ def _guard(
     if operands:
         others = [at for at in range(len(parameters)) if at not in operands]
         of_others = _guard(x, [parameters[at] for at in others])
-        of_each = [(at, compat.tensor_guard(parameters[at], [])) for at in operands]
+        of_each = [(at, compat.tensor_guard([parameters[at]])) for at in operands]
 
         def guard_with_operands(x: Tensor, *given: Tensor) -> bool:
             alike = all(own(given[at]) for at, own in of_each)
@@ -226,7 +223,7 @@ def _guard(
     first: dict[int, int] = {}
     same_as = [first.setdefault(id(each), index) for index, each in enumerate(parameters)]
     distinct = list(first.values())
-    guard = compat.tensor_guard(x, [parameters[index] for index in distinct])
+    guard = compat.tensor_guard([x], [parameters[index] for index in distinct])
     if len(distinct) == len(parameters):
         return guard
 

@@ -1,79 +1,98 @@
-"""The kernels as one differentiable step, and the same gradients from PyTorch."""
+"""A chain's gradients from the kernels, and the same from PyTorch. derivatives.py has the nodes."""
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fusedmlp import compat
 from fusedmlp.execution.reference import Reference
-from fusedmlp.kernels.chain import OPERANDS, Call
+from fusedmlp.kernels.chain import OPERANDS, Affine, Call
+from fusedmlp.kernels.compat import part_of
 from fusedmlp.kernels.planning.buffers import training_layout
 
-if TYPE_CHECKING:
-    from fusedmlp.execution.orders import Orders
-    from fusedmlp.kernels.program import Program
-
-Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor], tuple[Tensor, Tensor]]
+Backward = Callable[[Tensor, Sequence[Tensor], Tensor, Tensor], tuple[Tensor | None, Tensor]]
+Gradients = list[Tensor | None]
 _facts = attrgetter("shape", "dtype", "device")
+_MOST_GUARDS = 4  # for each number of directions
 
 
-@lru_cache(maxsize=256)
-def _parts(call: Call) -> tuple[list[int], list[tuple[int, tuple[int, ...]]]]:
-    """Of the flat gradient: their sizes, and each one's slot with its shape unless that is flat."""
-    order, slots = training_layout(call).gradients, call.chain.parameters
-    places = [(at, slots[at].shape if len(slots[at].shape) > 1 else ()) for at, _ in order]
-    return [size for _, size in order], places
+class FlatGradient:
+    """Where each parameter's gradient lies in the one vector that the kernels write."""
+
+    def __init__(self, call: Call) -> None:
+        self._order, self._count = training_layout(call).gradients, len(call.wanted)
+        self._parts: list[tuple[int, tuple[int, ...], tuple[int, ...], int]] = []
+        self.size = 0
+        for slot, size in self._order:
+            shape = call.chain.parameters[slot].shape
+            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            self._parts.append((slot, shape, strides, self.size))
+            self.size += size
+        self.offsets = _offsets(call)
+
+    def parts(self, flat: Tensor) -> Gradients:
+        """`unpack` for what a kernel has just written, where nothing observes the call."""
+        gradients: Gradients = [None] * self._count
+        for slot, shape, strides, start in self._parts:
+            gradients[slot] = part_of(flat, shape, strides, start)
+        return gradients
+
+    def unpack(self, flat: Tensor) -> Gradients:
+        """One entry per parameter. They share no version counter, so one may change in place."""
+        plain = compat.is_plain(flat)
+        if plain and not (flat.requires_grad or compat.observer()):
+            return self.parts(flat)
+        # A batched gradient can only be split into views.
+        split = flat.unsafe_split_with_sizes if plain else flat.split_with_sizes
+        gradients: Gradients = [None] * self._count
+        parts = split([size for _, size in self._order]) if self._order else ()
+        for (slot, shape, _, _), part in zip(self._parts, parts, strict=True):
+            gradients[slot] = part.view(shape)
+        return gradients
+
+    def pack(self, gradients: Sequence[Tensor | None]) -> Tensor | None:
+        """In fp32, from one entry per parameter."""
+        if not (present := [each for each in gradients if each is not None]):
+            return None
+        parts = [
+            present[0].new_zeros(size) if (own := gradients[slot]) is None else own.reshape(size)
+            for slot, size in self._order
+        ]
+        return torch.cat(parts).float()
 
 
-@lru_cache(maxsize=256)
-def _guards(call: Call, device: torch.device) -> list[Callable[..., bool]]:
-    """Empty, or a quick test for an input and parameters like the first that fitted."""
-    return []
+flat_gradient = lru_cache(maxsize=256)(FlatGradient)
 
 
-@lru_cache(maxsize=256)
-def _parameter_facts(call: Call, device: torch.device) -> list[tuple[Any, ...]]:
-    return [
-        (slot.shape, call.dtype if slot.role in OPERANDS else call.parameter_dtype, device)
-        for slot in call.chain.parameters
-    ]
-
-
-def unpack(call: Call, flat: Tensor) -> list[Tensor | None]:
-    """One entry per parameter from the kernels' flat gradient."""
-    sizes, places = _parts(call.generic)
-    gradients: list[Tensor | None] = [None] * len(call.wanted)
-    # Unlike views, unsafe parts do not share a version counter, so one can be changed in place.
-    # A batched gradient cannot be split that way.
-    split = flat.unsafe_split_with_sizes if compat.is_plain(flat) else flat.split_with_sizes
-    for (place, shape), part in zip(places, split(sizes) if sizes else (), strict=True):
-        gradients[place] = part.view(*shape) if shape else part
-    return gradients
-
-
-def pack(call: Call, gradients: Sequence[Tensor | None]) -> Tensor | None:
-    """The flat gradient, in fp32, from one entry per parameter."""
-    if not (present := [each for each in gradients if each is not None]):
-        return None
-    parts = [
-        present[0].new_zeros(size) if (own := gradients[slot]) is None else own.reshape(size)
-        for slot, size in training_layout(call.generic).gradients
-    ]
-    return torch.cat(parts).float()
+def _offsets(call: Call) -> tuple[int, ...]:
+    """The slots that are only added after the last bend, so that no derivative depends on them."""
+    found: list[int] = []
+    for index, layer in enumerate(call.chain.layers):
+        slots = dict(zip(layer.shapes, itertools.count(call.chain.span(index, index).start)))
+        found += [slots["bias"]] if layer.bias else []
+        for step in layer.steps:
+            if isinstance(step, Affine) and step.eps is None:
+                found += [slots["shift"]] if step.shift else []
+            elif step.reads_input:
+                found = [slots["shift"]] if "shift" in step.shapes(0) else []
+    return tuple(found)
 
 
 def through_kernels(
     call: Call, backward: Backward, tensors: Sequence[Tensor], dy: Tensor
-) -> list[Tensor | None]:
+) -> Gradients:
     """Gradients of the input and then the parameters. `tensors` is (saved, x, *parameters)."""
     saved, x, *parameters = tensors
     dx, flat = backward(x, parameters, saved, dy)
-    gradients = unpack(call, flat)
+    gradients = flat_gradient(call.generic).unpack(flat)
     if call.chain.operands and (layout := training_layout(call.generic)).operands:
+        assert dx is not None
         scratch, rows = dx, x.numel() // x.shape[-1]
         dx = scratch[rows * layout.scratch_columns :].view(x.shape)
         for at, column in layout.operands:
@@ -89,14 +108,14 @@ def _alias(tensor: Tensor) -> Tensor:
 
 def through_torch(
     call: Call, tensors: Sequence[Tensor], parameters: Sequence[Tensor], asked: Sequence[bool]
-) -> list[Tensor | None]:
+) -> Gradients:
     """Gradients of ⟨upstream, Dᵏf(x)[directions]⟩, by running the chain again in PyTorch.
 
     `tensors` is (x, upstream, *directions). `asked` and the result have an entry for each of them
     and then for each parameter. Unlike a kernel's, this work can be batched and differentiated.
     """
     create_graph, last = torch.is_grad_enabled(), len(tensors) - 1
-    found: list[Tensor | None] = [None] * len(asked)
+    found: Gradients = [None] * len(asked)
     with torch.enable_grad():
         # Each use gets an alias of its own, or a tied weight's gradient would be counted twice.
         needed = (asked[0] or last > 1, *asked[1:])
@@ -125,62 +144,46 @@ def through_torch(
     return found
 
 
-def fits_kernels(call: Call, tensors: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
-    """Whether a kernel may take (x, upstream, *directions) in a backward pass.
+class Fit:
+    """Whether a kernel may take the tensors of a backward pass.
 
     `p.data = ...` between the passes changes what was saved, and autograd does not notice.
     """
-    x, upstream, *directions = tensors
-    if compat.observer() or not all(map(compat.is_plain, tensors[1:])):
-        return False
-    shape, dtype, device = _facts(upstream)
-    like_x = (*shape[:-1], call.chain.sizes[0]), call.dtype, device
-    if dtype != call.output_dtype or {*map(_facts, (x, *directions))} != {like_x}:
-        return False
-    guards = _guards(call.generic, device)
-    if guards and guards[0](x, *parameters):
-        return True
-    expected, found = _parameter_facts(call.generic, device), list(map(_facts, parameters))
-    for at in call.chain.operands:  # a program rejects one that does not broadcast
-        found[at] = expected[at][0], *found[at][1:]
-    if found == expected and not guards and all(map(compat.is_plain, (x, *parameters))):
-        guards.append(compat.tensor_guard(x, parameters))
-    return found == expected
 
+    def __init__(self, call: Call) -> None:
+        self._call, self._inputs, self._outputs = call, call.chain.sizes[0], call.chain.sizes[-1]
+        # By the number of tensors: quick tests for tensors like some that have fitted.
+        self._guards: dict[int, list[Callable[..., bool]]] = defaultdict(list)
 
-class FusedChain(torch.autograd.Function):
-    """For an input without a gradient, operands or an ensemble; derivatives.py has the rest.
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """`tensors` is (x, upstream, *directions, *parameters)."""
+        if compat.observer():
+            return False
+        guards, count = self._guards[len(tensors)], len(tensors) - len(self._call.wanted)
+        for guard in guards:
+            if guard(*tensors):  # which leaves the rows open
+                size = tensors[0].numel()
+                for direction in tensors[2:count]:
+                    if direction.numel() != size:
+                        return False
+                return tensors[1].numel() * self._inputs == size * self._outputs
+        fits = self._in_full(tensors[:count], tensors[count:])
+        if fits and len(guards) < _MOST_GUARDS:
+            guards.append(compat.tensor_guard(tensors[:count], tensors[count:]))
+        return fits
 
-    In the older style, as one with `setup_context` costs several times as much per call.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, context: tuple["Program", "Orders"], x: Tensor, *parameters: Tensor
-    ) -> Tensor:
-        ctx.program, ctx.orders = context
-        y, saved = ctx.program.forward(x, parameters)
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(saved, x, *parameters)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *compat.hidden_from_dynamo(_gradients)(ctx, dy)
-
-
-def _gradients(ctx: Any, dy: Tensor | None) -> list[Tensor | None]:
-    call, tensors = ctx.program.call, ctx.saved_tensors
-    _, x, *parameters = tensors
-    if dy is None:
-        return [None] * (1 + len(parameters))
-    if not torch.is_grad_enabled():
-        if fits_kernels(call, (x, dy), parameters):
-            return through_kernels(call, ctx.program.backward, tensors, dy)
-    elif call.chain.operands or call.chain.members:
-        ctx.orders.program(1)  # there is none, and it notes why
-    else:
-        ctx.orders.note_no_kernel()
-    asked = call.input_gradient, False, *call.wanted
-    dx, _upstream, *rest = through_torch(call, (x, dy), parameters, asked)
-    return [dx, *rest]
+    def _in_full(self, tensors: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
+        if not all(map(compat.is_plain, (*tensors, *parameters))):
+            return False
+        call, (x, upstream, *directions) = self._call, tensors
+        shape, dtype, device = _facts(upstream)
+        like_x = (*shape[:-1], self._inputs), call.dtype, device
+        if dtype != call.output_dtype or {*map(_facts, (x, *directions))} != {like_x}:
+            return False
+        return all(
+            _facts(each) == (slot.shape, call.parameter_dtype, device)
+            if slot.role not in OPERANDS
+            # A program rejects an operand that does not broadcast.
+            else (each.dtype, each.device) == (call.dtype, device)
+            for slot, each in zip(call.chain.parameters, parameters, strict=True)
+        )

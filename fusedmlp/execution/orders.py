@@ -6,9 +6,11 @@ an ordinary backward pass are found when autograd first asks for them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fusedmlp.errors import Refusal
+from fusedmlp.execution.autograd import Fit, FlatGradient, flat_gradient
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.higher_order_buffers import HIGHEST_ORDER, obstacle
@@ -25,6 +27,7 @@ class Orders:
 
     def __init__(self, call: Call, find: Callable[[Call], Any], *, for_speed: bool = False) -> None:
         self.call, self._find, self._for_speed = call, find, for_speed
+        self.fit = Fit(call)
         self._found: dict[int, Any] = {}
         # Once PyTorch has had to run the chain again in backward, a fused forward only adds cost.
         self.given_up: str | None = None
@@ -39,12 +42,16 @@ class Orders:
         """With a given program for each order from 0 on."""
         return cls(programs[0].call, lambda call: programs[call.order])
 
+    @cached_property
+    def flat(self) -> FlatGradient:
+        return flat_gradient(self.call.generic)
+
     def input_only(self) -> "Program | None":
         """For an ordinary backward pass that wants no parameter's gradient."""
         return self._get(0)
 
     def program(self, directions: int) -> "DerivativeProgram | None":
-        return self._get(min(max(directions, 1), _BEYOND))
+        return self._get(_BEYOND if directions > _BEYOND else directions or 1)
 
     def note_no_kernel(self) -> None:
         self._get(_BEYOND)

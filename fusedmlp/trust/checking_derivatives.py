@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fusedmlp.execution.autograd import through_torch, unpack
+from fusedmlp.execution.autograd import flat_gradient, through_torch
 from fusedmlp.execution.reference import Reference
 from fusedmlp.kernels.chain import Call
 from fusedmlp.trust.checking import (
@@ -57,7 +57,9 @@ def _check(
         with PoisonedOutputs():
             *own, flat = program.pull(tensors, parameters, (*asked, learning), programs)
         found = [each for each in own if each is not None]
-        return found if flat is None else found + per_layer(call, unpack(call, flat))
+        if flat is None:
+            return found
+        return found + per_layer(call, flat_gradient(call.generic).unpack(flat))
 
     got = run(any(call.wanted))
     for again in (run(False), *(run(any(call.wanted)) for _ in range(1, repeats))):

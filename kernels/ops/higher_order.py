@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.compat import empty, empty_rows
 from fusedmlp.kernels.jit.epilogue import step_values
 from fusedmlp.kernels.jit.jets import (
     Memory,
@@ -179,6 +180,7 @@ class HigherOrder(Launcher):
         self._size, self._stride = sweep.gradient_size, sweep.gradient_stride
         each_bytes = self._scratch * call.dtype.itemsize + 4 * self._stride
         self._most_programs = max(1, _MOST_WORKSPACE_BYTES // each_bytes)
+        self._inputs, self._outputs = call.chain.sizes[0], call.chain.sizes[-1]
         matrix, inputs = (INTEGER,) * 3, 1 + directions
         tensors = (matrix,) * inputs, matrix, (INTEGER,) * inputs, INTEGER
         every = range(len(entries_in(call.chain.layers)))
@@ -198,21 +200,28 @@ class HigherOrder(Launcher):
 
         Returns the gradients that are asked for, the parameters' as one flat vector in fp32.
         """
-        x, learning = tensors[0], asked[-1]
-        rows = x.numel() // x.shape[-1]
+        x, learning, inputs = tensors[0], asked[-1], self._inputs
+        rows = x.numel() // inputs
         programs = min(programs, -(-rows // self.tiling.rows), self._most_programs)
-        matrices = [each if each.dim() == 2 else each.reshape(rows, -1) for each in tensors]
-        first, upstream, *directions = [(each.data_ptr(), *each.stride()) for each in matrices]
-        found = [t.new_empty(t.shape) if own else None for t, own in zip(tensors, asked)]  # noqa: B905
-        dx, d_upstream, *d_directions = [0 if each is None else each.data_ptr() for each in found]
-        scratch = x.new_empty(programs * self._scratch)
-        partials = None
-        if learning:
-            shape, strides = (programs, self._size), (self._stride, 1)
-            partials = x.new_empty_strided(shape, strides, dtype=torch.float32)
+        matrices = tensors if x.dim() == 2 else [each.reshape(rows, -1) for each in tensors]
+        given, written = [], []
+        found: list[Tensor | None] = [None] * len(asked)
+        for at, each in enumerate(matrices):
+            given.append((each.data_ptr(), *each.stride()))
+            if asked[at]:
+                width = self._outputs if at == 1 else inputs
+                found[at] = gradient = empty_rows(x, rows, width, each.dtype)
+            written.append(gradient.data_ptr() if asked[at] else 0)
+        upstream, d_upstream = given.pop(1), written.pop(1)
+        scratch, sums = empty(x, (programs * self._scratch,), (1,), x.dtype), None
+        if learning and programs == 1:  # its sums are the gradients, which saves one launch
+            sums = empty(x, (self._size,), (1,), torch.float32)
+        elif learning:
+            sums = empty(x, (programs, self._size), (self._stride, 1), torch.float32)
         self.launch(
             programs, 1, 1, stream,
-            (first, *directions), upstream, (dx, *d_directions), d_upstream, scratch.data_ptr(),
-            0 if partials is None else partials.data_ptr(), int(learning), 0, entries, rows,
+            tuple(given), upstream, tuple(written), d_upstream, scratch.data_ptr(),
+            0 if sums is None else sums.data_ptr(), int(learning), 0, entries, rows,
         )  # fmt: skip
-        return [*found, None if partials is None else partials.sum(0)]
+        found[-1] = sums.sum(0) if sums is not None and programs > 1 else sums
+        return found

@@ -152,9 +152,11 @@ class BackwardLauncher(Launcher):
 
     def shares(self, at: Buffers, size: int, blocks: int = 1) -> int:
         """Of the rows. Each sums `size` elements, and takes `blocks` programs for each member."""
+        if at.rows <= self.tiling.rows:
+            return 1
         tiles, blocks = self.tiles(at.rows), blocks * self.members
         return min(tiles, at.programs // blocks, _MOST_PARTIAL_BYTES // (4 * size + 4)) or 1
 
     def run(self, at: Buffers, grid: tuple[int, int, int], *pointers: int) -> None:
-        arguments = tuple([at.entries[each] for each in self.entries])
+        arguments = tuple(map(at.entries.__getitem__, self.entries))
         self.launch(*grid, at.stream, *pointers, at.table, arguments, at.rows)

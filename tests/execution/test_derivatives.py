@@ -213,6 +213,27 @@ def test_a_weight_replaced_between_the_passes_is_not_read_by_the_kernel(strict):
     assert strict == ["forward", "backward", "forward"]
 
 
+@pytest.mark.parametrize("input_gradient", [False, True])
+def test_an_input_replaced_between_the_passes_is_not_read_by_the_kernel(input_gradient, strict):
+    model, x = fused_copy(network()), randn(4, 5, requires_grad=input_gradient)
+    model(x).sum().backward()
+    y = model(x)
+    x.data = randn(9, 5)
+    with pytest.raises(RuntimeError):
+        y.sum().backward()
+    assert strict == ["forward", "backward", "forward"]
+
+
+def test_a_lazily_negated_gradient_after_ordinary_ones(strict):
+    model, x, dy = network(), randn(4, 5), randn(4, 3)
+    fused = fused_copy(model)
+    fused(x).backward(dy)
+    negated = torch.complex(dy, -dy).conj().imag  # its bytes are those of -dy
+    got = torch.autograd.grad(fused(x), fused[-1].weight, negated)
+    assert_same(got, torch.autograd.grad(model(x), model[-1].weight, dy))
+    assert strict == ["forward", "backward", "forward"]
+
+
 def test_backward_does_not_depend_on_the_backend_at_the_time(launches):
     model, x = network(), randn(4, 5, requires_grad=True)
     with fusedmlp.backend("triton"):
@@ -232,9 +253,11 @@ def test_an_undefined_gradient_stays_undefined(strict):
     assert model[0].weight.grad is None and strict == ["forward"]
 
 
-def test_changing_one_gradient_in_place_leaves_the_others_usable(strict):
+@pytest.mark.parametrize("input_gradient", [False, True])
+def test_changing_one_gradient_in_place_leaves_the_others_usable(input_gradient, strict):
     model, scale = fused_copy(network()), randn((), requires_grad=True)
-    first, *others = torch.autograd.grad(model(randn(4, 5)).sum(), list(model.parameters()))
+    y = model(randn(4, 5, requires_grad=input_gradient))
+    first, *others = torch.autograd.grad(y.sum(), list(model.parameters()))
     loss = sum((scale * each).sum() for each in others)
     first.mul_(2)
     assert_same(torch.autograd.grad(loss, scale), [sum(each.sum() for each in others)])

@@ -1,6 +1,7 @@
 """Losses on a chain's derivatives run in kernels, and get eager's gradients."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -96,10 +97,10 @@ def test_launches_do_not_grow_with_depth_or_width(loss, most, dtype, launches):
     """On a device that runs nothing: our kernels, and PyTorch's on the flat gradient."""
     computing = {"aten::sum", "aten::add", "aten::add_", "aten::copy_", "aten::mul", "aten::fill_"}
 
-    def counts(sizes):
+    def counts(sizes, rows=200):
         model = fused_copy(network(sizes, nn.Tanh)).to("cpu", dtype)
-        x = torch.randn(64, 2, dtype=dtype, requires_grad=True)
-        with settings.changed(name="triton", cpu=devices.absent(90)):
+        x = torch.randn(rows, 2, dtype=dtype, requires_grad=True)
+        with settings.changed(name="triton", cpu=replace(devices.absent(90), multiprocessors=132)):
             launches.clear()
             with profile(record_shapes=True) as seen:
                 loss(model, x).backward()
@@ -119,6 +120,8 @@ def test_launches_do_not_grow_with_depth_or_width(loss, most, dtype, launches):
     wide = counts((2, *[64] * 8, 1))
     assert wide == counts((2, *[64] * 6, 1)) and wide[0] == first[0]
     assert first[0] == most - (dtype == torch.float32)  # which needs no cast
+    sums = 2 if loss is eikonal else 3
+    assert counts((2, 20, 1), rows=16)[0] == first[0] - sums  # one tile's sums are the gradients
 
 
 ACTIVATIONS = [
@@ -314,6 +317,20 @@ def test_checkpointing_outlasts_a_change_of_path(launches, unchecked):
     with settings.changed(name="auto", racing=False, cpu=devices.INTERPRETER):
         assert_as_eager(loss, model, x)
     assert launches[0].endswith("forward")
+
+
+def test_dynamo_stays_out_of_the_last_pass(pulls):
+    model, x = network(PINN, nn.Tanh), randn(7, 2, requires_grad=True)
+    fused, graphs = fused_copy(model), []
+    loss = burgers(fused, x)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compile(lambda: loss.backward(), backend=backend)()
+    assert_same([each.grad for each in (x, *fused.parameters())], gradients(burgers, model, x))
+    assert pulls == BURGERS and not graphs
 
 
 def test_a_batched_hessian(pulls):
