@@ -82,7 +82,7 @@ def bench(
     seconds = DEFAULT_SECONDS if seconds is None else seconds
     if not 0 < seconds <= 600:
         raise InputError(f"--seconds must be above 0 and at most 600, not {seconds:g}")
-    plan = plan_cases(typed)
+    cases_for, notes = plan_cases(typed)
 
     # Only now: a mistake above should not have to wait for torch to load.
     from fusedmlp.latency import environment
@@ -94,12 +94,12 @@ def bench(
     run = Run(environment=environment.describe_environment(where), results=(), complete=False)
     if not json:
         print_heading(run.environment)
-    for note in plan.notes:
+    for note in notes:
         console(stderr=json).print(note, soft_wrap=True)
     records = write_new(out / f"bench-{run.created[:19].replace(':', '')}.json", b"")
     try:
         with progress_bars(log_lines=5) as progress:
-            planned = plan.cases(where.type, name)
+            planned = cases_for(where.type, name)
             run = run_benchmark(run, planned, where, baselines, seconds, records, progress)
     except BaseException:
         if records.stat().st_size:

@@ -1,7 +1,7 @@
 """From the options of `fusedmlp bench` to the cases that it times."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fusedmlp.cli.counting import shape_or_checkpoint
@@ -32,24 +32,8 @@ _SIZES = {
 }
 
 
-@dataclass(frozen=True)
-class Plan:
-    networks: tuple[Case, ...]  # their rows and dtype are still open
-    real: bool
-    grid: bool
-    rows: Sequence[int] | None
-    mode: str
-    notes: Sequence[str]
-
-    def cases(self, device_type: str, dtype: str) -> list[Case]:
-        rows = self.rows or DEFAULT_ROWS[device_type]
-        cases = [replace(one, rows=count, dtype=dtype) for one in self.networks for count in rows]
-        cases += grid_cases(dtype, self.mode, self.rows) if self.grid else []
-        return cases + (real_cases(dtype, self.mode, self.rows) if self.real else [])
-
-
-def plan_cases(typed: Mapping[str, Any]) -> Plan:
-    """`typed` holds the options that were given."""
+def plan_cases(typed: Mapping[str, Any]) -> tuple[Callable[[str, str], list[Case]], list[str]]:
+    """From the options that were given: the cases by device type and dtype, and notes to show."""
     own = [shape_or_checkpoint(text) for text in typed.get("shapes", ())]
     names = [name for text in typed.get("sweep", ()) for name in text.split(",")]
     chosen = {_choice(name, _SWEEPS, "sweep") for name in names or ([] if own else ["parameters"])}
@@ -66,12 +50,18 @@ def plan_cases(typed: Mapping[str, Any]) -> Plan:
     if "activation" in typed and not shapes:
         raise InputError("--activation would have no effect: real networks have their own")
     activation = _activation(typed.get("activation"), DEFAULT_ACTIVATIONS.get(mode, "relu"))
-    networks = tuple(
-        Case(shape, 1, mode=mode, activation=activation, sweep=sweep, block=block)
-        for sweep, shape in shapes
-    )
     rows = _counts(typed["rows"], "row counts") if "rows" in typed else None
-    return Plan(networks, "real" in chosen, "grid" in chosen, rows, mode, notes)
+
+    def cases(device_type: str, dtype: str) -> list[Case]:
+        found = [
+            Case(shape, count, dtype, mode, activation, sweep=sweep, block=block)
+            for sweep, shape in shapes
+            for count in rows or DEFAULT_ROWS[device_type]
+        ]
+        found += grid_cases(dtype, mode, rows) if "grid" in chosen else []
+        return found + (real_cases(dtype, mode, rows) if "real" in chosen else [])
+
+    return cases, notes
 
 
 def _sizes(typed: Mapping[str, Any], chosen: set[str]) -> dict[str, Any]:
