@@ -21,7 +21,7 @@ def configurations(model: nn.Module, x: Tensor) -> list[Configuration]:
     programs = programs_for(x.device, settings.now)
     if isinstance(programs, Refusal) or not steps or not isinstance(steps[0], chains.Run):
         return []
-    facts = planning.facts_of_call(x, compat.parameters_at(steps[0].sources()))
+    facts = planning.facts_of_call(x, steps[0].parameters())
     if isinstance(call := planning.describe(steps[0].chain(), facts), Refusal):
         return []
     for piece in cutting.cut(call, autocast=bool(facts.autocast), for_speed=True):

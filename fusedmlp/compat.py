@@ -40,23 +40,13 @@ def children(module: nn.Module) -> list[Any]:
     return list(module._modules.values())
 
 
-def parameters_at(sources: Sequence[tuple[nn.Module, str]]) -> list[Any]:
-    """Each module's parameter of that name, unless it is None. KeyError if it is no parameter."""
-    found = []
-    for module, name in sources:
-        parameter = module._parameters[name]
-        if parameter is not None:
-            found.append(parameter)
-    return found
-
-
 def is_parameter(module: nn.Module, name: str) -> bool:
     """None counts, as for a Linear without a bias."""
     return name in module._parameters
 
 
 class Watch:
-    """`customised` and `parameters_at` in one pass, as they are asked on each call of a chain."""
+    """`customised` and the parameters in one pass, as each call of a chain asks for both."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = [(module, type(module), self._holds(module)) for module in modules]

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 
 import torch
@@ -109,7 +109,18 @@ def _alias(tensor: Tensor) -> Tensor:
 def through_torch(
     call: Call, tensors: Sequence[Tensor], parameters: Sequence[Tensor], asked: Sequence[bool]
 ) -> Gradients:
-    """Gradients of ⟨upstream, Dᵏf(x)[directions]⟩, by running the chain again in PyTorch.
+    """`by_autograd` for a chain."""
+    function = partial(Reference(call.chain.layers).like_kernels, call)
+    return by_autograd(function, tensors, parameters, asked)
+
+
+def by_autograd(
+    function: Callable[[Tensor, Sequence[Tensor]], Tensor],
+    tensors: Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    asked: Sequence[bool],
+) -> Gradients:
+    """Gradients of ⟨upstream, Dᵏf(x)[directions]⟩, by running f(x, parameters) again.
 
     `tensors` is (x, upstream, *directions). `asked` and the result have an entry for each of them
     and then for each parameter. Unlike a kernel's, this work can be batched and differentiated.
@@ -124,9 +135,9 @@ def through_torch(
             for each, wanted in zip((*tensors, *parameters), needed, strict=True)
         ]
         x, *vectors = aliases[: last + 1]
-        result = Reference(call.chain.layers).like_kernels(call, x, aliases[last + 1 :])
+        result = function(x, aliases[last + 1 :])
         for vector in vectors[:-1]:
-            if not result.requires_grad:  # the chain is linear, and this derivative is zero
+            if not result.requires_grad:  # f is linear, and this derivative is zero
                 return found
             (result,) = torch.autograd.grad(
                 result, x, vector, create_graph=True, materialize_grads=True

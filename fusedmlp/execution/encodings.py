@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fusedmlp import compat
+from fusedmlp.execution.autograd import by_autograd
 from fusedmlp.kernels.encodings import Level, Part, Task
 
 _WORD = 2**32 - 1
@@ -38,24 +39,14 @@ def gradients(
     parts: Sequence[Part], tensors: Sequence[Tensor], asked: Sequence[bool]
 ) -> list[Tensor | None]:
     """Of ⟨upstream, Dᵏf(x)[direction]⟩, by those of (x, params, upstream, *direction) asked for."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        needed = (asked[0] or len(tensors) > 3, *asked[1:3])
-        x, params, upstream = (
-            _alias(each) if wanted else each for each, wanted in zip(tensors, needed, strict=False)
-        )
-        result, vector = encode(parts, x, params), upstream.float()
-        if len(tensors) > 3 and result.requires_grad:
-            (result,) = torch.autograd.grad(
-                result, x, vector, create_graph=True, materialize_grads=True
-            )
-            vector = tensors[3]
-        inputs = [each for each, wanted in zip((x, params, upstream), asked, strict=True) if wanted]
-    if not (inputs and result.requires_grad):
-        return [None] * 3
-    found = torch.autograd.grad(result, inputs, vector, None, create_graph, allow_unused=True)
-    remaining = iter(found)
-    return [next(remaining) if wanted else None for wanted in asked]
+    (x, params, upstream, *direction), (of_x, of_params, of_upstream) = tensors, asked
+    dx, d_upstream, *_, d_params = by_autograd(
+        lambda x, own: encode(parts, x, *own).to(upstream.dtype),
+        (x, upstream, *direction),
+        [params],
+        (of_x, of_upstream, *[False] * len(direction), of_params),
+    )
+    return [dx, d_params, d_upstream]
 
 
 def perform(task: Task, tensors: Sequence[Tensor], out: Tensor, factor: float = 1.0) -> None:
@@ -76,10 +67,6 @@ def perform(task: Task, tensors: Sequence[Tensor], out: Tensor, factor: float = 
     else:
         inputs = slice(part.first_input, part.first_input + part.inputs)
         out[:, inputs] = found[:, inputs]
-
-
-def _alias(tensor: Tensor) -> Tensor:
-    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()
 
 
 def _facts(levels: tuple[Level, ...], device: torch.device) -> list[Tensor]:

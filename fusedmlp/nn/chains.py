@@ -143,9 +143,9 @@ class Run:
                 found.append(mask_of(ones[width, drawn], module.p, module.inplace, dtype))
         return found
 
-    def sources(self) -> list[tuple[nn.Module, str]]:
-        """Where the chain's parameters are, in its order, with those that are None among them."""
-        return [(module, name) for module in self.modules for name in parameter_names(module)]
+    def parameters(self) -> list[Tensor]:
+        """In the chain's order."""
+        return [each for module in self.modules for each in _parameters_of(module)]
 
 
 def _joins(before: Any, layer: Any) -> bool:
@@ -235,21 +235,16 @@ def _batch_norm(module: Any) -> Affine | None:
     return Affine(module.weight is not None, module.bias is not None, float(module.eps))
 
 
-def parameter_names(module: nn.Module) -> tuple[str, ...]:
-    """Of a module in a run, in the chain's order. Some of them may be None."""
-    return _PARAMETERS.get(type(module), ())
-
-
 def _owns_its_parameters(module: nn.Module) -> bool:
     """Under vmap, tensordict puts plain attributes in their place."""
     return all(
         compat.is_parameter(module, name) or (compat.transformed() and name in module.__dict__)
-        for name in parameter_names(module)
+        for name in _PARAMETERS[type(module)]
     )
 
 
 def _parameters_of(module: nn.Module) -> list[Any]:
-    found = [getattr(module, name) for name in parameter_names(module)]
+    found = [getattr(module, name) for name in _PARAMETERS.get(type(module), ())]
     return [each for each in found if each is not None]
 
 

@@ -70,7 +70,7 @@ class _PreparedRun(_LiveRun):
 class _PackedRun:
     def __init__(self, run: Run) -> None:
         # Aliases, so that the memory stays valid whatever becomes of the parameters.
-        self._parameters = [each.detach() for each in compat.parameters_at(run.sources())]
+        self._parameters = [each.detach() for each in run.parameters()]
         self._modules, self._site = run.modules, Site(run.chain(), frozen=True)
 
     def __call__(self, x: Any) -> Any:
@@ -150,14 +150,12 @@ def call_each(modules: list[Any], x: Any, reason: str) -> Any:
     return x
 
 
-def run(sequential: nn.Module, x: Any) -> Any:
+def run(sequential: Any, x: Any) -> Any:
     if torch.compiler.is_compiling():
         return _run_traced(sequential, x)
     own = sequential.__dict__
     if FUSED in own:
-        for module in compat.children(sequential):
-            x = module(x)
-        return x
+        return nn.Sequential.forward(sequential, x)
     if settings.now.name == "torch":
         return call_each(compat.children(sequential), x, "the backend is 'torch'")
     if reason := compat.observer() or (compat.has_global_hooks() and "global hooks are set"):

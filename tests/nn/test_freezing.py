@@ -30,7 +30,8 @@ def test_the_weights_are_not_looked_at_again(strict, monkeypatch):
     frozen = fusedmlp.freeze(model)
     frozen(x)
     monkeypatch.setattr(compat.Watch, "parameters", None)
-    for name in ("parameters_at", "customised", "is_plain"):
+    monkeypatch.setattr("fusedmlp.nn.chains.Run.parameters", None)
+    for name in ("customised", "is_plain"):
         monkeypatch.setattr(compat, name, None)
     monkeypatch.setattr("fusedmlp.kernels.program.operand", None)
     assert_same(frozen(x), model(x))
