@@ -155,7 +155,7 @@ def _effect(each: Instruction) -> _Effect:
     operands = [operand.removesuffix(".reuse") for operand in each.operands]
     if name in _BRANCHES:
         return _Effect((), list(filter(_PREDICATE.fullmatch, operands)), None)
-    if name in ("P2R", "R2P") and not flags:
+    if name in ("P2R", "P2UR", "R2P") and not flags:
         return _packing(name, operands)
     if name == "HFMA2" and operands[1:3] == ["-RZ", "RZ"]:  # a move of two halves
         halves = struct.pack("2e", float(operands[4]), float(operands[3]))
@@ -183,7 +183,7 @@ def _packing(name: str, operands: Sequence[str]) -> _Effect:
     """Predicates to or from the bits of a register."""
     mask = int(operands[-1], 16)
     bits = [bit for bit in range(7) if mask >> bit & 1]
-    predicates = [f"P{bit}" for bit in bits]
+    predicates = [f"UP{bit}" if name == "P2UR" else f"P{bit}" for bit in bits]
     if name == "R2P":
         return _Effect(predicates, operands[1:2], lambda a: [a >> bit & 1 for bit in bits])
     return _Effect(

@@ -36,7 +36,7 @@ def launched(
 
     def note(own: Call, launch: Launch, x: int, y: int, z: int, _: int, *given: Any) -> None:
         arguments = given[: len(launch.signature)]
-        size = _bytes_per_row(segmented(own, device), launch, z, arguments)
+        size = _bytes_per_row(segmented(own, device), launch, x, arguments)
         found.append(Launched(launch, (x, y, z), arguments, size))
 
     programs: list[Any] = []
@@ -75,7 +75,7 @@ def _step(call: Call, programs: Sequence[Any]) -> None:
         last.backward(x, parameters, saved, dy)
 
 
-def _bytes_per_row(call: Call, launch: Launch, iterations: int, arguments: Sequence[Any]) -> int:
+def _bytes_per_row(call: Call, launch: Launch, across: int, arguments: Sequence[Any]) -> int:
     """Of the buffers that grow with the rows, each once. The L2 cache is taken to hold the rest."""
     name, sizes = launch.name.removesuffix(" kernel"), call.chain.sizes
     spec: Any = next(iter(launch.constants), None)
@@ -93,7 +93,7 @@ def _bytes_per_row(call: Call, launch: Launch, iterations: int, arguments: Seque
                 columns += loop.iterations * max(each.head.saved_columns, each.head.width)
                 columns += gradients * (1 if outside else loop.iterations)
     elif name == "weight gradient":
-        columns = iterations * (spec.head.width + spec.read_columns)
+        columns = across // spec.linears[0].blocks * (spec.head.width + spec.read_columns)
     elif name == "derivative":
         inputs, _, d_inputs, d_upstream = arguments[:4]
         columns = sizes[0] * (len(inputs) + sum(map(bool, d_inputs)))
@@ -122,6 +122,8 @@ def _of_layer(call: Call, launch: Launch, arguments: Sequence[Any]) -> Iterator[
         return
     terms, width = arguments[-3:-1]
     yield from (size(spec.source, terms), size(spec.sink, width))
+    if spec.masked:
+        yield size("", width)
     if spec.slope and spec.signed:  # one plane shows where ReLU is shut
         yield 2 * width
     elif spec.saves or (spec.slope and spec.activation != "identity"):

@@ -18,6 +18,8 @@ from fusedmlp.kernels.planning.tilings import Configuration
 from fusedmlp.kernels.program import Program, entries_of, operand
 
 _LONGEST_SHARE = 2**16  # rows. Tensor cores truncate, so a much longer sum would drift
+# Up to so many rows, the host's time for a sum of shares outweighs what they save. Not measured.
+_ONE_SHARE = 256
 
 
 class LayerwiseProgram(Program):
@@ -26,8 +28,7 @@ class LayerwiseProgram(Program):
         self._layout = "layerwise", planner.scaled, planner.planes
         self._gradient_size, self._bend_columns = planner.gradient_size, planner.curvatures[-1]
         self._saved_columns = training_layout(call.generic).saved_columns if call.training else 0
-        self._scratch_columns = planner.scratch_columns
-        self._learns_operands = any(call.wanted[slot] for slot in call.chain.operands)
+        self._training, self._members = planner.scratch, planner.members
         self._passes = self._plan(planner)
         self._launches: dict[str, list[Launch]] = {}
         distinct: dict[str, Launch] = {}
@@ -69,13 +70,13 @@ class LayerwiseProgram(Program):
         rounded: bool = True,
     ) -> tuple[Tensor, Tensor]:
         saved = self.readable(saved, x, parameters)
-        if self._learns_operands:
-            size = x.numel() // self._inputs * self._scratch_columns
-            first = scratch = saved.new_empty(size + x.numel())
+        size = x.numel() // self._inputs * self._training.scratch_columns
+        if self._training.operands:
+            first = scratch = x.new_empty(size + x.numel())
             dx = scratch[size:]
         else:
             first = dx = x.new_empty(x.shape if self.call.input_gradient else 0)
-            scratch = self._columns(x, self._scratch_columns)
+            scratch = x.new_empty(size)
         flat = x.new_empty(self._gradient_size, dtype=torch.float32)
         self._run(
             "backward", parameters, programs, flat, x=x, saved=saved, dy=dy, dx=dx, scratch=scratch
@@ -93,7 +94,7 @@ class LayerwiseProgram(Program):
         flat: Tensor | None = None,  # without it, no parameter's gradient is computed
         **given: Tensor,
     ) -> None:
-        own, x = self._passes[name], given["x"]
+        own, x, members = self._passes[name], given["x"], self._members
         rows, programs = x.numel() // self._inputs, programs or self.device.multiprocessors
         with self._on_device():
             tensors = {key: operand(each) for key, each in given.items()}
@@ -103,15 +104,17 @@ class LayerwiseProgram(Program):
             entries = entries_of(self.call, [each.data_ptr() for each in parameters])
             bases: dict[str | int, int] = {"": 0, **dict(enumerate(entries))}
             bases |= {key: each.data_ptr() for key, each in tensors.items()}
-            stream = self._stream()
+            stream, flat_at = self._stream(), 0 if flat is None else flat.data_ptr()
 
             for run, launch in zip(own.runs, self._launches[name], strict=True):
                 if flat is None and run.kernel == "layer_weight_gradient":
                     continue
-                shares = _shares(run, rows, programs)
-                for each in run.sums:
-                    tensors[each.buffer] = x.new_empty((shares, each.size), dtype=torch.float32)
-                    bases[each.buffer] = tensors[each.buffer].data_ptr()
+                shares = _shares(run, rows // members, programs // members)
+                direct = flat_at and shares == 1  # its sums are the gradients
+                for buffer, start, size in run.sums:
+                    if not direct:
+                        tensors[buffer] = x.new_empty((shares, size), dtype=torch.float32)
+                    bases[buffer] = flat_at + 4 * start if direct else tensors[buffer].data_ptr()
                 arguments = [
                     bases[one[0]] + rows * one[2] + one[3]
                     if type(one) is Argument
@@ -119,14 +122,15 @@ class LayerwiseProgram(Program):
                     for one in run.arguments
                 ]
                 grid = (run.blocks, shares) if run.blocks else (shares, 1)
-                launch(*grid, 1, stream, *arguments, rows)
-                if flat is not None:
+                launch(*grid, members, stream, *arguments, rows)
+                if flat is not None and not direct:
                     for buffer, start, size in run.sums:
                         torch.sum(tensors[buffer], 0, out=flat[start : start + size])
             if flat is not None:
                 for buffer, start, size in own.sums:
-                    out = flat[start : start + size]
-                    torch.sum(tensors[buffer].view(rows, size), 0, dtype=torch.float32, out=out)
+                    out = flat[start : start + size].view(members, -1)
+                    values = tensors[buffer].view(members, -1, size // members)
+                    torch.sum(values, 1, dtype=torch.float32, out=out)
 
 
 class LayerwiseDerivatives(LayerwiseProgram):
@@ -213,7 +217,7 @@ class LayerwiseDerivatives(LayerwiseProgram):
 
 
 def _shares(run: Run, rows: int, programs: int) -> int:
-    if run.kernel == "split_weights":
+    if run.kernel == "split_weights" or (run.sums and run.blocks and rows <= _ONE_SHARE):
         return 1
     tiles = -(-rows // run.tiling.rows)
     if not run.tiling.programs:

@@ -57,14 +57,14 @@ _BLOCKS = ((40, _LAYER_NORM), (128, Norm("rms", 1e-6)), (256, _LAYER_NORM), (64,
 _WITHOUT_STEM = (PLUS, Gain(0.7), SKIP), (Activation("tanh"), Offset(-0.7))
 _OPERANDS = (
     (128, torch.float16, [(RELU, MASK)] * 4),
-    (96, torch.float32, [(RELU, MASK)] * 2),  # the staged kernels' only split training
+    (96, torch.float32, [(RELU, MASK)]),
     (40, torch.float32, [(Affine(eps=1e-5), TIMES, PLUS, Activation("silu"), MASK)] * 4),
     (24, torch.float16, [*_WITHOUT_STEM, (Affine(shift=False), ADD, TIMES, TIMES_AGAIN)]),
 )
-# Members, and whether weights are [inputs, outputs]: PETS, and twin critics with norms.
+# Members, and whether weights are [inputs, outputs]: with a launch for each layer, and without.
 _ENSEMBLES = (
-    (3, True, 200, torch.float32, [(RELU,)] * 4),
-    (2, False, 50, torch.float16, [(MASK, _LAYER_NORM, RELU)] * 2),
+    (3, True, 200, torch.float32, [(RELU,), (_LAYER_NORM, RELU)]),
+    (2, False, 72, torch.float16, [(MASK, _LAYER_NORM, RELU)] * 4),
 )
 # Losses on derivatives: a PINN, a distance field, and one whose layers are wider than a tile.
 _DERIVATIVES = (
@@ -150,6 +150,8 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
         call_with_steps(width, dtype, steps).of_members(members, transposed=transposed)
         for members, transposed, width, dtype, steps in _ENSEMBLES
     ]
+    staged = call_with_steps(96, torch.float32, [(RELU, MASK)]).of_members(2, transposed=True)
+    others.append(replace(staged, input_gradient=False, wanted=(False,) * len(staged.wanted)))
     # Too wide for one kernel. The shapes above have these kernels in fp32.
     others.append(_with_blocks(272, torch.float16, _LAYER_NORM))
     # As a network that ends in a LayerNorm runs under autocast.

@@ -2,7 +2,7 @@
 
 planning/layerwise.py describes the operands that pass between them, and
 planning/layerwise_passes.py the specs and the launches. A grid is (blocks of columns, shares of the
-rows), so that programs which read the same rows run at the same time.
+rows, members), so that programs which read the same rows run at the same time.
 """
 
 import triton
@@ -13,7 +13,6 @@ from fusedmlp.kernels.jit.epilogue import epilogue_backward, restore, saving_epi
 from fusedmlp.kernels.jit.matmul import (
     add_part,
     as_accumulator,
-    input_dot,
     larger,
     largest,
     no_sum,
@@ -21,6 +20,7 @@ from fusedmlp.kernels.jit.matmul import (
     planes,
     scales,
     settled,
+    tf32_planes,
 )
 from fusedmlp.kernels.jit.memory import (
     COMPILED,
@@ -29,6 +29,8 @@ from fusedmlp.kernels.jit.memory import (
     clip,
     load_rows,
     masked,
+    of_member,
+    per_member,
     row_tile,
     static,
     store_rows,
@@ -64,13 +66,18 @@ def load_planes(ptrs: tl.tensor, mask: tl.tensor, META: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
+def store_planes(ptrs: tl.tensor, part: tl.tuple, mask: tl.tensor) -> None:
+    for plane in tl.static_range(len(part)):
+        tl.store(ptrs + plane * BLOCK, part[plane], mask=mask)
+
+
+@triton.jit
 def store_operand(
     ptrs: tl.tensor, scale_ptrs: tl.tensor, tile: tl.tensor, mask: tl.tensor, META: tl.constexpr
 ) -> None:
     """Each row of `tile` is one block of one row."""
     parts, scale = operand((tile,), META.block_k, META)
-    for plane in tl.static_range(static(META.planes)):
-        tl.store(ptrs + plane * BLOCK, parts[0][plane], mask=mask)
+    store_planes(ptrs, parts[0], mask)
     if META.scaled:
         tl.store(scale_ptrs, scale, mask=mask)
 
@@ -83,6 +90,15 @@ def load_matrix(
     columns = first + tl.arange(0, N)[None, :]
     at = tl.arange(0, rows.mask.shape[0])[:, None] * width + columns
     return tl.load(ptr + rows.start * width + at, mask=rows.mask & (columns < width), other=0.0)
+
+
+@triton.jit
+def row_of_sums(
+    at: tl.tensor, share: tl.tensor, size: tl.tensor, MEMBERS: tl.constexpr
+) -> tl.tensor:
+    """This program's, in [shares, members, size]. That may lie anywhere in the flat gradient."""
+    ptr = tl.cast(at, tl.int64).to(tl.pointer_type(tl.float32))
+    return ptr + of_member(share * MEMBERS, 1, MEMBERS).to(tl.int64) * size
 
 
 @triton.jit
@@ -108,106 +124,110 @@ def split_weights_kernel(
     unit_strides: tl.tuple,
     term_strides: tl.tuple,
     across: tl.int32,  # programs for each weight
+    in_tf32: tl.int32,  # how many of the first become TF32 planes, which have no scales
     rows: tl.int64,
     SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
     """Anew for every pass, since weights change without a trace."""
     slot, first = tl.program_id(0) // across, tl.program_id(0) % across * _UNITS
-    span, terms = chosen(spans, slot), chosen(term_counts, slot)
-    if first < span:
-        n, k = first + tl.arange(0, _UNITS)[:, None], tl.arange(0, BLOCK)[None, :]
-        term_stride, present = chosen(term_strides, slot), n < chosen(unit_counts, slot)
-        ptrs = chosen(weight_ptrs, slot) + n * chosen(unit_strides, slot) + k * term_stride
-        if META.scaled:
-            top = tl.full((_UNITS, BLOCK), 0.0, tl.float32)
-            for at in range(0, terms, BLOCK):
-                w = tl.load(ptrs + at * term_stride, mask=present & (at + k < terms), other=0.0)
-                top = larger(top, tl.abs(w))
-            up, down = scales(largest(top, 1))
-            tl.store(chosen(scale_ptrs, slot) + n, down)
-        targets = (
-            tl.multiple_of(chosen(operand_ptrs, slot), 16)
-            + n * (tl.cdiv(terms, BLOCK) * META.planes * BLOCK)
-            + k
-        )
+    span, units, terms = chosen(spans, slot), chosen(unit_counts, slot), chosen(term_counts, slot)
+    if first >= span:
+        return
+    n, k = first + tl.arange(0, _UNITS)[:, None], tl.arange(0, BLOCK)[None, :]
+    term_stride = chosen(term_strides, slot)
+    ptrs = of_member(chosen(weight_ptrs, slot), units * terms, META.members)
+    ptrs += n * chosen(unit_strides, slot) + k * term_stride
+    present, n = n < units, of_member(n, span, META.members)
+    target_ptr = tl.multiple_of(chosen(operand_ptrs, slot), 16)
+    targets = n * (tl.cdiv(terms, BLOCK) * META.planes * BLOCK) + k
+    if META.scaled and slot < in_tf32:
+        wide_ptr = tl.multiple_of(target_ptr.to(tl.pointer_type(tl.float32)), 16)
         for at in range(0, terms, BLOCK):
-            w = tl.load(ptrs + at * term_stride, mask=present & (at + k < terms), other=0.0)
-            part = planes(w * up if META.scaled else w, META)
-            for plane in tl.static_range(static(META.planes)):
-                tl.store(targets + at * META.planes + plane * BLOCK, part[plane])
+            w = load_or_zero(ptrs + at * term_stride, present & (at + k < terms))
+            store_planes(wide_ptr + targets + at * META.planes, tf32_planes(w, META), None)
+        return
+    if META.scaled:
+        top = tl.full((_UNITS, BLOCK), 0.0, tl.float32)
+        for at in range(0, terms, BLOCK):
+            w = load_or_zero(ptrs + at * term_stride, present & (at + k < terms))
+            top = larger(top, tl.abs(w))
+        up, down = scales(largest(top, 1))
+        tl.store(chosen(scale_ptrs, slot) + n, down)
+    for at in range(0, terms, BLOCK):
+        w = load_or_zero(ptrs + at * term_stride, present & (at + k < terms))
+        part = planes(w * up if META.scaled else w, META)
+        store_planes(target_ptr + targets + at * META.planes, part, None)
 
 
 @triton.jit
-def product_of_operand(
+def product(
     a_ptr: tl.tensor,
     a_scales_ptr: tl.tensor,
     w_ptr: tl.tensor,
     w_scales_ptr: tl.tensor,
     rows: Rows,
-    first: tl.tensor,
     terms: tl.tensor,
     SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> tl.tensor:
+    """For this program's block of columns."""
     M: tl.constexpr = META.block_m
     N: tl.constexpr = SPEC.block_n
-    K: tl.constexpr = META.block_k
+    K: tl.constexpr = SPEC.block_k
     PITCH: tl.constexpr = META.planes * BLOCK
+    SCALED: tl.constexpr = META.scaled and SPEC.source == "operand"
     # Rows past the end repeat the last, which costs less than masks. Sums must leave them out.
-    m = tl.minimum(tl.arange(0, M), tl.minimum(rows.total - rows.start, M).to(tl.int32) - 1)[
-        :, None
-    ]
+    last = tl.minimum(rows.total - rows.start, M).to(tl.int32) - 1
+    m, k = tl.minimum(tl.arange(0, M), last)[:, None], tl.arange(0, K)
     summed = rows.mask if SPEC.slope and SPEC.bias else None
-    blocks, k = tl.cdiv(terms, BLOCK), tl.arange(0, K)
-    a_ptrs = a_ptr + rows.start * blocks * PITCH + m * (blocks * PITCH) + k[None, :]
-    w_ptrs = w_ptr + (first + tl.arange(0, N))[None, :] * (blocks * PITCH) + k[:, None]
-    scale_ptrs = a_scales_ptr + rows.start * blocks + m * blocks
+    n = of_member(tl.program_id(0), tl.num_programs(0), META.members) * N + tl.arange(0, N)
+    blocks, steps = tl.cdiv(terms, BLOCK), tl.cdiv(terms, K)
+    w_ptrs = w_ptr + n[None, :] * (blocks * PITCH) + k[:, None]
+    if SPEC.source == "operand":
+        a_ptrs = a_ptr + rows.start * blocks * PITCH + m * (blocks * PITCH) + k[None, :]
+        scale_ptrs = a_scales_ptr + rows.start * blocks + m * blocks
+        # A block has two parts or more. Knowing of two, the compiler drops its tests before them.
+        steps = tl.maximum(steps, 2)
+    else:
+        a_ptrs = a_ptr + rows.start * terms + (m * terms + k[None, :])
+        steps = tl.maximum(steps, 1)
     acc = tl.full((M, N), 0.0, tl.float32)
-    # A block has two parts or more. Knowing of two, the compiler drops its tests before the loop.
-    for step in range(tl.maximum(tl.cdiv(terms, K), 2)):
+    for step in range(steps):
         block = tl.cast(step, tl.int32) // (BLOCK // K)
         at = block * (PITCH - BLOCK) + step * K
-        a = load_planes(a_ptrs + at, summed, META)
+        if SPEC.source == "operand":
+            a = load_planes(a_ptrs + at, summed, META)
+        else:
+            inside = k[None, :] < terms - step * K
+            x = load_or_zero(a_ptrs + step * K, inside if summed is None else inside & summed)
+            a = tf32_planes(x, META) if META.scaled else (x.to(META.dtype),)
         w = load_planes(w_ptrs + at, None, META)
-        if META.scaled:
+        if SCALED:
             scale = tl.load(scale_ptrs + block)
             acc += add_part(no_sum(M, N), a, w, META) * scale
+        elif META.planes == 2:
+            # As `add_part`. Unless `hi` comes first and is then a new value, Triton reads and
+            # splits the matrix twice, from shared memory without a swizzle.
+            small = tl.dot(a[1], w[0], tl.dot(a[0], w[1], None, "tf32"), "tf32")
+            acc = settled(acc + tl.dot(settled(a[0]), w[0], small, "tf32"))
         else:
             acc = settled(add_part(acc, a, w, META))
-    if META.scaled:
-        acc *= tl.load(w_scales_ptr + first + tl.arange(0, N))[None, :]
+    if SCALED:
+        acc *= tl.load(w_scales_ptr + n)[None, :]
     return acc
 
 
 @triton.jit
-def product_of_matrix(
-    a_ptr: tl.tensor,
-    w_ptr: tl.tensor,
-    rows: Rows,
-    first: tl.tensor,
-    terms: tl.tensor,
-    width: tl.tensor,
-    SPEC: tl.constexpr,
-    META: tl.constexpr,
-) -> tl.tensor:
-    """With the weight where it is."""
-    n = first + tl.arange(0, SPEC.block_n)[None, :]
-    acc = tl.full((META.block_m, SPEC.block_n), 0.0, tl.float32)
-    for at in range(0, terms, META.block_k):
-        a, k = load_matrix(a_ptr, rows, at, terms, META.block_k), at + tl.arange(0, META.block_k)
-        place = k[:, None] * width + n if SPEC.backward else n * terms + k[:, None]
-        w = tl.load(w_ptr + place, mask=(k[:, None] < terms) & (n < width), other=0.0)
-        acc = settled(input_dot(a.to(META.dtype), w.to(META.dtype), acc, META))
-    return acc
-
-
-@triton.jit
-def load_bias(
+def negated_bias(
     ptr: tl.tensor, columns: tl.tensor, width: tl.tensor, SPEC: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
-    inside = columns < width if SPEC.ragged or SPEC.sink == "matrix" else None
-    return load_or_zero(ptr + columns, inside).to(META.dtype).to(tl.float32)[None, :]
+    if SPEC.bias:
+        inside = columns < width if SPEC.ragged or SPEC.sink == "matrix" else None
+        bias = load_or_zero(of_member(ptr, width, META.members) + columns, inside)
+        return (0.0 - bias.to(META.dtype).to(tl.float32))[None, :]
+    else:
+        return 0.0
 
 
 @triton.jit(do_not_specialize=["rows", "constant_bits"], repr=profiler_name("layer"))
@@ -218,7 +238,8 @@ def layer_kernel(
     w_scales_ptr: tl.tensor,
     out_ptr: tl.tensor,  # [rows, width]
     out_scales_ptr: tl.tensor,
-    bias_ptr: tl.tensor,  # [width], or for its gradient [shares, width]
+    bias_ptr: tl.tensor,  # [members, width], or the address of its gradient's sums
+    mask_ptr: tl.tensor,  # [rows, width]
     pre_ptr: tl.tensor,  # these three are [rows, blocks × SPEC.block_n]
     curve_ptr: tl.tensor,
     bend_ptr: tl.tensor,
@@ -229,7 +250,7 @@ def layer_kernel(
     SPEC: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    """One product, and then an activation or its slope."""
+    """One product, and then an activation and dropout, or their slope."""
     M: tl.constexpr = META.block_m
     N: tl.constexpr = SPEC.block_n
     NAME: tl.constexpr = SPEC.activation
@@ -243,33 +264,39 @@ def layer_kernel(
     )
     dbias = tl.full((N,), 0.0, tl.float32)
     # Hopper's split products leave registers for it, and no second program hides a load's wait.
-    EARLY: tl.constexpr = META.planes * META.block_k == 128
-    if EARLY and SPEC.bias and not SPEC.slope:
-        bias = load_bias(bias_ptr, columns, width, SPEC, META)
+    EARLY: tl.constexpr = META.planes * SPEC.block_k == 128 and not SPEC.masked
+    if EARLY and not SPEC.slope:
+        minus_bias = negated_bias(bias_ptr, columns, width, SPEC, META)
     # Addresses that are worked out before the loop would spill beside a second and a third tile.
-    IN_LOOP: tl.constexpr = SPEC.curvature != ""
+    IN_LOOP: tl.constexpr = (
+        (SPEC.curvature != "" or SPEC.masked)
+        if SPEC.slope
+        else SPEC.saves and SPEC.source == "matrix"
+    )
     for index in tl.range(tile_id(1), tile_count(rows, META), tile_step(1), disable_licm=IN_LOOP):
         tile = row_tile(index, rows, META)
         place = tile.start * blocks + block
-        if SPEC.source == "operand":
-            acc = product_of_operand(
-                a_ptr, a_scales_ptr, w_ptr, w_scales_ptr, tile, first, terms, SPEC, META
-            )
-        elif SPEC.source == "matrix":
-            acc = product_of_matrix(a_ptr, w_ptr, tile, first, terms, width, SPEC, META)
-        else:
+        if SPEC.source == "result":
             acc = load_matrix(a_ptr, tile, first, terms, N).to(tl.float32)
+        else:
+            acc = product(a_ptr, a_scales_ptr, w_ptr, w_scales_ptr, tile, terms, SPEC, META)
+        unmasked = acc
+        if SPEC.masked:
+            mask = load_matrix(mask_ptr, tile, first, width, N).to(tl.float32)
+            acc = acc * mask if SPEC.slope else acc
 
         if not SPEC.slope:
-            if SPEC.bias:
-                acc += bias if EARLY else load_bias(bias_ptr, columns, width, SPEC, META)
-            if SPEC.signed:
-                result = tl.where(acc <= 0, no_sum(M, N), acc)
+            if not EARLY:
+                minus_bias = negated_bias(bias_ptr, columns, width, SPEC, META)
+            if SPEC.signed:  # this difference is never −0, so one maximum makes every zero −0
+                result = larger((minus_bias - acc) * -1.0, no_sum(M, N))
             else:
-                pre = preactivate(acc, NAME, META.dtype)
+                pre = preactivate(acc - minus_bias, NAME, META.dtype)
                 if SPEC.saves:
                     tl.store(pre_ptr + place * N + own, pre, mask=tile.mask)
-                result = activate(pre, NAME, constants, META)
+                result = activate(pre.to(tl.float32) if SPEC.masked else pre, NAME, constants, META)
+            if SPEC.masked:
+                result *= mask
         elif SPEC.signed:
             hi = tl.load(
                 pre_ptr + place * PITCH + offsets(M, N, blocks * PITCH), mask=tile.mask, other=0.0
@@ -287,7 +314,7 @@ def layer_kernel(
                 tl.store(curve_ptr + place * N + own, second * acc, mask=tile.mask)
             elif SPEC.curvature == "scale":
                 curve = tl.load(curve_ptr + place * N + own, mask=tile.mask, other=0.0)
-                tl.store(bend_ptr + place * N + own, curve * acc, mask=tile.mask)
+                tl.store(bend_ptr + place * N + own, curve * unmasked, mask=tile.mask)
             elif SPEC.curvature == "add":
                 result += tl.load(bend_ptr + place * N + own, mask=tile.mask, other=0.0)
 
@@ -306,7 +333,8 @@ def layer_kernel(
                 ptrs, out_scales_ptr + place + offsets(M, 1, blocks), result, tile.mask, META
             )
     if SPEC.slope and SPEC.bias:
-        tl.store(bias_ptr + tile_id(1) * width + columns, dbias, mask=columns < width)
+        sums_ptr = row_of_sums(bias_ptr, tile_id(1), width, META.members)
+        tl.store(sums_ptr + columns, dbias, mask=columns < width)
 
 
 @triton.jit
@@ -339,7 +367,7 @@ def layer_weight_gradient_kernel(
     left_scales_ptr: tl.tensor,
     right_ptr: tl.tensor,  # [rows, right_width], an operand
     right_scales_ptr: tl.tensor,
-    partial_ptr: tl.tensor,  # [shares, the weight]
+    sums_at: tl.int64,
     left_width: tl.int32,
     right_width: tl.int32,
     left_stride: tl.int32,  # in the weight
@@ -356,8 +384,9 @@ def layer_weight_gradient_kernel(
     own, share = tl.program_id(0), tile_id(1)
     first, block = own // across * P, own % across
     each = tl.cdiv(tile_count(rows, META), tile_step(1)) * M
-    start = share.to(tl.int64) * each
+    start, rows = share.to(tl.int64) * each, per_member(rows, META)
     count = tl.minimum(rows - start, each).to(tl.int32)
+    start = of_member(start, rows, META.members)
 
     m, p = tl.arange(0, M), first + tl.arange(0, P)[:, None]
     right_ptrs = right_ptr + (start * across + block) * PITCH + offsets(M, BLOCK, across * PITCH)
@@ -403,9 +432,9 @@ def layer_weight_gradient_kernel(
         acc *= down * 2.0**14
 
     q = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    partial_ptr += share.to(tl.int64) * left_width * right_width
+    sums_ptr = row_of_sums(sums_at, share, left_width * right_width, META.members)
     inside = (p < left_width) & (q < right_width)
-    tl.store(partial_ptr + p * left_stride + q * right_stride, acc, mask=inside)
+    tl.store(sums_ptr + p * left_stride + q * right_stride, acc, mask=inside)
 
 
 # Norms need whole rows. So a layer with more than an activation gets a launch after its product's.
@@ -428,7 +457,8 @@ def store_whole_rows(
         pieces = tl.arange(0, tile.shape[0] * ACROSS)[:, None]
         row, block = rows.start + pieces // ACROSS, pieces % ACROSS
         place = row * ((BLOCK + WIDTH - 1) // BLOCK) + block
-        mask = (row < rows.total) & (block * BLOCK < WIDTH)
+        end = of_member(per_member(rows.total, META), per_member(rows.total, META), META.members)
+        mask = (row < end) & (block * BLOCK < WIDTH)
         ptrs = ptr + place * (META.planes * BLOCK) + tl.arange(0, BLOCK)[None, :]
         tile = clip(tile, 0, WIDTH).reshape(tile.shape[0] * ACROSS, BLOCK)
         store_operand(ptrs, scales_ptr + place, tile, mask, META)
@@ -468,8 +498,8 @@ def steps_backward_kernel(
     scratch_ptr: tl.tensor,  # for the gradients of skips and operands
     out_ptr: tl.tensor,
     out_scales_ptr: tl.tensor,
-    dbias_ptr: tl.tensor,  # [programs, width]
-    dnorm_ptr: tl.tensor,  # [programs, BOUNDARY.gradient_size]
+    bias_sums_at: tl.int64,
+    norm_sums_at: tl.int64,
     arguments: tl.tuple,
     rows: tl.int64,
     SPEC: tl.constexpr,
@@ -487,7 +517,8 @@ def steps_backward_kernel(
         dz, sums = epilogue_backward(dh, inputs, sums, scratch_ptr, tile, values, BOUNDARY, META)
         dbias += dz.to(tl.float32)
         store_whole_rows(out_ptr, out_scales_ptr, dz, tile, SPEC, META)
-    store_norm_sums(dnorm_ptr + program * BOUNDARY.gradient_size, sums, BOUNDARY)
+    store_norm_sums(row_of_sums(norm_sums_at, program, BOUNDARY.gradient_size, 1), sums, BOUNDARY)
     if SPEC.bias:
         columns = tl.arange(0, BOUNDARY.block)
-        tl.store(dbias_ptr + program * WIDTH + columns, tl.sum(dbias, 0), mask=columns < WIDTH)
+        sums_ptr = row_of_sums(bias_sums_at, program, WIDTH, META.members)
+        tl.store(sums_ptr + columns, tl.sum(dbias, 0), mask=columns < WIDTH)

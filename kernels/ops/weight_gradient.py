@@ -41,20 +41,14 @@ def weight_gradient_kernel(
     SEGMENT: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    """The grid is (blocks of the weight, shares of the rows, iterations of the segment's loop).
-
-    An ensemble's is (blocks × iterations, shares, members).
-    """
+    """The grid is (blocks of the weight × iterations of its loop, shares of the rows, members)."""
     LINEAR: tl.constexpr = SEGMENT.linears[0]
     HEAD: tl.constexpr = SEGMENT.head
     N: tl.constexpr = LINEAR.block_n
     K: tl.constexpr = LINEAR.block_k
     ACROSS: tl.constexpr = (LINEAR.inputs + K - 1) // K
-    STACKED: tl.constexpr = META.members > 1
-    block = tl.program_id(0) % LINEAR.blocks if STACKED else tl.program_id(0)
-    n, k = block // ACROSS * N, block % ACROSS * K
-    share = tile_id(1)
-    it = tl.program_id(0) // LINEAR.blocks if STACKED else tl.program_id(2)
+    it, block = tl.program_id(0) // LINEAR.blocks, tl.program_id(0) % LINEAR.blocks
+    n, k, share = block // ACROSS * N, block % ACROSS * K, tile_id(1)
     dz_ptr += rows * it * HEAD.advance.scratch
     values = step_values(Parameters(arguments, table_ptr), it, HEAD, META)
 
@@ -65,8 +59,7 @@ def weight_gradient_kernel(
         h = restore(saved_ptr, tile, k, values, HEAD, META).result[0].to(META.dtype)
         sums = add_to_sums(sums, as_accumulator(dz, META), h, LINEAR, META)
 
-    before = share.to(tl.int64)
-    before *= tl.num_programs(0) // LINEAR.blocks if STACKED else tl.num_programs(2)
+    before = share.to(tl.int64) * (tl.num_programs(0) // LINEAR.blocks)
     partial_ptr += (before + it) * LINEAR.gradient_size
     store_sums(partial_ptr, sums, n, k, LINEAR, META)
 
@@ -97,8 +90,6 @@ class WeightGradient(BackwardLauncher):
         partials = self.partials(at, gradients, self.size, self._blocks * self._iterations)
         x = at.x if self._segment.first else at.saved
         dz = at.dy if self._segment.last else at.scratch + self._dz_bytes * at.rows
-        grid = self._blocks, len(partials), self._iterations
-        if self.members > 1:
-            grid = self._blocks * self._iterations, len(partials), self.members
+        grid = self._blocks * self._iterations, len(partials), self.members
         self.run(at, grid, x, dz, partials.data_ptr())
         torch.sum(partials, 0, out=gradients)

@@ -68,7 +68,7 @@ class Training:
 
     So any forward configuration can be followed by any backward one, and torch.compile knows
     the size of what is saved before one is chosen. With one launch for each layer, only that size
-    and the gradients' order apply (`Program.readable`).
+    and the places of gradients apply (`Program.readable`).
     """
 
     boundaries: tuple[Boundary, ...]  # before each layer and after the last, with what is saved
@@ -235,7 +235,7 @@ def _with_scratch(
 
     # A later kernel needs the gradients, or one outlives its segment: each has its own slot.
     slots, columns, source = {0: (0, 0)}, 0, ABSENT
-    for index in [*filter(None, starts), len(boundaries) - 1]:
+    for index in range(min(starts, default=0) or 1, len(boundaries)):
         own = boundaries[index]
         if index in starts:
             slots[index], columns = (columns, own.stride), columns + own.stride
@@ -273,15 +273,29 @@ class _Sums:
 
 @lru_cache(maxsize=256)
 def training_layout(call: Call) -> Training:
-    by_layer = layerwise.saved_layout(call)[1] if layerwise.is_offered(call) else 0
     if call.wide:
-        places, columns = layerwise.scratch_layout(call)
-        slots = [(at, slot) for at, slot in enumerate(call.chain.parameters) if call.wanted[at]]
-        sizes = [(at, math.prod(x.shape)) for at, x in slots if x.role not in OPERANDS]
-        operands = [(at, places[x.layer][f"d{x.role}"]) for at, x in slots if x.role in OPERANDS]
-        return Training((), (), by_layer, columns, 0, tuple(sizes), tuple(operands))
+        return layerwise_layout(call)
+    by_layer = layerwise.saved_layout(call)[1] if layerwise.is_offered(call) else 0
     in_segments = _segment_layout(call)
     return replace(in_segments, saved_columns=max(in_segments.saved_columns, by_layer))
+
+
+def layerwise_layout(call: Call) -> Training:
+    """Without segments, the scratch buffer holds only the gradients of skips and operands."""
+    linears, output = specs_of(call.chain.layers)
+    boundaries, sums = [*(linear.prologue for linear in linears), output], _Sums(call)
+    sizes = layerwise.saved_layout(call)[1], _with_scratch(boundaries, [], call)[1], 0
+    for index in range(len(linears)):
+        sums.offsets(index, "weight", "bias", "scale", "shift")
+    return Training(tuple(boundaries), (), *sizes, (*sums.gradients,), _operands(boundaries, call))
+
+
+def _operands(boundaries: Sequence[Boundary], call: Call) -> tuple[tuple[int, int], ...]:
+    return tuple(
+        (at, getattr(boundaries[slot.layer + 1], f"d{slot.role}"))
+        for at, slot in enumerate(call.chain.parameters)
+        if slot.role in OPERANDS and call.wanted[at]
+    )
 
 
 def _segment_layout(call: Call) -> Training:
@@ -328,13 +342,8 @@ def _segment_layout(call: Call) -> Training:
     offsets = last_norm.offsets(len(linears) - 1, "scale", "shift")
     boundaries[-1] = replace(boundaries[-1], **offsets)  # type: ignore[arg-type]
     gradients = (*held.gradients, *later.gradients, *last_norm.gradients)
-    operands = tuple(
-        (at, getattr(boundaries[slot.layer + 1], f"d{slot.role}"))
-        for at, slot in enumerate(call.chain.parameters)
-        if slot.role in OPERANDS and call.wanted[at]
-    )
     sizes = saved_columns, scratch_columns, held.size
-    return Training(tuple(boundaries), tuple(loops), *sizes, gradients, operands)
+    return Training(tuple(boundaries), tuple(loops), *sizes, gradients, _operands(boundaries, call))
 
 
 def _segment_pattern(segment: Segment) -> object:

@@ -45,17 +45,23 @@ class Sweep:
         return self.loops[-1].body[0].epilogue
 
 
+def fits_jets(call: Call) -> bool:
+    """Otherwise only first derivatives may have kernels, with a launch for each layer."""
+    known = all(step.has_jets for layer in call.chain.layers for step in layer.steps)
+    return known and not (call.wide or call.streamed)
+
+
 def obstacle(call: Call) -> str | None:
     """Why derivatives of `call.order` have no kernels, if they have none."""
     if call.order > HIGHEST_ORDER:
         return "third derivatives, and derivatives of a parameter's gradient, have no kernels"
     if call.chain.members:
         return "ensembles have no kernels for higher derivatives"
+    if not fits_jets(call) and layerwise.is_offered(call):
+        return None
     if not all(step.has_jets for layer in call.chain.layers for step in layer.steps):
         return "norms, skips and operands have no kernels for higher derivatives"
     if call.wide or call.streamed:
-        if layerwise.is_offered(call):
-            return None
         hidden, ends = WIDEST_HIDDEN, WIDEST_END
         if call.order == 1 and layerwise.knows(call):
             hidden, ends = layerwise.WIDEST_HIDDEN, layerwise.WIDEST_END

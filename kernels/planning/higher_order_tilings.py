@@ -9,6 +9,7 @@ import torch
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning import layerwise
 from fusedmlp.kernels.planning.devices import Device
+from fusedmlp.kernels.planning.higher_order_buffers import fits_jets
 from fusedmlp.kernels.planning.tilings import LAYERWISE_LAST_RESORT, Configuration, Tiling, by_layer
 
 
@@ -22,7 +23,7 @@ def candidates(call: Call, device: Device) -> list[Configuration]:
     if not layerwise.is_offered(call):
         return _in_one_kernel(call, device)
     first = by_layer(call, device)
-    if call.wide or call.streamed:
+    if not fits_jets(call):
         return [first] + [last_resort(call)] * first.split_fp32
     return [first] + [each for each in _in_one_kernel(call, device) if not each.split_fp32]
 
@@ -49,6 +50,6 @@ def _in_one_kernel(call: Call, device: Device) -> list[Configuration]:
 
 def last_resort(call: Call) -> Configuration:
     """Its tiles are too small for wgmma, and fp32 does without tensor cores."""
-    if call.wide or call.streamed:
+    if not fits_jets(call):
         return Configuration(LAYERWISE_LAST_RESORT)
     return Configuration(_tiling(16, 4, columns=32))

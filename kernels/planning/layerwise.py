@@ -18,8 +18,7 @@ import torch
 
 from fusedmlp.kernels.chain import (
     ADD,
-    OPERANDS,
-    SKIP,
+    MASK,
     Activation,
     Add,
     Affine,
@@ -40,10 +39,9 @@ BLOCK = 128
 WIDEST_HIDDEN, WIDEST_END = 2048, 4096
 
 # All that these kernels know. A call in which any other field is set is not for them.
-_BLOCK_STEPS = {Activation, Norm, Skip, Add}
-_STEPS = {*_BLOCK_STEPS, Affine, Times, TimesAgain, Mask, Plus, Gain, Offset}
+_STEPS = {Activation, Norm, Skip, Add, Affine, Times, TimesAgain, Mask, Plus, Gain, Offset}
 _FIELDS = {
-    *("layers", "inputs", "outputs", "bias", "steps"),
+    *("layers", "inputs", "outputs", "bias", "steps", "members", "transposed"),
     *("chain", "dtype", "input_dtype", "parameter_dtype", "tf32", "input_gradient", "wanted"),
     *("fp32_output", "order", "segment_layers", "full_range"),
 }
@@ -57,21 +55,20 @@ def _is_known(record: Any) -> bool:
     )
 
 
-def _steps_of(call: Call) -> set[type]:
-    return {type(step) for layer in call.chain.layers for step in layer.steps}
-
-
 def knows(call: Call) -> bool:
     """Whatever its sizes."""
-    records = call, call.chain, *call.chain.layers
-    return _steps_of(call) <= ({Activation} if call.order else _STEPS) and all(
-        map(_is_known, records)
-    )
+    layers = call.chain.layers
+    if call.order and (
+        call.chain.members or call.chain.operands or any(map(has_own_launch, layers))
+    ):
+        return False
+    steps = {type(step) for layer in layers for step in layer.steps}
+    return steps <= _STEPS and all(map(_is_known, (call, call.chain, *layers)))
 
 
 def has_own_launch(layer: Layer) -> bool:
-    """For its steps. A product's launch takes only an activation."""
-    return any(type(step) is not Activation for step in layer.steps)
+    """For its steps. A product's launch takes only an activation, and dropout after that."""
+    return layer.steps not in ((), (layer.activation,), (layer.activation, MASK))
 
 
 def supports(call: Call) -> bool:
@@ -88,8 +85,8 @@ def is_offered(call: Call) -> bool:
     if call.wide:
         return True
     gains = call.order == 1 or (call.dtype == torch.float32 and not call.streamed)
-    # Dropout and its kin would double the launches.
-    return gains and max(call.chain.sizes[1:-1], default=0) > 64 and _steps_of(call) <= _BLOCK_STEPS
+    held = call.chain.sizes[1 : None if call.chain.layers[-1].whole_rows else -1]
+    return gains and max(held, default=0) > 64
 
 
 def blocks(width: int, block: int = BLOCK) -> int:
@@ -153,22 +150,4 @@ def saved_layout(call: Call) -> tuple[list[Saved], int]:
             starts.append(columns if size else ABSENT)
             columns += size
         found.append(Saved(*starts))
-    return found, columns
-
-
-def scratch_layout(call: Call) -> tuple[list[dict[str, int]], int]:
-    """For each layer, the columns of the gradients of skips and operands, by Boundary's names."""
-    found, columns, source = [], 0, ABSENT
-    for layer, learned in zip(call.chain.layers, call.learned, strict=True):
-        own, stride = (
-            {"skip_write": source} if ADD in layer.steps else {},
-            row_stride(layer.outputs),
-        )
-        for role in OPERANDS:
-            if role in learned:
-                own[f"d{role}"], columns = columns, columns + stride
-        if SKIP in layer.steps:
-            own["skip_read"] = source = columns
-            columns += stride * call.skip_dtype.itemsize // call.dtype.itemsize
-        found.append(own)
     return found, columns

@@ -2,19 +2,20 @@
 
 Sizes are arguments and not constants, so a chain of any depth compiles a few small kernels, and
 shares them with other chains. The chain's two ends are *matrices*, read and written as the caller
-has them. Their columns may be in any units, so products with them do without row scales.
+has them. Their columns may be in any units, so in fp32 they and their weights are split into TF32
+parts, which need no scales.
 """
 
 import itertools
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from fusedmlp.kernels.chain import ADD, OPERANDS, SKIP, Call
+from fusedmlp.kernels.chain import ADD, MASK, OPERANDS, SKIP, Call, Layer
 from fusedmlp.kernels.planning import layerwise
-from fusedmlp.kernels.planning.buffers import training_layout
+from fusedmlp.kernels.planning.buffers import layerwise_layout, training_layout
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.layerwise import BLOCK, blocks
 from fusedmlp.kernels.planning.specs import (
@@ -33,6 +34,7 @@ from fusedmlp.kernels.planning.tilings import Configuration, Tiling
 SPLIT_TOGETHER, UNITS_TO_SPLIT = 8, 16  # weights in one launch, and units in one program
 _STEPS_TILE = 4096  # elements of whole rows
 _BITS = 2**40 + 1  # in a signature, any 64-bit integer
+_SCRATCH = ("skip_read", "skip_write", "dfactor", "dfactor2", "dterm")  # a Boundary's columns there
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,11 @@ class Product:
     source: str  # of the left side: "operand", "matrix", or "result" if there is no product
     sink: str  # "operand" or "matrix"
     block_n: int
-    backward: bool = False  # a matrix is summed over the weight's outputs
+    block_k: int  # META's is that of the product which reads the result
     activation: str = "identity"
     slope: bool = False  # it multiplies by the activation's slope, and does not apply it
     bias: bool = False  # it adds the bias or, with `slope`, sums its gradient
+    masked: bool = False  # dropout follows the activation
     saves: bool = False  # the pre-activation
     signed: bool = False  # ReLU is shut where the split operand is −0: a small value is +0 there
     ragged: bool = False  # some operand of the chain has padding
@@ -86,6 +89,18 @@ def _size(value: int, aligned: bool | None = None) -> Argument:
     return Argument("", 16 if aligned else 3, offset=value)
 
 
+def _strides(layer: Layer) -> tuple[int, int]:
+    """In its weight, from one output to the next and from one input to the next."""
+    return (1, layer.outputs) if layer.transposed else (layer.inputs, 1)
+
+
+def _from_first(**columns: int) -> tuple[int, dict[str, int]]:
+    """Those that are present count from the first of them, so that equal layers share a kernel."""
+    present = {name: column for name, column in columns.items() if column != ABSENT}
+    first = min(present.values(), default=0)
+    return first, {name: column - first for name, column in present.items()}
+
+
 _NONE = Argument("", torch.float32)
 
 
@@ -101,14 +116,14 @@ class Value(NamedTuple):
 class Sum(NamedTuple):
     """Fills `size` elements of the flat gradient with the sum of a buffer's rows."""
 
-    buffer: str  # "dy", or a new one with a row for each share of the launch
+    buffer: str  # "dy", or one with a row for each share of the launch
     start: int
     size: int
 
 
 @dataclass(frozen=True)
 class Run:
-    """One launch, of `blocks` programs for each share of the rows."""
+    """One launch, of `blocks` programs for each member and each share of its rows."""
 
     kernel: str
     spec: Any
@@ -125,6 +140,8 @@ class Pass:
     scratch: dict[str, tuple[int, int]] = field(default_factory=dict)  # columns, and more elements
     sums: list[Sum] = field(default_factory=list)  # of the caller's own matrices
     kept_columns: int = 0
+    backward: bool = False  # its products sum over the weights' outputs
+    weights: dict[int, Value] = field(default_factory=dict)  # by layer, once they are split
 
     def reserve(self, name: str, columns: int) -> str:
         self.scratch[name] = max(columns, self.scratch.get(name, (0, 0))[0]), 0
@@ -137,7 +154,7 @@ class Planner:
     def __init__(self, call: Call, configuration: Configuration, device: Device) -> None:
         if not layerwise.supports(call):
             raise ValueError("the kernels with one launch for each layer do not know this call")
-        self.call, self.layers = call, call.chain.layers
+        self.call, self.layers, self.members = call, call.chain.layers, call.chain.members or 1
         self.tiling = replace(configuration.forward, programs=0)
         self.scaled, self.planes = (
             call.tf32 or configuration.split_fp32,
@@ -148,11 +165,13 @@ class Planner:
         self.operand_dtype = torch.float16 if self.scaled else call.dtype
         self.saved, self.last = layerwise.saved_layout(call)[0], len(self.layers) - 1
         self.ragged = any(size % BLOCK for size in call.chain.sizes[1 : max(2, self.last + 1)])
-        self.scratch, self.scratch_columns = layerwise.scratch_layout(call)
+        layout = (training_layout if call.training else layerwise_layout)(call)
+        # Autograd looks for operands' gradients in one place, whichever program ran.
+        self.scratch = layout if layout.operands else layerwise_layout(call)
         numbers = itertools.count()
         self.entries = [{role: next(numbers) for role in entry_roles(x)} for x in self.layers]
         starts, size = {}, 0
-        for slot, elements in training_layout(call).gradients if call.training else ():
+        for slot, elements in layout.gradients:
             starts[slot], size = size, size + elements
         self.gradient_size = size
         self.starts = call.chain.by_layer(starts.get(x, ABSENT) for x in range(len(call.wanted)))
@@ -161,8 +180,8 @@ class Planner:
 
     def forward(self) -> Pass:
         """From "x" to "y". In training it fills "saved"."""
-        call, self._pass = self.call, Pass()
-        weights = self._split_weights(range(1, self.last + 1), backward=False)
+        call = self.call
+        self._begin()
         h = self._matrix("x", call.chain.sizes[0], call.input_dtype)
         for index, layer in enumerate(self.layers):
             saved = self.saved[index]
@@ -174,21 +193,20 @@ class Planner:
                 result = self._relay(index)
             saves = call.training and saved.pre_activation != ABSENT
             if not layerwise.has_own_launch(layer):
-                self._product(index, h, weights.get(index), result, index, saves=saves)
+                self._product(index, h, result, index, saves=saves)
             else:
                 z = self._matrix("saved", layer.outputs, column=saved.pre_activation)
                 z = z if saves else self._whole_rows(index)
-                self._product(index, h, weights.get(index), z, None)
+                self._product(index, h, z, None)
                 self._steps(index, z, result)
             h = result
         return self._pass
 
     def backward(self, curvature: str = "") -> Pass:
         """From "dy" to "dx" and the parameters' gradients, or with "keep" to "dx" and "kept"."""
-        call, self._pass, learning = self.call, Pass(), curvature != "keep"
+        call, learning = self.call, curvature != "keep"
         lowest = 0 if call.input_gradient else [*map(bool, call.learned)].index(True)
-        multiplied = range(lowest + (not call.input_gradient), max(self.last, 1))
-        weights = self._split_weights(multiplied, backward=True)
+        self._begin(lowest + (not call.input_gradient), backward=True)
         kept = self._kept()
         dz = self._matrix("dy", call.chain.sizes[-1], call.output_dtype)
         for index in range(self.last, lowest - 1, -1):
@@ -198,23 +216,18 @@ class Planner:
                 self._pass.sums += [each._replace(buffer="dy") for each in bias]
             else:
                 result = self._gradient(index) if learning else kept[index]
-                weight = weights.get(index + 1)
                 if not layerwise.has_own_launch(layer):
-                    self._product(
-                        above, dz, weight, result, index, bias,
-                        backward=True, slope=True, curvature=curvature,
-                    )  # fmt: skip
+                    self._product(above, dz, result, index, bias, slope=True, curvature=curvature)
                 elif above is None:
                     self._steps_backward(index, dz, result, bias)
                 else:
-                    self._product(above, dz, weight, self._whole_rows(index), None, backward=True)
+                    self._product(above, dz, self._whole_rows(index), None)
                     self._steps_backward(index, self._whole_rows(index), result, bias)
                 dz = result
             if learning:
                 self._weight_gradient(index, dz, self._input_of(index))
         if call.input_gradient:
-            dx = self._matrix("dx", call.chain.sizes[0])
-            self._product(0, dz, weights.get(0), dx, None, backward=True)
+            self._product(0, dz, self._matrix("dx", call.chain.sizes[0]), None)
         return self._pass
 
     def tangent(self) -> Pass:
@@ -224,15 +237,12 @@ class Planner:
         "keep" has left its second derivative times the gradient after it. Here that is scaled by
         the pre-activation's change, into "bends", and backward("add") adds those on its way down.
         """
-        self._pass = Pass()
-        weights, kept = self._split_weights(range(1, self.last + 1), backward=False), self._kept()
-        change = self._matrix("direction", self.call.chain.sizes[0])
+        self._begin()
+        kept, change = self._kept(), self._matrix("direction", self.call.chain.sizes[0])
         for index, layer in enumerate(self.layers):
             self._weight_gradient(index, kept[index], change)
             result = self._matrix("y", layer.outputs) if index == self.last else self._relay(index)
-            self._product(
-                index, change, weights.get(index), result, index, slope=True, curvature="scale"
-            )
+            self._product(index, change, result, index, slope=True, curvature="scale")
             change = result
         return self._pass
 
@@ -301,78 +311,80 @@ class Planner:
         layer, learned = self.layers[index], self.call.learned[index]
         if not (asked := [role for role in roles if role in learned]):
             return ()
-        size = layer.outputs * (layer.inputs if roles == ("weight",) else len(asked))
+        size = sum(math.prod(layer.shapes[role]) for role in asked)
         return (Sum(f"sums of {roles[0]}", self.starts[index][asked[0]], size),)
 
     # Launches.
 
-    def _split_weights(self, indices: Sequence[int], *, backward: bool) -> dict[int, Value]:
-        """As operands whose rows are the products' columns, with one scale for each."""
-        found, slots, offset = {}, [], 0
-        for index in indices:
+    def _begin(self, lowest: int = 0, *, backward: bool = False) -> None:
+        """A pass first makes its weights operands, whose rows are the products' columns."""
+        self._pass, slots, offset = Pass(backward=backward), list[list[Argument]](), 0
+        order = range(self.last, lowest - 1, -1) if backward else range(self.last + 1)
+        # The first meets a matrix, but for the one Linear of a chain on the way back.
+        in_tf32 = self.scaled and not (backward and self.last == 0)
+        for index in order:
             layer = self.layers[index]
-            units, terms, strides = layer.outputs, layer.inputs, (layer.inputs, 1)
+            units, terms, strides = layer.outputs, layer.inputs, _strides(layer)
             span = layerwise.span_after(self.call, index)
             if backward:
                 units, terms, strides = terms, units, strides[::-1]
                 span = blocks(units) * BLOCK
-            at = Argument("weights", self.operand_dtype, offset=offset)
-            offset += blocks(terms) * span * self.planes * BLOCK * self.operand_dtype.itemsize
+            dtype = torch.float32 if in_tf32 and not slots else self.operand_dtype
+            at = Argument("weights", dtype, offset=offset)
+            offset += self.members * span * blocks(terms) * self.planes * BLOCK * dtype.itemsize
             scales = Argument("weights", torch.float32, offset=offset)
-            offset += 4 * span
-            found[index] = Value("operand", terms, at, scales)
+            offset += self.members * span * 4
+            self._pass.weights[index] = Value("operand", terms, at, scales)
             sizes = [_size(each, False) for each in (span, units, terms, *strides)]
-            slots.append([self._entry(index, "weight"), at, scales, *sizes])
-        if slots:
-            self._pass.scratch["weights"] = 0, offset // self.call.dtype.itemsize
+            places = at._replace(kind=self.operand_dtype), scales
+            slots.append([self._entry(index, "weight"), *places, *sizes])
+        self._pass.scratch["weights"] = 0, offset // self.call.dtype.itemsize
         tiling = replace(self.tiling, warps=4, stages=1)
         for first in range(0, len(slots), SPLIT_TOGETHER):
             group = slots[first : first + SPLIT_TOGETHER]
             across = max(slot[3].offset for slot in group) // UNITS_TO_SPLIT
             filled = (group * SPLIT_TOGETHER)[:SPLIT_TOGETHER]
-            arguments = *map(list, zip(*filled, strict=True)), _size(across, False)
+            sizes = [_size(across, False), _size(int(in_tf32 and not first), False)]
+            arguments = *map(list, zip(*filled, strict=True)), *sizes
             self._pass.runs.append(
                 Run("split_weights", None, tiling, across * len(group), arguments)
             )
-        return found
 
     def _product(
         self,
         index: int | None,  # of the weight
         left: Value,
-        weight: Value | None,
         result: Value,
         activated: int | None,  # the layer whose activation follows
         sums: tuple[Sum, ...] = (),
-        *,
-        backward: bool = False,
         **options: Any,
     ) -> None:
-        source = "result" if index is None else left.form
-        spec = Product(source, result.form, BLOCK, backward and source == "matrix", **options)
-        tiling = replace(self.tiling, programs=1)
-        if self.paired and source == "operand":
+        source, backward = "result" if index is None else left.form, self._pass.backward
+        tiling, block_k = replace(self.tiling, programs=1), self.tiling.block_k
+        if source != "operand":  # as many bytes as an operand's part, or the least
+            block_k = block_k * self.operand_dtype.itemsize // left.at.kind.itemsize
+            block_k = block_k if left.width > 16 else 16
+        elif self.paired:
             tiling = replace(tiling, warps=4, programs=2)
-        if source == "matrix" and self.scaled:  # TF32's planes take twice the room
-            tiling = replace(tiling, block_k=16, stages=min(tiling.stages, 2))
-        elif source == "matrix" and torch.float32 in (left.at.kind, self.call.parameter_dtype):
-            tiling = replace(tiling, block_k=min(tiling.block_k, 32))  # and so do tiles to be cast
+        spec = Product(source, result.form, BLOCK, max(block_k, 16), **options)
         if index is None or not backward:
             own = self.last if index is None else index
             spec = replace(spec, block_n=layerwise.block_after(self.call, own))
         if result.form == "operand":
             spec = replace(spec, ragged=self.ragged)
 
-        bias = pre = curve = bend = _NONE
+        bias = mask = pre = curve = bend = _NONE
         constants = Argument("", _BITS)
         if sums:
-            spec, bias = replace(spec, bias=True), Argument(sums[0].buffer, torch.float32)
+            spec, bias = replace(spec, bias=True), Argument(sums[0].buffer, _BITS)
         elif index is not None and self.layers[index].bias and not (spec.slope or backward):
             spec, bias = replace(spec, bias=True), self._entry(index, "bias")
         if activated is not None:
             activation, saved = self.layers[activated].activation, self.saved[activated]
             spec = replace(spec, activation=activation.name)
             constants = self._entry(activated, CONSTANTS)
+            if MASK in self.layers[activated].steps:
+                spec, mask = replace(spec, masked=True), self._entry(activated, MASK.kind)
             if saved.pre_activation != ABSENT and (spec.saves or spec.slope):
                 pre = self._at("saved", saved.pre_activation)
             elif activation.name == "relu" and self.call.training:
@@ -385,14 +397,11 @@ class Planner:
             if spec.curvature in ("scale", "add"):
                 bend = self._at("bends", self.curvatures[activated])
 
-        if weight is None:
-            weight = Value("matrix", 0, _NONE if index is None else self._entry(index, "weight"))
-        aligned = not self.ragged if result.form == "operand" else None
-        if spec.backward:  # it is the weight's stride
-            aligned = None
+        weight = Value("operand", 0, _NONE) if index is None else self._pass.weights[index]
+        aligned = not self.ragged if result.form == "operand" and not spec.masked else None
         arguments = (
             left.at, left.scales, weight.at, weight.scales, result.at, result.scales,
-            bias, pre, curve, bend, constants,
+            bias, mask, pre, curve, bend, constants,
             _size(left.width, False if source == "operand" else None), _size(result.width, aligned),
         )  # fmt: skip
         across, layer = blocks(result.width, spec.block_n), ABSENT if index is None else index
@@ -401,7 +410,7 @@ class Planner:
     def _weight_gradient(self, index: int, dz: Value, h: Value) -> None:
         if not (sums := self._sum(index, "weight")):
             return
-        left, right, strides = dz, h, (h.width, 1)
+        left, right, strides = dz, h, _strides(self.layers[index])
         if h.form == "matrix":
             left, right, strides = h, dz, strides[::-1]
         tiling, block = replace(self.tiling, programs=1), min(self.tiling.rows, BLOCK)
@@ -410,7 +419,7 @@ class Planner:
         elif not self.scaled:
             tiling = replace(tiling, programs=2)
         arguments = (
-            left.at, left.scales, right.at, right.scales, Argument(sums[0].buffer, torch.float32),
+            left.at, left.scales, right.at, right.scales, Argument(sums[0].buffer, _BITS),
             _size(left.width, None if left.form == "matrix" else False),
             *(_size(each, False) for each in (right.width, *strides)),
         )  # fmt: skip
@@ -450,17 +459,12 @@ class Planner:
         self._pass.runs.append(Run("steps", spec, tiling, 0, arguments))
 
     def _steps_backward(self, index: int, dh: Value, result: Value, bias: tuple[Sum, ...]) -> None:
-        layer, saved, learned = self.layers[index], self.saved[index], self.call.learned[index]
-        # Columns count from the first that this layer uses, so that equal layers share a kernel.
-        columns = {"saved": saved.pre_activation, "saved_sum": saved.sum}
-        columns = {name: column for name, column in columns.items() if column != ABSENT}
-        start = min(columns.values())
-        places = {name: column - start for name, column in columns.items()}
-        slots = self.scratch[index]
-        slot = min(slots.values(), default=0)
-        places |= {name: column - slot for name, column in slots.items()}
-        norm_roles = [role for role in ("scale", "shift") if role in learned]
-        places |= {f"d{role}": place * layer.outputs for place, role in enumerate(norm_roles)}
+        saved, learned = self.saved[index], self.call.learned[index]
+        start, places = _from_first(saved=saved.pre_activation, saved_sum=saved.sum)
+        own = self.scratch.boundaries[index + 1]
+        slot, slots = _from_first(**{name: getattr(own, name) for name in _SCRATCH})
+        norm_roles, size = [x for x in ("scale", "shift") if x in learned], own.members * own.width
+        places |= slots | {f"d{role}": place * size for place, role in enumerate(norm_roles)}
 
         spec, tiling, entries = self._whole_row_launch(index, result, **places)
         norm = self._sum(index, "scale", "shift")
@@ -468,7 +472,7 @@ class Planner:
             dh.at, self._at("saved", start),
             self._at("scratch", slot) if slots else _NONE,
             result.at, result.scales,
-            *(Argument(own[0].buffer if own else "", torch.float32) for own in (bias, norm)),
+            *(Argument(own[0].buffer if own else "", _BITS) for own in (bias, norm)),
             entries,
         )  # fmt: skip
         spec, tiling = replace(spec, bias=bool(bias)), replace(tiling, programs=4)

@@ -60,7 +60,7 @@ def takes_few_rows(call: Call) -> bool:
     steps = {type(step) for layer in call.chain.layers for step in layer.steps}
     return (
         layerwise.is_offered(call)
-        and not (call.wide or call.training or call.tf32 or call.order)
+        and not (call.wide or call.training or call.tf32 or call.order or call.chain.members)
         and steps <= {Activation}
         and call.chain.sizes[0] <= _MOST_INPUTS_OF_FEW_ROWS
     )
@@ -118,7 +118,7 @@ def stays_in_registers(call: Call, loop: Loop) -> bool:
     segment, steps = loop.body[0], {type(x) for layer in call.chain.layers for x in layer.steps}
     return (
         call.dtype.itemsize == 4
-        and not call.tf32
+        and not (call.tf32 or call.chain.members)
         and layerwise.knows(call)
         and steps <= {Activation}
         and max(call.chain.sizes) <= 64
@@ -275,19 +275,14 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
     return [large, small] if call.segment_layers == 2 and _plain(call) and _cheap(call) else [large]
 
 
-def _overflows_tensor_memory(call: Call, device: Device) -> bool:
-    """In fp32, whole rows of it do. Tiles of 32 rows keep their accumulators in registers."""
-    return device.has_tensor_memory and _width(call) > 128
-
-
 def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
     width, hopper = _width(call), device.architecture == 90
     if call.streamed:
         return [], [Tiling(64, 32, 4, 1)]
-    if width > 64:
+    if width > 64:  # only in inference
         few = Tiling(64, 128, 8, 2, 32, staged=True)
         rows = 128 if _plain(call) and (hopper or width <= 128) else 64
-        if _overflows_tensor_memory(call, device):
+        if device.has_tensor_memory and width > 128:  # 32 rows keep their accumulators out of it
             few, rows = replace(few, rows=32), 32
         stages = 3 if device.shared_memory > 2**17 or width <= 128 else 2
         block_k = 64 if call.tf32 else 32  # the same bytes
@@ -305,7 +300,5 @@ def _fp32_backward(call: Call, device: Device) -> Tiling:
         return Tiling(64, 32, 4, 1, programs=2)
     if hopper and max(call.chain.sizes) <= 64:
         return Tiling(64, 64, 4, stages, programs=2)
-    if _overflows_tensor_memory(call, device) and not _plain(call):
-        return Tiling(32, 64, 8, stages, 32)
     side = 128 if hopper and _plain(call) else 64
     return Tiling(side, side, 8, stages, 32)

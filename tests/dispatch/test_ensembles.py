@@ -72,7 +72,7 @@ def test_under_torch_compile(strict):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "members", "why"), [((5, 300, 3), 2, "up to 256"), (SMALL, 129, "128 members")]
+    ("sizes", "members", "why"), [((5, 2049, 3), 2, "up to 2048"), (SMALL, 129, "128 members")]
 )
 def test_what_the_kernels_do_not_take(sizes, members, why, kernels):
     x, parameters = randn(4, 5), stack(sizes, members)

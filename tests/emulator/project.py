@@ -196,7 +196,7 @@ def random_ensemble(device: Device, seed: int) -> Case:
         some = draw.choice([random_case, random_case, random_case_with_operands])
         call = replace(some(device, draw.getrandbits(30)).call, order=0)
         call = call.of_members(draw.randint(1, 4), transposed=draw.random() < 0.5)
-        if not call.wide and all(slot.role != "mean" for slot in call.chain.parameters):
+        if all(slot.role != "mean" for slot in call.chain.parameters):
             return Case(call, draw.choice(every_configuration(call, device)))
 
 

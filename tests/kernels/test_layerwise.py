@@ -12,9 +12,11 @@ import fusedmlp
 from fusedmlp.dispatch.cutting import cut
 from fusedmlp.errors import Refusal
 from fusedmlp.kernels.chain import (
+    ADD,
     MASK,
     PLUS,
     RELU,
+    SKIP,
     TIMES,
     TIMES_AGAIN,
     Activation,
@@ -23,6 +25,7 @@ from fusedmlp.kernels.chain import (
     Chain,
     Gain,
     Layer,
+    Norm,
     Offset,
     Step,
     call_with_steps,
@@ -50,6 +53,7 @@ from tests.support import (
 pytest.importorskip("triton")
 HALF, FLOAT = torch.float16, torch.float32
 SOFTPLUS, TANH = Activation("softplus", 100.0, 20.0), Activation("tanh")
+NORM = Norm("layer", 1e-5, shift=True)
 exhaustive, newest_only = pytest.mark.exhaustive, pytest.mark.newest_only
 
 
@@ -88,7 +92,7 @@ def test_integers_are_exact(sizes, dtype, rows, strict, unchecked, bfloat16):
     expected = exact_results(model, x, dy)
     with torch.no_grad():
         assert_equal(fused(x), expected[0])
-    assert strict == ["split_weights"] * (len(sizes) > 2) + ["layer"] * (len(sizes) - 1)
+    assert strict == ["split_weights"] + ["layer"] * (len(sizes) - 1)
     assert_equal(results(fused, x, dy), expected)
     assert strict.count("layer_weight_gradient") == len(sizes) - 1
     assert expected[0].any() and expected[1].any()
@@ -113,10 +117,16 @@ CHECKED = {
     ),
     "two factors": call_with_steps(260, FLOAT, [(TIMES, PLUS, RELU, MASK, TIMES_AGAIN)] * 2),
     "offset": call_with_steps(260, HALF, [(TANH, Offset(-0.7))] * 2),
+    "narrow operands": call_with_steps(70, FLOAT, [(TIMES, SKIP), (RELU, MASK), (PLUS, ADD, TANH)]),
+    "dropout": replace(
+        call_with_steps(272, HALF, [(RELU, MASK), (SOFTPLUS, MASK)]), parameter_dtype=FLOAT
+    ),
+    "ensemble": training((20, 70, 70, 3)).of_members(2, transposed=True),
+    "ensemble with norms": call_with_steps(260, HALF, [(MASK, NORM, TANH)] * 2).of_members(2),
     "eikonal": replace(training((9, 130, 70, 3), activation=SOFTPLUS), order=1),
     "penalty": replace(training((9, 70, 70, 1), HALF, output_activation=TANH), order=1),
 }
-QUICK = ("activations", "frozen below", "bro", "operands")
+QUICK = ("activations", "frozen below", "bro", "narrow operands", "ensemble")
 
 
 @pytest.mark.parametrize(
@@ -125,6 +135,38 @@ QUICK = ("activations", "frozen below", "bro", "operands")
 def test_the_check_passes(name, launches):
     assert check(program_for(CHECKED[name]), rows=35) is None
     assert "layer" in launches and not {"forward", "backward", "derivative"} & set(launches)
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize("architecture", devices.SHARED_KB)
+def test_fp32_training_is_staged_only_as_the_last_resort(architecture, tf32):
+    ends_in_norm = call_with_steps(70, FLOAT, [(NORM,)]).part(0, 1)
+    for call in (CHECKED["narrow operands"], CHECKED["ensemble"], CHECKED["bro"], ends_in_norm):
+        for rows in (1, 2**20):
+            first, last = offered(replace(call, tf32=tf32), devices.absent(architecture), rows)
+            assert first.forward.layerwise and last.forward.staged and not last.split_fp32
+
+
+@exhaustive
+@pytest.mark.parametrize(("rows", "sums"), [(256, 1), (257, 4)])
+def test_few_rows_need_no_sums_of_shares(rows, sums, monkeypatch):
+    """But for the last bias, whose gradient is the sum of the output's."""
+    program, calls, add = program_for(training((5, 70, 3)).of_members(2)), [], torch.sum
+    monkeypatch.setattr(program, "device", replace(program.device, multiprocessors=8))
+    monkeypatch.setattr(torch, "sum", lambda *x, **y: calls.append(add(*x, **y)))
+    assert check(program, rows=2 * rows) is None
+    assert len(calls) == 2 * sums  # on integers, and on random data
+
+
+def test_dropout_takes_no_launch_of_its_own(strict, unchecked):
+    model, x = network((5, 70, 70, 2)), randn(5, 5)
+    model = nn.Sequential(*model[:2], nn.Dropout(), *model[2:4], nn.Dropout(), model[4])
+    found = []
+    for each in (fused_copy(model), model):
+        torch.manual_seed(0)
+        found.append(results(each, x))
+    assert_same(*found)
+    assert set(strict) == {"split_weights", "layer", "layer_weight_gradient"}
 
 
 def test_the_last_resort_is_plain_fp32_at_any_width(launches):
@@ -199,7 +241,7 @@ def test_what_they_do_not_know_is_refused():
     for call in (
         replace(known, chain=Chain((Layer(first.inputs, first.outputs, steps=(Novel(),)), *rest))),
         CallWithFeature(*fields, feature=1),
-        replace(known, chain=Chain(tuple(replace(x, members=2) for x in known.chain.layers))),
+        replace(known.of_members(2), order=1),
     ):
         assert all(isinstance(x.call, Refusal) for x in cut(call, autocast=False, for_speed=False))
         with pytest.raises(ValueError, match="do not know"):
@@ -212,6 +254,17 @@ def test_a_tiny_value_keeps_its_relu_open(strict, unchecked):
     model[0].weight.detach().copy_(torch.eye(2).repeat(35, 1))
     assert_same(results(fused_copy(model), x)[1], exact_results(model, x)[1])
     assert "layer" in strict
+
+
+@pytest.mark.parametrize("bias", [0.0, -0.0, -3.0])
+def test_relu_is_shut_at_exactly_zero(bias, strict, unchecked):
+    model, x = network((2, 70, 70, 1)), torch.tensor([[-bias, 1.0]], device=DEVICE)
+    model[0].weight.detach().copy_(torch.eye(2).repeat(35, 1))
+    model[2].weight.detach().copy_(torch.eye(70))
+    model[0].bias.detach()[::2], model[2].bias.detach()[::2] = bias, 0.0
+    got = results(fused_copy(model), x)
+    assert_same(got, exact_results(model, x))
+    assert got[1][0, 0] == 0 != got[1][0, 1] and "layer" in strict
 
 
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
