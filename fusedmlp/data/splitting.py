@@ -44,23 +44,20 @@ def split_rows(
     """
     rows = len(inputs[0].values) - test_rows
     copies, notes = _copies(inputs)
-    units = np.arange(rows + test_rows) if copies is None else copies
-    kin = copies
+    units, distinct = copies, np.arange(rows + test_rows) if copies is None else copies
     held, parts = min(round(rows * _HELD_OUT_SHARE), _MOST_HELD_OUT), 1 if test_rows else 2
     if key and key.kind == CATEGORY:
         own = pd.factorize(key.values)[0]
         _require(own, parts, f"--group {key.name!r} has too few different values")
         sides, method = _by_group(own, held, parts, seed), f"by {key.name!r}"
-        kin = np.r_[own, rows + units[rows:]]
+        units = np.r_[own, rows + distinct[rows:]]
     elif key:
         own = np.unique(key.values, return_inverse=True)[1]
         _require(own, parts, f"--time {key.name!r} has too few different values")
-        sides, method = (
-            _cut(own, np.arange(own.max() + 1), held, parts),
-            f"in order of {key.name!r}",
-        )
+        sides = _cut(own, np.arange(own.max() + 1), held, parts)
+        method = f"in order of {key.name!r}"
     else:
-        own = pd.factorize(units[:rows])[0]
+        own = pd.factorize(distinct[:rows])[0]
         _require(own, parts, "there are too few different rows")
         sides = _cut(own, _shuffled(own, labels, seed), held, parts)
         method = RANDOM if copies is None else "random, with copies together"
@@ -74,7 +71,7 @@ def split_rows(
     train, validation, test = (np.flatnonzero(sides == side) for side in range(3))
     if not (len(train) and len(validation) and len(test)):
         raise InputError("no rows are left to train or validate on: all are copies of test rows")
-    return Split(train, validation, test, method, kin), notes
+    return Split(train, validation, test, method, units), notes
 
 
 def _copies(inputs: Sequence[Column]) -> tuple[np.ndarray | None, list[str]]:

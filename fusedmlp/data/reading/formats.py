@@ -102,10 +102,8 @@ def read_workbook(source: str, file: IO[bytes], form: Form) -> Table:
             except InputError as error:
                 refusals.append(error)
                 continue
-            if len(book.worksheets) > 1:
-                table = replace(
-                    table, notes=(f"Read only the sheet {sheet.title!r}.", *table.notes)
-                )
+            notes = [f"Read only the sheet {sheet.title!r}."] if book.worksheets[1:] else []
+            table = replace(table, notes=(*notes, *table.notes))
             if any(map(table.find, form.wanted)):
                 return table
             chosen = chosen or table
