@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import fusedmlp
 from tests.selection.conftest import _constant_baseline_only, measured, single, xy  # noqa: F401
@@ -44,11 +45,20 @@ def mixed(tmp_path):
 
 @pytest.fixture(scope="module")
 def runtime():
-    """ONNX Runtime. PyTorch's exporter would list its operators anew for every file."""
+    """ONNX Runtime. PyTorch lists its operators only once, and exports each model only once."""
     onnxruntime = pytest.importorskip("onnxruntime")
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+    programs = {}
+
+    def export_once(model, example, export=torch.onnx.export, **options):
+        weights = [(one.dtype, one.tolist()) for one in model.state_dict().values()]
+        if (key := repr((model, weights, example[0].dtype))) not in programs:
+            programs[key] = export(model, example, **options)
+        return programs[key]
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.onnx, "export", export_once)
         once = functools.cache(ONNXRegistry.from_torchlib)
         patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(once))
         yield onnxruntime
