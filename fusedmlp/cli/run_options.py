@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
+from fusedmlp.reports.console import warn
 from fusedmlp.selection.settings import Recipe
 
 Command = Callable[..., None]
@@ -46,29 +48,54 @@ def with_options(
     return decorate
 
 
-def text_option(panel: str, metavar: str, text: str, default: str | bool = True) -> Any:
-    return Annotated[str | None, option(panel, metavar, text, default)]
-
-
 def texts(panel: str, **options: tuple[Any, ...]) -> Shared:
     """Options that are None unless typed: each with its metavar, its help and any default shown."""
-    return {name: (text_option(panel, *described), None) for name, described in options.items()}
+    return {k: (Annotated[str | None, option(panel, *one)], None) for k, one in options.items()}
+
+
+def lists(panel: str, **options: tuple[Any, ...]) -> Shared:
+    """The same, for those that may be repeated."""
+    kind = list[str] | None
+    return {k: (Annotated[kind, option(panel, *one)], None) for k, one in options.items()}
+
+
+def flags(panel: str, **helps: str) -> Shared:
+    names = {name: f"--{name.replace('_', '-')}" for name in helps}
+    return {k: (Annotated[bool, flag(panel, names[k], text)], False) for k, text in helps.items()}
+
+
+def typed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were given. The others' defaults are the library's."""
+    return {name: one for name, one in options.items() if one is not None and one is not False}
+
+
+@contextmanager
+def interruptible(*, resumes: bool = True) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        hint = "; the same command resumes from the finished trials" if resumes else ""
+        warn(f"error: interrupted{hint}")
+        raise typer.Exit(130) from None
 
 
 DTYPE = "NAME", "float32, float16 or bfloat16.", "float32"
 DEVICE = "NAME", "cpu, cuda or cuda:N.", "a GPU if there is one"
-_RUNTIME = "What to time: torch, or onnx for ONNX Runtime on the CPU."
-_OVERWRITE = "Replace an earlier result in that folder."
 RUN: Shared = {
-    **texts("Deployment", rows=("N", "Rows in a call.", "256"), dtype=DTYPE, device=DEVICE),
-    "runtime": (text_option("Deployment", "NAME", _RUNTIME), "torch"),
-    "steps": (text_option("Training", "N", "Steps in a candidate's full run."), str(Recipe.steps)),
-    "batch_size": (text_option("Training", "N", "Rows in a step."), str(Recipe.batch_size)),
+    **texts(
+        "Deployment",
+        rows=("N", "Rows in a call.", "256"),
+        dtype=DTYPE,
+        device=DEVICE,
+        runtime=("NAME", "What to time: torch, or onnx for ONNX Runtime on the CPU.", "torch"),
+    ),
+    **texts("Training", steps=("N", "Steps in a candidate's full run.", str(Recipe.steps))),
+    **texts("Training", batch_size=("N", "Rows in a step.", str(Recipe.batch_size))),
     "seed": (Annotated[int, option("Training", "N", "Fixes the split and the batches.")], 0),
     **texts("Training", ray=("ADDRESS", "Train on Ray: local, auto or HOST:PORT.")),
     **texts("Training", time_budget=("TIME", "Finish within this time, such as 10min.")),
     **texts(
         "Output", out=("FOLDER", "Save here, and resume from here.", "a new folder in results/")
     ),
-    "overwrite": (Annotated[bool, flag("Output", "--overwrite", _OVERWRITE)], False),
+    **flags("Output", overwrite="Replace an earlier result in that folder."),
 }

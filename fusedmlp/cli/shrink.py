@@ -1,6 +1,7 @@
 """`fusedmlp shrink`: from a trained model and a budget to the smaller model."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,18 +32,10 @@ def shrink(
     """Make a trained MLP smaller, and measure what that costs in quality."""
     from fusedmlp.reports.select_output import run_and_show
     from fusedmlp.reports.shrink_text import print_report
-    from fusedmlp.selection.result import NewFolder
+    from fusedmlp.selection.request import NewFolder
     from fusedmlp.selection.shrinking import api
 
-    given = {**shared, "to": to, "out": shared["out"] or NewFolder("shrink")}
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")
-            run_and_show(
-                lambda progress: api.shrink(model, data, **given, progress=progress),
-                json,
-                print_report,
-            )
-    except KeyboardInterrupt:
-        warn("error: interrupted; the same command resumes from the finished trials")
-        raise typer.Exit(130) from None
+    given = run.typed(shared | {"out": shared["out"] or NewFolder("shrink")})
+    with run.interruptible(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")
+        run_and_show(partial(api.shrink, model, data, to=to, **given), json, print_report)

@@ -1,6 +1,7 @@
 """What `fusedmlp probe` prints."""
 
 import math
+from dataclasses import asdict
 from typing import Any
 
 from fusedmlp.data.dataset import Dataset
@@ -14,7 +15,7 @@ _DECADES = 12  # that a full bar spans
 def probe_record(dataset: Dataset, result: Probe) -> dict[str, Any]:
     described = {"source": dataset.source, "rows": len(dataset.x), "inputs": dataset.inputs}
     head = {"format": "fusedmlp-probe", "format_version": 1, "data": described}
-    return {**head, **result.to_json(), "notes": dataset.notes}
+    return {**head, **asdict(result), "notes": dataset.notes}
 
 
 def print_probe(dataset: Dataset, result: Probe) -> None:

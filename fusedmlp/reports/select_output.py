@@ -10,20 +10,17 @@ from fusedmlp.reports.counting import say
 from fusedmlp.reports.progress import progress_bars
 from fusedmlp.reports.select_plot import draw
 from fusedmlp.reports.select_text import Record, print_report
-from fusedmlp.selection.deadline import Progress
 from fusedmlp.selection.result import NothingFits, Selection
 
 
 def run_and_show(
-    run: Callable[[Progress], Selection],
-    json: bool,
-    show_text: Callable[[Record], None] = print_report,
+    run: Callable[..., Selection], json: bool, show_text: Callable[[Record], None] = print_report
 ) -> None:
-    """`run` must save its result."""
+    """`run` takes `progress`, and must save its result."""
     show = print_json if json else show_text
     try:
         with progress_bars() as progress:
-            selection = run(progress)
+            selection = run(progress=progress)
     except NothingFits as error:
         show(error.report)
         raise

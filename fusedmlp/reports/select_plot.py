@@ -7,6 +7,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 from fusedmlp.reports.bench_plot import DOTS_PER_INCH, label_log_axis, label_ticks, png
@@ -83,7 +84,8 @@ def draw(report: Record) -> bytes:
     figure.legend(loc="outside lower center", ncols=6, frameon=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script the font lacks
-        figure.draw_without_rendering()
+        ConstrainedLayoutEngine().execute(figure)  # once, since it is most of the plot's time
+        figure.set_layout_engine(None)
         _name_points(axes, [*pick, *(one for one in [*full, *short] if one not in pick)], height)
         return png(figure)
 

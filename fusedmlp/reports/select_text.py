@@ -88,9 +88,8 @@ def _print_table(report: Record) -> None:
     by_speed = sorted(candidates, key=lambda one: one["median_us"] or math.inf)
     show_table(list(columns), [[cell(one) for cell in columns.values()] for one in by_speed])
     if any(one["errors"] for one in candidates):
-        say(
-            f"> the pick, * the Pareto front. The {metric} is the validation median over seeds.", ""
-        )
+        marks = "> the pick, * the Pareto front."
+        say(f"{marks} The {metric} is the validation median over seeds.", "")
 
 
 def _mark(one: Record) -> str:
@@ -124,13 +123,10 @@ def _test_line(report: Record) -> str:
         balanced = f"{test['balanced_accuracy']:.1%} averaged over the classes"
         scores = f"accuracy {test['accuracy']:.1%} ({balanced})"
     else:
-        named = len(data["target_names"]) > 1
+        names = [f"{name!r} " for name in data["target_names"]] if data["outputs"] > 1 else [""]
         scores = "; ".join(
-            f"{name!r} " * named
-            + f"RMSE {show_error(rmse, '')}, maximum error {show_error(worst, '')}"
-            for name, rmse, worst in zip(
-                data["target_names"], test["rmse"], test["max_error"], strict=True
-            )
+            f"{name}RMSE {show_error(rmse, '')}, maximum error {show_error(worst, '')}"
+            for name, rmse, worst in zip(names, test["rmse"], test["max_error"], strict=True)
         )
     rows = plural(data["split"]["test"], "row")
     return f"Test: {scores}, in {report['model']['dtype']}, on {rows} that the choice never saw."
@@ -158,7 +154,8 @@ def _print_scores(scores: Mapping[str, Record], metric: str) -> None:
 
 
 def _scatter(report: Record) -> list[str]:
-    points = sorted((one for one in report["candidates"] if one["comparable"]), key=_rank)
+    points = [one for one in report["candidates"] if one["comparable"]]
+    points.sort(key=lambda one: "·*>".index(_mark(one)))  # in a shared cell the last one shows
     if len(points) < 3 or len({one["error"] for one in points}) == 1:
         return []
     errors, times = [one["error"] for one in points], [one["median_us"] for one in points]
@@ -177,11 +174,6 @@ def _scatter(report: Record) -> list[str]:
     caption = "latency, log scale".center(_PLOT_COLUMNS - len(fastest) - len(slowest))
     axis = [f"{'':{margin}} +{'-' * _PLOT_COLUMNS}", f"{'':{margin}}  {fastest}{caption}{slowest}"]
     return [report["metric"].rjust(margin), *lines, *axis, ""]
-
-
-def _rank(one: Record) -> int:
-    """Where points share a cell, the one that matters most is drawn last."""
-    return "·*>".index(_mark(one))
 
 
 def _places(values: Sequence[float], cells: int) -> list[int]:

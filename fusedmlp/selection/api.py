@@ -9,17 +9,15 @@ import torch
 
 from fusedmlp.data.options import Names
 from fusedmlp.errors import InputError
-from fusedmlp.selection import settings
 from fusedmlp.selection.datasets import open_dataset, refuse_table_options
 from fusedmlp.selection.deadline import Progress
 from fusedmlp.selection.hints import hints
-from fusedmlp.selection.objective import Evaluation, Objective, Training
+from fusedmlp.selection.objective import Evaluate, Evaluation, Objective, Training
 from fusedmlp.selection.pipeline import run_selection
-from fusedmlp.selection.request import read_quality_limit, read_request
-from fusedmlp.selection.result import NewFolder, Selection
-from fusedmlp.selection.scoring.quality import Problem
-from fusedmlp.selection.settings import Recipe, count, optional
-from fusedmlp.selection.trials.evaluation import Evaluate
+from fusedmlp.selection.request import NewFolder, read_quality_limit, read_request
+from fusedmlp.selection.result import Selection
+from fusedmlp.selection.scoring.quality import SCORE, Problem
+from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.workspace import refuse_result
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 
@@ -85,29 +83,26 @@ def select(
     and if nothing fits.
     """
     request = read_request(locals())
-    sizes = optional(count, inputs, "--inputs"), optional(count, outputs, "--outputs")
     if evaluate is not None and not callable(evaluate):
         raise InputError(f"evaluate must be a function of a Shape, not {evaluate!r:.40}")
     refuse_result(request)
 
-    problem = None
-    if data is None and function is None and (sizes != (None, None) or evaluate is not None):
-        if None in sizes:
+    problem, ends = None, request.space.ends
+    if data is None and function is None and (any(ends) or evaluate is not None):
+        if not all(ends):
             raise InputError("without data or a function, give both --inputs and --outputs")
         refuse_table_options(request.table)
     else:
-        dataset = open_dataset(data, function, request.table, sizes, domain, request.recipe.seed)
+        dataset = open_dataset(data, function, request.table, ends, domain, request.recipe.seed)
         if data is not None and not callable(data):
             dataset = replace(dataset, notes=(*dataset.notes, *hints(dataset, request.table)))
-        problem, sizes = Problem.of(dataset, metric), (dataset.inputs, dataset.outputs)
-    objective = Objective(sizes[0], sizes[1], problem)
-    if evaluate is not None:
-        objective = Evaluation(**vars(objective), evaluate=evaluate)
-    elif problem is not None:
-        objective = Training(**vars(objective))
+        problem = Problem.of(dataset, metric)
     for flag, value in (("--ray", ray), ("--metric", metric)):
-        if value is not None and not isinstance(objective, Training):
+        if value is not None and (problem is None or evaluate is not None):
             raise InputError(f"{flag} is for the selector's own training, and this run has none")
-    limit = read_quality_limit(objective.metric, max_error, min_accuracy, min_score)
-    pick = settings.read_pick(pick, limit)
-    return run_selection(objective, replace(request, error_limit=limit, pick=pick))
+    measure = SCORE if evaluate is not None else problem.metric if problem else None
+    limit = read_quality_limit(measure, max_error, min_accuracy, min_score, pick)
+    request = replace(request, error_limit=limit, pick=str(pick))
+    if evaluate is not None:
+        return run_selection(Evaluation(request, problem, evaluate))
+    return run_selection(Training(request, problem) if problem else Objective(request, None))

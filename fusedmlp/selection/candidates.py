@@ -1,77 +1,120 @@
 """Which shapes are considered, and in which order."""
 
+import numbers
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from fusedmlp.errors import InputError
-from fusedmlp.selection.settings import DEFAULT_PARAMS, MAX_PARAMS, Space
+from fusedmlp.selection.settings import count, optional
 from fusedmlp.shapes.family import Family, equal_parameter_family
-from fusedmlp.shapes.shape import Shape
+from fusedmlp.shapes.parsing import parse_counts, parse_shape
+from fusedmlp.shapes.shape import MAX_DEPTH, Shape
 from fusedmlp.wording import plural
 
 FRIENDLY_MULTIPLE = 16  # the side of a tensor-core tile
+# With Adam's state and the saved trials, a larger budget would not fit an ordinary machine.
+MAX_PARAMS = 100_000_000
+_DEFAULT_PARAMS = 20_000
 
 
-def smallest_shape(space: Space, inputs: int, outputs: int) -> Shape:
-    if not space.depths:
-        raise InputError("--depths is empty; give at least one, such as 1,2,4")
-    return Shape([inputs, *[space.min_width] * space.depths[0], outputs])
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    """Without `params` the selector picks the budget.
+
+    `shapes` are the user's own. Without `depths` they are the only candidates.
+    """
+
+    params: int | None
+    depths: tuple[int, ...] = ()
+    min_width: int = 1
+    shapes: tuple[Shape, ...] = ()
+    ends: tuple[int, int] = (0, 0)  # the inputs and the outputs; 0 until they are known
+
+    def smallest(self) -> Shape:
+        if not self.depths:
+            raise InputError("--depths is empty; give at least one, such as 1,2,4")
+        return Shape([self.ends[0], *[self.min_width] * self.depths[0], self.ends[1]])
+
+    def budget(self) -> int:
+        """The user's, else the default, raised where many inputs would leave no choice."""
+        roomy = 4 * self.smallest().parameters
+        return self.params or min(max(_DEFAULT_PARAMS, roomy), MAX_PARAMS)
+
+    def family(self, budget: int, multiple: int = 1) -> Family:
+        widths = {"min_width": self.min_width, "multiple": multiple}
+        return equal_parameter_family(budget, *self.ends, self.depths, **widths)
+
+    def friendly(self, budget: int) -> Sequence[Shape]:
+        try:
+            return self.family(budget, FRIENDLY_MULTIPLE).shapes
+        except InputError:  # the budget is too small for any
+            return ()
+
+    def candidates(self, budget: int, shrink: int = 4) -> list[Shape]:
+        """Exact widths at the budget, then friendly widths at it and at each `shrink`-th below."""
+        exact = {shape.depth: shape for shape in self.family(budget).shapes}
+        shapes = list(exact.values())
+        while friendly := self.friendly(budget):
+            # 4,992 wide is no other model than 4,999, and no faster.
+            shapes += [s for s in friendly if s.sizes[1] < 0.99 * exact[s.depth].sizes[1]]
+            budget //= shrink
+        return list(dict.fromkeys([*shapes, self.smallest(), *self.shapes]))
+
+    def __contains__(self, shape: Shape) -> bool:
+        return (
+            (shape.sizes[0], shape.sizes[-1]) == self.ends
+            and shape.bias
+            and shape.depth in self.depths
+            and min(shape.sizes[1:-1]) >= self.min_width
+            and shape.parameters <= (self.params or MAX_PARAMS)
+        )
+
+    def check_own_shapes(self) -> None:
+        (inputs, outputs), most = self.ends, self.params or MAX_PARAMS
+        for shape in self.shapes:
+            if not shape.depth or (shape.sizes[0], shape.sizes[-1]) != self.ends:
+                meant = Shape([inputs, *(shape.sizes[1:-1] or shape.sizes), outputs])
+                raise InputError(
+                    f"--shapes {shape} must run from the {plural(inputs, 'input')} through hidden "
+                    f"layers to the {plural(outputs, 'output')}, as {typed([meant])} does"
+                )
+            if shape.parameters > most:
+                held = f"{shape.parameters:,} parameters"
+                raise InputError(f"--shapes {shape} has {held}, past the limit of {most:,}")
 
 
-def budget_of(space: Space, inputs: int, outputs: int) -> int:
-    """The user's budget, else the default, raised where many inputs would leave no choice."""
-    roomy = 4 * smallest_shape(space, inputs, outputs).parameters
-    return space.params or min(max(DEFAULT_PARAMS, roomy), MAX_PARAMS)
-
-
-def family_at(space: Space, budget: int, inputs: int, outputs: int, multiple: int = 1) -> Family:
-    return equal_parameter_family(
-        budget, inputs, outputs, space.depths, min_width=space.min_width, multiple=multiple
+def read_space(
+    params: Any, depths: Any, min_width: Any, shapes: Any, inputs: Any, outputs: Any
+) -> Space:
+    if isinstance(depths, str):
+        depths = parse_counts(depths, "depths")
+    elif not isinstance(depths, Iterable):
+        depths = [depths]
+    return Space(
+        params=None if params is None else count(params, "--params", most=MAX_PARAMS),
+        depths=tuple(sorted({count(depth, "--depths", most=MAX_DEPTH) for depth in depths})),
+        min_width=count(min_width, "--min-width"),
+        shapes=() if shapes is None else tuple(dict.fromkeys(_shapes(shapes))),
+        ends=(optional(count, inputs, "--inputs") or 0, optional(count, outputs, "--outputs") or 0),
     )
 
 
-def candidate_shapes(
-    space: Space, budget: int, inputs: int, outputs: int, *, shrink: int = 4
-) -> list[Shape]:
-    """Exact widths at the budget, then friendly widths at it and at each `shrink`-th below."""
-    exact = {shape.depth: shape for shape in family_at(space, budget, inputs, outputs).shapes}
-    shapes = list(exact.values())
-    while friendly := friendly_shapes(space, budget, inputs, outputs):
-        # 4,992 wide is no other model than 4,999, and no faster.
-        shapes += [s for s in friendly if s.sizes[1] < 0.99 * exact[s.depth].sizes[1]]
-        budget //= shrink
-    shapes.append(smallest_shape(space, inputs, outputs))
-    return list(dict.fromkeys(shapes))
-
-
-def friendly_shapes(space: Space, budget: int, inputs: int, outputs: int) -> Sequence[Shape]:
-    try:
-        return family_at(space, budget, inputs, outputs, FRIENDLY_MULTIPLE).shapes
-    except InputError:  # the budget is too small for any
-        return ()
-
-
-def belongs(shape: Shape, space: Space, inputs: int, outputs: int) -> bool:
-    return (
-        (shape.sizes[0], shape.sizes[-1]) == (inputs, outputs)
-        and shape.bias
-        and shape.depth in space.depths
-        and min(shape.sizes[1:-1]) >= space.min_width
-        and shape.parameters <= (space.params or MAX_PARAMS)
-    )
-
-
-def check_own_shapes(space: Space, inputs: int, outputs: int) -> None:
-    for shape in space.shapes:
-        if not shape.depth or (shape.sizes[0], shape.sizes[-1]) != (inputs, outputs):
-            meant = Shape([inputs, *(shape.sizes[1:-1] or shape.sizes), outputs])
-            raise InputError(
-                f"--shapes {shape} must run from the {plural(inputs, 'input')} through hidden "
-                f"layers to the {plural(outputs, 'output')}, as {typed([meant])} does"
-            )
-        if shape.parameters > (most := space.params or MAX_PARAMS):
-            raise InputError(
-                f"--shapes {shape} has {shape.parameters:,} parameters, past the limit of {most:,}"
-            )
+def _shapes(given: Any) -> list[Shape]:
+    """A Shape, its sizes or its text; or a list of those."""
+    if isinstance(given, Shape):
+        return [Shape(given.sizes)]
+    if isinstance(given, str):
+        # Commas and spaces part shapes that are written with dashes, but 1,024 is a number.
+        several = re.split(
+            r"\s*;\s*|(?<=\d),\s+|(?<=\d),(?!\d{3}\b)|(?<=\d)\s+(?=\d)", given.strip()
+        )
+        return list(map(parse_shape, several if "-" in given else [given]))
+    items = list(given) if isinstance(given, Iterable) else [given]
+    if any(isinstance(item, numbers.Number) or item is None for item in items):
+        return [Shape(items)]
+    return [shape for item in items for shape in _shapes(item)]
 
 
 def typed(shapes: Iterable[Shape]) -> str:

@@ -1,30 +1,53 @@
 """The options of `select`, `shrink` and the study, checked once and held in one record."""
 
 import inspect
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from fusedmlp.data.dataset import Dataset
 from fusedmlp.data.options import TableOptions
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
-from fusedmlp.selection import settings, units
+from fusedmlp.selection import settings
+from fusedmlp.selection.candidates import Space, read_space
 from fusedmlp.selection.deadline import Deadline, Progress, no_progress, now
-from fusedmlp.selection.result import NewFolder
 from fusedmlp.selection.scoring.costs import Deployment, read_deployment
 from fusedmlp.selection.scoring.quality import AUC, ERROR_RATE, SCORE
-from fusedmlp.selection.settings import Limits, Recipe, Space
+from fusedmlp.selection.settings import Limits, Recipe
 from fusedmlp.selection.trials.cluster import check_address
 
 _Record = TypeVar("_Record")
+_PICKS = ("best", "fastest")
+_ALWAYS_ALLOWED_BATCH = 1024
 _QUALITY_FLAGS = {
     ERROR_RATE: ["--min-accuracy", "--max-error"],
     AUC: ["--min-score", "--max-error"],
     SCORE: ["--min-score"],
 }
+
+
+@dataclass(frozen=True)
+class NewFolder:
+    """Where a command saves unless it is told: results/select-2026-01-31T120000."""
+
+    command: str
+    parent: Path = Path("results")
+
+    def make(self) -> Path:
+        stem = f"{self.command}-{datetime.now(UTC):%Y-%m-%dT%H%M%S}"
+        for number in itertools.count(1):
+            folder = self.parent / (stem if number == 1 else f"{stem}-{number}")
+            with suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                break
+        return folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +62,14 @@ class Request:
     ray: str | None
     out: Path | NewFolder | None
     overwrite: bool
-    error_limit: float | None = None
+    error_limit: float = math.inf
     pick: str = "best"
+
+    def fitted_to(self, data: Dataset) -> "Request":
+        """A batch far larger than the training rows only repeats them, at a cost without bound."""
+        batch = min(self.recipe.batch_size, max(len(data.split.train), _ALWAYS_ALLOWED_BATCH))
+        space = replace(self.space, ends=(data.inputs, data.outputs))
+        return replace(self, space=space, recipe=replace(self.recipe, batch_size=batch))
 
     def settings(self) -> dict[str, Any]:
         """All that decides which trials run and what they score, by the options' names."""
@@ -66,7 +95,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
         wanted = inspect.signature(reader).parameters
         return reader(**{name: value for name, value in given.items() if name in wanted})
 
-    seconds = settings.optional(units.parse_seconds, given["time_budget"], "--time-budget")
+    seconds = settings.optional(settings.parse_seconds, given["time_budget"], "--time-budget")
     deadline = Deadline(now() + (seconds or math.inf))
     progress, ray, out = given["progress"], given["ray"], given["out"]
     if progress is not None and not callable(progress):
@@ -75,7 +104,7 @@ def read_request(given: Mapping[str, Any]) -> Request:
         check_address(ray)
     return Request(
         table=read(TableOptions),
-        space=read(settings.read_space),
+        space=read(read_space) if "depths" in given else Space(params=None),
         limits=read(settings.read_limits),
         recipe=read(settings.read_recipe),
         deployment=read(read_deployment),
@@ -88,8 +117,8 @@ def read_request(given: Mapping[str, Any]) -> Request:
 
 
 def read_quality_limit(
-    metric: str | None, max_error: Any, min_accuracy: Any, min_score: Any
-) -> float | None:
+    metric: str | None, max_error: Any, min_accuracy: Any, min_score: Any, pick: Any
+) -> float:
     """The largest error allowed. `metric` is None where nothing measures quality."""
     given = {"--max-error": max_error, "--min-accuracy": min_accuracy, "--min-score": min_score}
     limits = []
@@ -101,12 +130,17 @@ def read_quality_limit(
         if flag not in (suited := _QUALITY_FLAGS.get(metric, ["--max-error"])):
             raise InputError(f"{flag} does not apply to the {metric}; use {suited[0]}")
         if flag == "--max-error":
-            limits.append(units.parse_positive(value, flag))
+            limits.append(settings.parse_positive(value, flag))
         elif metric != SCORE:
             # The margin keeps an accuracy of exactly 95% from missing 0.95 by a rounding error.
-            limits.append(1 - units.parse_share(value, flag) + 1e-12)
+            limits.append(1 - settings.parse_share(value, flag) + 1e-12)
         elif isinstance(value, numbers.Real) and math.isfinite(value):
             limits.append(-float(value))
         else:
             raise InputError(f"min_score must be a finite number, not {value!r:.40}")
-    return min(limits, default=None)
+    if pick not in _PICKS:
+        raise InputError(f"--pick must be {' or '.join(_PICKS)}, not {pick!r:.40}")
+    if pick == "fastest" and not limits:
+        flags = "--max-error, --min-accuracy or --min-score"
+        raise InputError(f"--pick fastest needs a quality limit: {flags}")
+    return min(limits, default=math.inf)

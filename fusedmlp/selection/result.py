@@ -1,12 +1,10 @@
 """What `select` returns, and the folder that it saves."""
 
-import itertools
 import json
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -59,23 +57,6 @@ class Selection:
         if overwrite:
             with suppress(OSError):
                 (folder / PLOT_FILE).unlink()  # it shows the earlier result
-
-
-@dataclass(frozen=True)
-class NewFolder:
-    """Where a command saves unless it is told: results/select-2026-01-31T120000."""
-
-    command: str
-    parent: Path = Path("results")
-
-    def make(self) -> Path:
-        stem = f"{self.command}-{datetime.now(UTC):%Y-%m-%dT%H%M%S}"
-        for number in itertools.count(1):
-            folder = self.parent / (stem if number == 1 else f"{stem}-{number}")
-            with suppress(FileExistsError):
-                folder.mkdir(parents=True)
-                break
-        return folder
 
 
 class NothingFits(InputError):

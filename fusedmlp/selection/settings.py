@@ -1,35 +1,38 @@
-"""The selector's options, checked once and held in fixed units."""
+"""Counts, times and sizes as people type them, and the records that hold them in fixed units."""
 
+import math
 import numbers
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+import unicodedata
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from fusedmlp.errors import InputError
-from fusedmlp.selection import units
-from fusedmlp.shapes.parsing import parse_count, parse_counts, parse_shape
-from fusedmlp.shapes.shape import MAX_DEPTH, Shape, whole_number
+from fusedmlp.shapes.parsing import parse_count
+from fusedmlp.shapes.shape import whole_number
 
-DEFAULT_PARAMS = 20_000
 DEFAULT_ROWS = 256
-PICKS = ("best", "fastest")
-_ALWAYS_ALLOWED_BATCH = 1024
-# With Adam's state and the saved trials, a larger budget would not fit an ordinary machine.
-MAX_PARAMS = 100_000_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Space:
-    """Which shapes are candidates. Without `params` the selector picks the budget.
-
-    `shapes` are the user's own. Without `depths` they are the only candidates.
-    """
-
-    params: int | None
-    depths: tuple[int, ...]
-    min_width: int
-    shapes: tuple[Shape, ...] = ()
+_SECONDS = {
+    "ns": 1e-9,
+    "us": 1e-6,
+    "μs": 1e-6,
+    "ms": 1e-3,
+    **dict.fromkeys(("s", "sec", "second", "seconds"), 1.0),
+    **dict.fromkeys(("m", "min", "minute", "minutes"), 60.0),
+    **dict.fromkeys(("h", "hour", "hours"), 3600.0),
+}
+_BYTES = {
+    "": 1,
+    "b": 1,
+    **{
+        prefix + ending: base**power
+        for power, prefix in enumerate("kmgt", start=1)
+        for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
+    },
+}
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?) ?(\D*)", re.ASCII)
+_LONGEST_BARE_LATENCY = 10  # seconds; a larger number was surely meant in another unit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,52 +66,16 @@ def optional(parse: Callable[[Any, str], Any], value: Any, flag: str) -> Any:
     return None if value is None else parse(value, flag)
 
 
-def read_space(
-    params: Any = None, depths: Any = (), min_width: Any = 1, shapes: Any = None
-) -> Space:
-    if isinstance(depths, str):
-        depths = parse_counts(depths, "depths")
-    elif not isinstance(depths, Iterable):
-        depths = [depths]
-    return Space(
-        params=None if params is None else count(params, "--params", most=MAX_PARAMS),
-        depths=tuple(sorted({count(depth, "--depths", most=MAX_DEPTH) for depth in depths})),
-        min_width=count(min_width, "--min-width"),
-        shapes=() if shapes is None else tuple(dict.fromkeys(_shapes(shapes))),
-    )
-
-
-def _shapes(given: Any) -> list[Shape]:
-    """A Shape, its sizes or its text; or a list of those."""
-    if isinstance(given, Shape):
-        return [Shape(given.sizes)]
-    if isinstance(given, str):
-        # Commas and spaces part shapes that are written with dashes, but 1,024 is a number.
-        several = re.split(
-            r"\s*;\s*|(?<=\d),\s+|(?<=\d),(?!\d{3}\b)|(?<=\d)\s+(?=\d)", given.strip()
-        )
-        return list(map(parse_shape, several if "-" in given else [given]))
-    items = list(given) if isinstance(given, Iterable) else [given]
-    if any(isinstance(item, numbers.Number) or item is None for item in items):
-        return [Shape(items)]
-    return [shape for item in items for shape in _shapes(item)]
-
-
 def read_limits(max_latency: Any = None, max_p99: Any = None, max_memory: Any = None) -> Limits:
     return Limits(
-        median_us=optional(units.parse_latency, max_latency, "--max-latency"),
-        p99_us=optional(units.parse_latency, max_p99, "--max-p99"),
-        memory_bytes=optional(units.parse_bytes, max_memory, "--max-memory"),
+        median_us=optional(parse_latency, max_latency, "--max-latency"),
+        p99_us=optional(parse_latency, max_p99, "--max-p99"),
+        memory_bytes=optional(parse_bytes, max_memory, "--max-memory"),
     )
 
 
 def read_recipe(
-    steps: Any,
-    batch_size: Any,
-    seed: Any,
-    seeds: Any = 1,
-    equal_flop: bool = False,
-    mup: bool = False,
+    steps: Any, batch_size: Any, seed: Any, seeds: Any = 1, equal_flop: Any = 0, mup: Any = 0
 ) -> Recipe:
     return Recipe(
         steps=count(steps, "--steps"),
@@ -120,20 +87,36 @@ def read_recipe(
     )
 
 
-def fit_batch(recipe: Recipe, rows: int) -> tuple[Recipe, list[str]]:
-    """A batch far larger than the training rows only repeats them, at a cost without bound."""
-    most = max(rows, _ALWAYS_ALLOWED_BATCH)
-    if recipe.batch_size <= most:
-        return recipe, []
-    note = f"Used batches of {most:,} rows, since there are only {rows:,} training rows."
-    return replace(recipe, batch_size=most), [note]
+def parse_latency(value: object, flag: str) -> float:
+    """Microseconds. Text needs a unit; a Python number means seconds."""
+    units = {name: size for name, size in _SECONDS.items() if size <= 1}
+    if isinstance(value, numbers.Real) and float(value) <= _LONGEST_BARE_LATENCY:
+        units[""] = 1
+    return round(1e6 * _quantity(value, units, flag, "a time with its unit, such as 200us"), 6)
 
 
-def read_pick(pick: Any, error_limit: float | None) -> str:
-    if pick not in PICKS:
-        raise InputError(f"--pick must be {' or '.join(PICKS)}, not {pick!r:.40}")
-    if pick == "fastest" and error_limit is None:
-        raise InputError(
-            "--pick fastest needs a quality limit: --max-error, --min-accuracy or --min-score"
-        )
-    return str(pick)
+def parse_seconds(value: object, flag: str) -> float:
+    return _quantity(value, {**_SECONDS, "": 1}, flag, "a time such as 90s, 10min or 2h")
+
+
+def parse_bytes(value: object, flag: str) -> int:
+    return int(_quantity(value, _BYTES, flag, "a size such as 512kB or 4MiB"))
+
+
+def parse_positive(value: object, flag: str) -> float:
+    return _quantity(value, {"": 1, "%": 0.01}, flag, "a positive number such as 0.01")
+
+
+def parse_share(value: object, flag: str) -> float:
+    form = "a share such as 0.95 or 95%"
+    share = _quantity(value, {"": 1, "%": 0.01}, flag, form)
+    if share > 1:
+        raise InputError(f"{flag} must be {form}, not {value!r:.40}")
+    return share
+
+
+def _quantity(value: object, units: Mapping[str, float], flag: str, form: str) -> float:
+    found = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip().lower())
+    if found and found[2] in units and 0 < (amount := float(found[1]) * units[found[2]]) < math.inf:
+        return amount
+    raise InputError(f"{flag} must be {form}, not {value!r:.40}")

@@ -2,23 +2,23 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
 
 from fusedmlp.data.dataset import Dataset, Label
 from fusedmlp.data.table import listing
+from fusedmlp.deployment import folder as layout
 from fusedmlp.deployment.model import ScaledModel as ScaledModel  # pickles name it here
-from fusedmlp.deployment.model import plain_network
-from fusedmlp.deployment.scaling import Scaling, Weights, fold, last_layer
-from fusedmlp.latency.environment import dtype_name
-from fusedmlp.selection.scoring.quality import Problem, Quality, assess, show_error
+from fusedmlp.deployment.scaling import Weights, fold, last_layer
+from fusedmlp.latency.environment import resolve_dtype
+from fusedmlp.selection.result import json_bytes
+from fusedmlp.selection.scoring.quality import Problem, show_error
+from fusedmlp.selection.trials.training import Trainer
 from fusedmlp.shapes.shape import Shape
 
-FORMAT = "fusedmlp-model"
-FORMAT_VERSION = 1
 _TOLERATED_RISE = 1.05  # well inside the spread between seeds
 _TOLERATED_ROWS = 0.002  # rounding may tip a row that lies on a class boundary
 _SUSPECTS = 8
@@ -26,78 +26,85 @@ _SUSPECTS = 8
 
 @dataclass(frozen=True)
 class Shipment:
-    """`content` is model.safetensors. It takes raw inputs unless there is a `scaling`."""
-
-    shape: Shape
-    content: bytes
-    dtype: torch.dtype
-    test: Quality
-    scaling: Scaling | None = None
-    harmed_columns: tuple[str, ...] = ()
-    warning: str | None = None
+    files: dict[str, bytes]  # all but the report
+    record: dict[str, Any]  # what the report says of them
+    outputs: np.ndarray  # for the test rows
 
 
 def ship(
-    problem: Problem,
-    shape: Shape,
-    weights: Weights,
-    dtype: torch.dtype,
-    device: torch.device,
-    error_limit: float | None = None,
+    trainer: Trainer, shape: Shape, weights: Weights, error_limit: float, notes: list[str]
 ) -> Shipment:
     """Fold the scaling in, unless that costs quality on the validation rows."""
+    problem, dtype = trainer.problem, resolve_dtype(trainer.deployed_dtype)
+    files = {layout.ENCODING_FILE: json_bytes(problem.data.encoder.to_json())}
+    beside = None
+    if harmed := _harmed_by_folding(trainer, shape, weights, error_limit, notes):
+        beside = problem.scaling
+        formula = "y = model((x - input_offset) * input_scale) * output_scale + output_offset"
+        head = {"format": "fusedmlp-scaling", "format_version": 1, "formula": formula}
+        maps = {name: values.tolist() for name, values in vars(beside).items()}
+        files[layout.SCALING_FILE] = json_bytes(head | maps)
+    else:
+        weights = fold(weights, problem.scaling)
+
+    order = _class_order(problem.data)
+    stored = {name: tensor.to(dtype).contiguous() for name, tensor in weights.items()}
+    metadata = {
+        "format": "pt",  # the value that other loaders of safetensors files insist on
+        "fusedmlp-model": "1",  # the version of this format
+        "sizes": str(list(shape.sizes)),
+        "inputs": "scaled by scaling.json" if harmed else "raw",
+    }
+    content = safetensors.torch.save(_with_outputs(stored, order), metadata)
+    reloaded = _with_outputs(safetensors.torch.load(content), np.argsort(order))
+    outputs = problem.outputs(trainer.deployed(shape, reloaded), problem.split.test, beside)
+    record = {
+        "file": layout.MODEL_FILE,
+        "sha256": layout.checksum(layout.MODEL_FILE, content),
+        "checksums": {name: layout.checksum(name, other) for name, other in files.items()},
+        "dtype": trainer.deployed_dtype,
+        "activation": problem.activations.hidden,
+        "output_activation": problem.activations.output,
+        "encoding": layout.ENCODING_FILE,
+        "raw_inputs": not harmed,
+        "scaling": layout.SCALING_FILE if harmed else None,
+        "columns_harmed_by_folding": harmed,
+    }
+    return Shipment({layout.MODEL_FILE: content, **files}, record, outputs)
+
+
+def _harmed_by_folding(
+    trainer: Trainer, shape: Shape, weights: Weights, error_limit: float, notes: list[str]
+) -> list[str]:
+    problem, dtype = trainer.problem, trainer.deployed_dtype
     data, scaling, metric = problem.data, problem.scaling, problem.metric
 
-    def network(weights: Weights) -> nn.Sequential:
-        return plain_network(shape, weights, dtype, device, problem.activations)
-
-    def validate(inputs: np.ndarray, outputs: np.ndarray) -> float:
-        """The error with the marked columns folded, and the others scaled outside."""
-        model = network(fold(weights, scaling.only(inputs, outputs)))
-        outside = scaling.only(~inputs, ~outputs)
-        return assess(problem, problem.split.validation, model, outside).error
-
     def error_when_folding(marked: np.ndarray) -> float:
-        return validate(*np.split(marked, [data.inputs]))
+        """The other columns are scaled outside."""
+        inputs, outputs = np.split(marked, [data.inputs])
+        model = trainer.deployed(shape, fold(weights, scaling.only(inputs, outputs)))
+        return problem.validate(model, scaling.only(~inputs, ~outputs))[0]
 
     columns = np.arange(data.inputs + data.outputs)
     unfolded, folded = error_when_folding(columns < 0), error_when_folding(columns >= 0)
     tolerated = unfolded * _TOLERATED_RISE + (_TOLERATED_ROWS if data.classes else 0)
-    if error_limit is not None and unfolded <= error_limit:
+    if unfolded <= error_limit:
         tolerated = min(tolerated, error_limit)
-    beside, harmed, warning = None, [], None
     if folded <= tolerated:
-        weights = fold(weights, scaling)
-    else:
-        suspects = _suspects(problem, dtype)
-        errors = {column: error_when_folding(columns == column) for column in suspects}
-        # Where only their sum does the harm, the worst one is named.
-        guilty = [c for c in suspects if errors[c] > tolerated] or [
-            max(errors, key=errors.__getitem__)
-        ]
-        names = (*data.input_names, *data.target_names)
-        beside, harmed = scaling, [names[column] for column in guilty]
-        effect = "give infinities"
-        if math.isfinite(folded):
-            change = f"{show_error(unfolded, metric)} to {show_error(folded, metric)}"
-            effect = f"raise the validation {metric} from {change}"
-        warning = (
-            f"The weights take scaled inputs, not raw ones: `predict` applies scaling.json. Folded "
-            f"into {dtype_name(dtype)} weights, the scaling of {listing(harmed)} would {effect}."
-        )
-
-    order = _class_order(data)
-    stored = {name: tensor.to(dtype).contiguous() for name, tensor in weights.items()}
-    metadata = {
-        "format": "pt",  # the value that other loaders of safetensors files insist on
-        FORMAT: str(FORMAT_VERSION),
-        "sizes": str(list(shape.sizes)),
-        "inputs": "raw" if beside is None else "scaled by scaling.json",
-    }
-    content = safetensors.torch.save(_with_outputs(stored, order), metadata)
-    reloaded = _with_outputs(safetensors.torch.load(content), np.argsort(order))
-    test = assess(problem, problem.split.test, network(reloaded), beside)
-    return Shipment(shape, content, dtype, test, beside, tuple(harmed), warning)
+        return []
+    errors = {c: error_when_folding(columns == c) for c in _suspects(problem, resolve_dtype(dtype))}
+    # Where only their sum does the harm, the worst one is named.
+    guilty = [c for c in errors if errors[c] > tolerated] or [max(errors, key=errors.__getitem__)]
+    harmed = [(*data.input_names, *data.target_names)[column] for column in guilty]
+    effect = "give infinities"
+    if math.isfinite(folded):
+        change = f"{show_error(unfolded, metric)} to {show_error(folded, metric)}"
+        effect = f"raise the validation {metric} from {change}"
+    notes.append(
+        f"The weights take scaled inputs, not raw ones: `predict` applies scaling.json. Folded "
+        f"into {dtype} weights, the scaling of {listing(harmed)} would {effect}."
+    )
+    return harmed
 
 
 def shipped_classes(data: Dataset) -> list[Label]:

@@ -2,23 +2,18 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fusedmlp.deployment.folder import RESULT_FILES, TRIALS_FOLDER
 from fusedmlp.errors import InputError
 from fusedmlp.files import prepare_folder
 from fusedmlp.selection.objective import Objective, Training
-from fusedmlp.selection.request import Request
-from fusedmlp.selection.result import NewFolder, NothingFits, Selection, refuse_earlier
-from fusedmlp.selection.trials.journal import (
-    RUN_FILE,
-    CannotResume,
-    Journal,
-    open_journal,
-    unfinished_runs,
-)
+from fusedmlp.selection.request import NewFolder, Request
+from fusedmlp.selection.result import NothingFits, Selection, refuse_earlier
+from fusedmlp.selection.trials.journal import RUN_FILE, CannotResume, Journal, unfinished_runs
 from fusedmlp.trust import verdicts
 
 
@@ -30,14 +25,12 @@ def refuse_result(request: Request) -> None:
         refuse_earlier(folder, RESULT_FILES[:1] if unfinished else RESULT_FILES)
 
 
-def run_and_keep(
-    objective: Objective, request: Request, work: Callable[[Journal], Selection]
-) -> Selection:
+def run_and_keep(objective: Objective, work: Callable[[Journal], Selection]) -> Selection:
     """The trials go only once the result is safe."""
-    out = request.out
+    out = objective.request.out
     if out is not None:
         prepare_folder(out.parent if isinstance(out, NewFolder) else out)
-    with _open_journal(objective, request) as journal:
+    with _open_journal(objective) as journal:
         selection = work(journal)
         if out is not None:
             folder = out.make() if isinstance(out, NewFolder) else out
@@ -49,7 +42,8 @@ def run_and_keep(
 
 
 @contextmanager
-def _open_journal(objective: Objective, request: Request) -> Iterator[Journal]:
+def _open_journal(objective: Objective) -> Iterator[Journal]:
+    request = objective.request
     out, deployment, timing = request.out, request.deployment, request.deployment.timing()
     identity = {
         **objective.identity(),
@@ -57,13 +51,10 @@ def _open_journal(objective: Objective, request: Request) -> Iterator[Journal]:
         "hardware": deployment.environment.hardware,
         **request.settings(),
     }
-    score = objective.trainer(request).score if isinstance(objective, Training) else None
-
-    def opened(folder: Path, *, overwrite: bool) -> AbstractContextManager[Journal]:
-        return open_journal(Journal(folder, identity, timing, score), overwrite=overwrite)
-
+    score = objective.trainer.score if isinstance(objective, Training) else None
+    at = partial(Journal, identity=identity, timing=timing, score=score)
     if isinstance(out, Path):
-        with opened(out / TRIALS_FOLDER, overwrite=request.overwrite) as journal:
+        with at(out / TRIALS_FOLDER).open(overwrite=request.overwrite) as journal:
             if not request.overwrite:  # again: another run may have finished while the data loaded
                 refuse_earlier(out, RESULT_FILES[:1])
             yield journal
@@ -80,7 +71,7 @@ def _open_journal(objective: Objective, request: Request) -> Iterator[Journal]:
                 others = [] if own.exists() else unfinished_runs(cache, identity)
                 for folder in (*others, own):
                     try:
-                        journal = stack.enter_context(opened(folder, overwrite=folder == own))
+                        journal = stack.enter_context(at(folder).open(overwrite=folder == own))
                         break
                     except CannotResume as error:
                         refusal = error.reason

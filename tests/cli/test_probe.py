@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fusedmlp.selection.study.functions import BUILT_IN
+from fusedmlp.selection.datasets import BUILT_IN
 
 
 def test_the_default_target_is_smooth(cli):

@@ -19,8 +19,8 @@ from fusedmlp.latency.cases import Case
 from fusedmlp.latency.environment import describe_environment
 from fusedmlp.latency.records import Run, write_run
 from fusedmlp.reports.bench_plot import label_ticks
-from fusedmlp.selection.scoring import costs
-from fusedmlp.selection.study import functions
+from fusedmlp.selection import datasets
+from fusedmlp.selection.scoring import baselines, costs, serving
 from fusedmlp.shapes.shape import Shape
 
 QUICK = ("--params", 420, "--depths", "1,2", "--steps", 50, "--seeds", 2)
@@ -29,9 +29,11 @@ SINGLE = ("--params", 70, "--steps", 20, "--seeds", 1)
 
 @pytest.fixture(autouse=True)
 def _brief_timing(monkeypatch, tmp_path):
-    monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.01)
-    monkeypatch.setattr(functions, "_TRAINING_ROWS", 1000)
-    monkeypatch.setattr(functions, "_TEST_ROWS", 400)
+    monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.001)
+    monkeypatch.setattr(serving, "_SECONDS", 0.001)
+    monkeypatch.setattr(baselines, "_ROUNDS", 3)
+    monkeypatch.setattr(datasets, "_TRAINING_ROWS", 1000)
+    monkeypatch.setattr(datasets, "_TEST_ROWS", 400)
     monkeypatch.chdir(tmp_path)
 
 
@@ -105,7 +107,7 @@ def profile(tmp_path):
 
 
 def test_a_profile_supplies_the_latencies(cli, profile, monkeypatch):
-    monkeypatch.setattr(costs, "measure_shapes", None)
+    monkeypatch.setattr(costs, "measure_cases", None)
     options = ("--profile", profile, "--rows", 64, "--max-latency", "50us", "--json")
     report = json.loads(cli("select", *QUICK, *options).out)
     assert report["choice"]["sizes"] == [2, 18, 18, 1] and report["model"]["dtype"] == "float16"
@@ -143,11 +145,9 @@ def test_the_study_spends_equal_flop_and_scores_on_the_grid(cli, tmp_path):
 def test_a_killed_run_resumes(cli, tmp_path):
     # The process kills itself at its third trial, so that the test has nothing to wait for.
     script = (
-        "import os, signal, sys\n"
-        "from fusedmlp.cli.app import main\n"
-        "from fusedmlp.selection.scoring import costs\n"
+        "import os, signal\n"
         "from fusedmlp.selection.trials.training import Trainer\n"
-        "costs.DEFAULT_SECONDS = 0.01\n"
+        "from tests.selection.brief_command import run\n"
         "train, calls = Trainer.train, []\n"
         "def fatal(*arguments):\n"
         "    calls.append(1)\n"
@@ -155,7 +155,7 @@ def test_a_killed_run_resumes(cli, tmp_path):
         "        os.kill(os.getpid(), getattr(signal, 'SIGKILL', signal.SIGTERM))\n"
         "    return train(*arguments)\n"
         "Trainer.train = fatal\n"
-        "main(sys.argv[1:])\n"
+        "run()\n"
     )
     np.savez(tmp_path / "data.npz", x=np.eye(30, 2).cumsum(0).cumsum(0), y=np.arange(30) / 4)
     arguments = [

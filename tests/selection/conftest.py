@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from fusedmlp.latency.cases import Case
 from fusedmlp.selection import objective
 from fusedmlp.selection.scoring import baselines, costs, serving
 from fusedmlp.timing import summarise
@@ -11,18 +10,20 @@ from fusedmlp.timing import summarise
 
 @pytest.fixture(autouse=True)
 def measured(monkeypatch):
+    return inject_latencies(monkeypatch)
+
+
+def inject_latencies(monkeypatch):
     """A call takes 10 µs a layer and 1 µs per 100 multiply-adds. Lists the shapes measured."""
     shapes = []
 
-    def measure(group, rows, *, dtype, device, seconds):
-        for shape in group:
-            shapes.append(shape)
-            median = 10 * len(shape.layers) + shape.macs / 100
-            yield Case(shape, rows, dtype).result(
-                "fused", path="injected", median_us=median, p99_us=2 * median
-            )
+    def measure(cases, device, builders, seconds):
+        for case in cases:
+            shapes.append(case.shape)
+            median = 10 * len(case.shape.layers) + case.shape.macs / 100
+            yield case.result("fused", path="injected", median_us=median, p99_us=2 * median)
 
-    monkeypatch.setattr(costs, "measure_shapes", measure)
+    monkeypatch.setattr(costs, "measure_cases", measure)
     monkeypatch.setattr(serving, "time_calls", _five_milliseconds)
     return shapes
 
@@ -65,3 +66,9 @@ def quick():
 def single():
     """One candidate, two layers of 18, for tests of what happens around the search."""
     return {"params": 455, "depths": [2], "min_width": 18, "steps": 50, "seeds": 1, "device": "cpu"}
+
+
+@pytest.fixture
+def brief(single):
+    """The same, where the model need not have learnt anything."""
+    return {**single, "steps": 2}

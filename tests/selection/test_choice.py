@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 import fusedmlp
 from fusedmlp.deployment.activations import Activations
 from fusedmlp.errors import InputError
-from fusedmlp.selection import units
-from fusedmlp.selection.candidates import candidate_shapes
+from fusedmlp.selection.candidates import Space
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.scoring import costs
-from fusedmlp.selection.settings import Limits, Space
+from fusedmlp.selection.settings import Limits, parse_bytes, parse_latency, parse_seconds
 from fusedmlp.shapes.family import DEFAULT_DEPTHS
 
 
@@ -39,8 +38,9 @@ def test_candidates_hold_exact_widths_friendly_widths_and_smaller_budgets():
     depths=st.sets(st.sampled_from(DEFAULT_DEPTHS)),
 )
 def test_every_candidate_is_within_the_space(budget, inputs, min_width, depths):
-    space = Space(params=budget, depths=tuple(sorted({1, *depths})), min_width=min_width)
-    shapes = candidate_shapes(space, budget, inputs, 3)
+    depths = tuple(sorted({1, *depths}))
+    space = Space(params=budget, depths=depths, min_width=min_width, ends=(inputs, 3))
+    shapes = space.candidates(budget)
     assert len(set(shapes)) == len(shapes) > 0
     for shape in shapes:
         assert shape.parameters <= budget and shape.depth in space.depths
@@ -170,9 +170,9 @@ def test_bad_options(options, message):
 
 @pytest.mark.parametrize("text", ["200us", "200 µs", "200μs", "0.2ms", "2e-4s", "200000ns", 2e-4])
 def test_latencies_as_people_type_them(text):
-    assert units.parse_latency(text, "--max-latency") == 200
+    assert parse_latency(text, "--max-latency") == 200
 
 
 def test_other_quantities():
-    assert [units.parse_seconds(text, "") for text in ("90", "1.5min", "0.025h", 90)] == [90] * 4
-    assert [units.parse_bytes(text, "") for text in ("2MB", "2 MiB", 512)] == [2e6, 2**21, 512]
+    assert [parse_seconds(text, "") for text in ("90", "1.5min", "0.025h", 90)] == [90] * 4
+    assert [parse_bytes(text, "") for text in ("2MB", "2 MiB", 512)] == [2e6, 2**21, 512]

@@ -77,7 +77,7 @@ def test_rows_in_order_of_time_suggest_a_split_by_time(name, values, ordered):
     assert not notes(frame, time=name)
 
 
-def test_the_hints_reach_the_report(single):
+def test_the_hints_reach_the_report(brief):
     frame = pd.DataFrame({"when": DAYS, "leak": PRICE, "y": 2 * PRICE})
-    report = fusedmlp.select(frame, **{**single, "params": 600, "steps": 2}).report
+    report = fusedmlp.select(frame, **{**brief, "params": 600}).report
     assert "--time 'when'" in str(report["notes"]) and "'leak' alone" in str(report["notes"])

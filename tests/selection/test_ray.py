@@ -15,11 +15,13 @@ import pytest
 import torch
 
 import fusedmlp
+from fusedmlp import resources
 from fusedmlp.errors import InputError
 from fusedmlp.selection.deadline import Deadline
 from fusedmlp.selection.trials import cluster
 from fusedmlp.selection.trials.runners import open_runner
 from fusedmlp.selection.trials.training import Trainer
+from tests.support import ROOT
 
 pytestmark = pytest.mark.usefixtures("ray_home")
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
@@ -51,16 +53,17 @@ def test_ray_gives_the_same_scores_locally_and_by_address(xy, quick, tmp_path, m
     expected = scores(fusedmlp.select(xy, **quick).report)
     np.savez(tmp_path / "data.npz", x=xy[0], y=xy[1])
     options = ["--params=420", "--depths=2", "--steps=60", "--seeds=2", "--device=cpu", "--json"]
-    command = [sys.executable, "-m", "fusedmlp", "select", tmp_path / "data.npz", *options]
+    program = [sys.executable, "-m", "tests.selection.brief_command"]
+    command = [*program, "select", tmp_path / "data.npz", *options]
     monkeypatch.setattr(Trainer, "_fit", None)  # so no trial can run in this process
+    monkeypatch.setattr(resources, "workers", lambda: 1)  # each loads torch again
     with cluster.connect("local"):
-        # Each worker loads torch again, and one shows that it works.
-        if spare := ray.cluster_resources()["CPU"] - 1:
-            ray.get(ray.util.placement_group([{"CPU": spare}]).ready())
+        assert ray.cluster_resources()["CPU"] == 1
         assert scores(fusedmlp.select(xy, **quick, ray="local").report) == expected
         listening, address = listening_addresses(), ray.get_runtime_context().gcs_address
         guest = subprocess.run(  # it gets the core only if the first run gave it back
             [*command, "--out", tmp_path / "out", "--ray", address],
+            cwd=ROOT,
             capture_output=True,
             text=True,
             timeout=300,
@@ -86,7 +89,7 @@ def test_each_gpu_has_one_process_for_the_whole_run(monkeypatch):
             return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"]
 
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(ray, "init", functools.partial(ray.init, num_cpus=4, num_gpus=2))
+    monkeypatch.setattr(ray, "init", functools.partial(ray.init, num_cpus=3, num_gpus=2))
     places = set()
     with open_runner(Locating(torch.device("cuda", 1)), "local") as runner:
         for _ in range(100):  # until the second worker has started, and once more

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 import fusedmlp
 from fusedmlp.errors import InputError
 from fusedmlp.selection.scoring.costs import Cost
-from fusedmlp.selection.trials.journal import Journal, open_journal
+from fusedmlp.selection.trials.journal import Journal
 from fusedmlp.selection.trials.training import Outcome, Trainer, Trial
 from fusedmlp.trust import verdicts
 
@@ -54,17 +55,17 @@ def test_a_resumed_run_repeats_nothing_and_ends_the_same(
     assert not (tmp_path / "trials").exists() and not list(verdicts.folder().glob("select/*"))
 
 
-def test_changed_data_or_settings_are_refused_and_nothing_is_lost(xy, single, tmp_path):
-    interrupt(xy, **single, out=tmp_path)
+def test_changed_data_or_settings_are_refused_and_nothing_is_lost(xy, brief, tmp_path):
+    interrupt(xy, **brief, out=tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.glob("trials/*.*")}
     y = xy[1].copy()
     y[7] += 1e-9
     with pytest.raises(InputError, match="its data changed"):
-        fusedmlp.select((xy[0], y), **single, out=tmp_path)
+        fusedmlp.select((xy[0], y), **brief, out=tmp_path)
     with pytest.raises(InputError, match="its steps changed"):
-        fusedmlp.select(xy, **{**single, "steps": 61}, out=tmp_path)
+        fusedmlp.select(xy, **{**brief, "steps": 61}, out=tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.glob("trials/*.*")} == before
-    afresh = fusedmlp.select((xy[0], y), **single, out=tmp_path, overwrite=True)
+    afresh = fusedmlp.select((xy[0], y), **brief, out=tmp_path, overwrite=True)
     assert not any("Resumed" in note for note in afresh.report["notes"])
 
 
@@ -77,20 +78,20 @@ def cut_short(path):
 
 
 @pytest.mark.parametrize("damage", [zero_the_tail, cut_short])
-def test_a_damaged_trial_runs_again(xy, single, tmp_path, damage):
-    interrupt(xy, **single, out=tmp_path)
+def test_a_damaged_trial_runs_again(xy, brief, tmp_path, damage):
+    interrupt(xy, **brief, out=tmp_path)
     assert all(path.stat().st_size for path in tmp_path.glob("trials/*"))
     damage(next(tmp_path.glob("trials/trial-*")))
-    notes = fusedmlp.select(xy, **single, out=tmp_path).report["notes"]
+    notes = fusedmlp.select(xy, **brief, out=tmp_path).report["notes"]
     assert "Resumed with 2 saved trials." in notes
 
 
-def test_latencies_from_another_thread_count_are_measured_again(xy, single, tmp_path, measured):
-    interrupt(xy, **single, out=tmp_path)
+def test_latencies_from_another_thread_count_are_measured_again(xy, brief, tmp_path, measured):
+    interrupt(xy, **brief, out=tmp_path)
     threads, first = torch.get_num_threads(), len(measured)
     torch.set_num_threads(threads + 1)
     try:
-        notes = fusedmlp.select(xy, **single, out=tmp_path).report["notes"]
+        notes = fusedmlp.select(xy, **brief, out=tmp_path).report["notes"]
     finally:
         torch.set_num_threads(threads)
     assert len(measured) == 2 * first and "Resumed with 3 saved trials." in notes
@@ -99,10 +100,10 @@ def test_latencies_from_another_thread_count_are_measured_again(xy, single, tmp_
 def test_running_out_of_memory_is_not_remembered(tmp_path):
     shape = fusedmlp.Shape([2, 16, 1])
     trial = Trial(shape, 0.01, 50, 0)
-    with open_journal(Journal(tmp_path), overwrite=False) as journal:
+    with Journal(tmp_path).open(overwrite=False) as journal:
         journal.save_cost(shape, Cost(failure="out of memory"))
         journal.save_trial(trial, Outcome(math.inf, math.inf, 1, failure="memory", lasting=False))
-    with open_journal(Journal(tmp_path), overwrite=False) as journal:
+    with Journal(tmp_path).open(overwrite=False) as journal:
         assert not journal.costs and journal.load_trial(trial) is None
 
 
@@ -135,20 +136,23 @@ def test_scores_of_evaluate_are_resumed_too(tmp_path):
 
 def test_two_runs_cannot_share_a_folder(xy, quick, tmp_path):
     with (
-        open_journal(Journal(tmp_path / "trials"), overwrite=False),
+        Journal(tmp_path / "trials").open(overwrite=False),
         pytest.raises(InputError, match="another run"),
     ):
         fusedmlp.select(xy, **quick, out=tmp_path, overwrite=True)
 
 
-def test_an_unusable_cache_does_not_stop_a_run(xy, single, tmp_path, monkeypatch):
+def test_an_unusable_cache_does_not_stop_a_run(xy, brief, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("FUSEDMLP_CACHE_DIR", str(tmp_path / "file"))
-    assert fusedmlp.select(xy, **single).report["complete"]
+    assert fusedmlp.select(xy, **brief).report["complete"]
 
 
 @pytest.fixture
-def stored(tmp_path):
+def stored(tmp_path, monkeypatch):
+    """The sample fixes the steps, but the trials that it lacks need not take them."""
+    train = Trainer.train
+    monkeypatch.setattr(Trainer, "train", lambda self, t, d: train(self, replace(t, steps=1), d))
     folder = shutil.copytree(SAMPLE, tmp_path / "trials")
     return folder, json.loads((folder / "run.json").read_text())
 
@@ -199,7 +203,7 @@ def test_a_journal_that_cannot_be_read_is_left_alone(stored, change, message):
     (folder / "run.json").write_text(json.dumps(run | change))
     with (
         pytest.raises(InputError, match=message),
-        open_journal(Journal(folder, run["identity"]), overwrite=False),
+        Journal(folder, run["identity"]).open(overwrite=False),
     ):
         pass
     assert list(folder.glob("trial-*"))

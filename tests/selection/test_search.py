@@ -10,8 +10,7 @@ import pytest
 
 import fusedmlp
 from fusedmlp.errors import InputError
-from fusedmlp.selection import deadline
-from fusedmlp.selection.study import functions
+from fusedmlp.selection import datasets, deadline
 from fusedmlp.selection.trials.optimizer import usual_learning_rate
 from fusedmlp.selection.trials.training import Outcome, Trainer
 
@@ -49,6 +48,7 @@ class Scripted:
 @pytest.fixture
 def script(monkeypatch):
     script = Scripted()
+    monkeypatch.setenv("FUSEDMLP_CACHE_DIR", __file__)  # no folder, so only `out` gets the trials
     monkeypatch.setattr(Trainer, "train", lambda _, trial, limit: script.train(trial, limit))
     monkeypatch.setattr(deadline, "monotonic", lambda: script.time)
     return script
@@ -57,7 +57,7 @@ def script(monkeypatch):
 @pytest.fixture(autouse=True)
 def _few_points(monkeypatch):
     for name, rows in (("_TRAINING_ROWS", 600), ("_VALIDATION_ROWS", 100), ("_TEST_ROWS", 100)):
-        monkeypatch.setattr(functions, name, rows)
+        monkeypatch.setattr(datasets, name, rows)
 
 
 def select(function="exp", **options):

@@ -121,11 +121,11 @@ def test_saving_never_overwrites_unasked_and_leaves_nothing_stale(xy, single, tm
 
 @pytest.mark.parametrize("step", ["fsync", "replace"])
 def test_a_save_that_fails_at_any_point_leaves_the_earlier_result(
-    xy, single, tmp_path, monkeypatch, step
+    xy, brief, tmp_path, monkeypatch, step
 ):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    selection, real = fusedmlp.select(xy, **single), getattr(os, step)
+    selection, real = fusedmlp.select(xy, **brief), getattr(os, step)
     for failing in range(3 if step == "fsync" else 6):
         calls = itertools.count()
 
@@ -141,11 +141,9 @@ def test_a_save_that_fails_at_any_point_leaves_the_earlier_result(
 
 
 @pytest.mark.filterwarnings("ignore:.*far outside")
-def test_a_kill_at_any_point_of_a_save_leaves_a_result_that_loads(
-    xy, single, tmp_path, monkeypatch
-):
+def test_a_kill_at_any_point_of_a_save_leaves_a_result_that_loads(xy, brief, tmp_path, monkeypatch):
     """A copy of the folder before each change is what a kill would leave there."""
-    selection, copies = fusedmlp.select(xy, **single), itertools.count()
+    selection, copies = fusedmlp.select(xy, **brief), itertools.count()
 
     def kills(start):
         folder, left = shutil.copytree(start, tmp_path / str(next(copies))), []
@@ -179,21 +177,19 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_result_that_loads(
 
 
 @pytest.mark.parametrize(("rows", "limit", "breaks"), [(1, "1ms", True), (7, "6ms", False)])
-def test_the_time_of_predict_is_reported_and_held_to_the_limit(xy, single, rows, limit, breaks):
+def test_the_time_of_predict_is_reported_and_held_to_the_limit(xy, brief, rows, limit, breaks):
     days = pd.date_range("2020-01-01", periods=300, tz="Asia/Tokyo" if breaks else None)
     frame = pd.DataFrame({"a": xy[0][:, 0], "kind": list("abc") * 100, "day": days, "y": xy[1]})
-    report = fusedmlp.select(
-        frame, **{**single, "params": 600}, rows=rows, max_latency=limit
-    ).report
+    report = fusedmlp.select(frame, **{**brief, "params": 600}, rows=rows, max_latency=limit).report
     assert report["choice"]["predict_us"] == report["choice"]["predict_row_us"] == 5000
     assert ("limit of 1 ms: it takes 5 ms for 1 raw row" in str(report["notes"])) == breaks
 
 
-def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, single):
+def test_a_version_1_result_still_loads_and_no_field_has_gone(xy, brief):
     assert np.abs(predict(SAMPLE, xy[0] + [1e9, 0])[:, 0] - xy[1]).mean() < 0.1
     stored, current = (
         json.loads((SAMPLE / "report.json").read_text()),
-        fusedmlp.select(xy, **single).report,
+        fusedmlp.select(xy, **brief).report,
     )
     assert stored.keys() <= current.keys()
     for part in ("settings", "data", "choice", "model", "probe"):

@@ -5,7 +5,7 @@ import pytest
 
 from fusedmlp.data.loading import load_data
 from fusedmlp.errors import InputError
-from fusedmlp.selection.study.functions import BUILT_IN, sample_function
+from fusedmlp.selection.datasets import BUILT_IN, sample_function
 from fusedmlp.selection.study.smoothness import probe_smoothness
 
 RANDOM = np.random.default_rng(0)

@@ -82,8 +82,8 @@ def test_a_batch_summed_in_parts_learns_the_same(xy, monkeypatch):
     assert parts.error != whole.error
 
 
-def test_a_batch_is_no_larger_than_the_data(xy, single):
-    report = fusedmlp.select(xy, **{**single, "steps": 2}, batch_size="2^20").report
+def test_a_batch_is_no_larger_than_the_data(xy, brief):
+    report = fusedmlp.select(xy, **brief, batch_size="2^20").report
     assert report["settings"]["batch_size"] == 1024 and "Used batches of" in str(report["notes"])
 
 

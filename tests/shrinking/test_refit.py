@@ -10,9 +10,14 @@ from fusedmlp.errors import InputError
 from fusedmlp.selection.shrinking import refit as refitting
 from fusedmlp.selection.shrinking.folding import PlainChain
 from fusedmlp.selection.shrinking.original import Original
-from fusedmlp.selection.shrinking.plans import Budget, Plan, plans_within, read_budget
+from fusedmlp.selection.shrinking.plans import (
+    Budget,
+    Plan,
+    plans_meeting,
+    plans_within,
+    read_budget,
+)
 from fusedmlp.selection.shrinking.refit import refit
-from fusedmlp.selection.shrinking.timed import plans_meeting
 from fusedmlp.shapes.shape import Shape
 
 SHAPE = Shape([40, 1024, 1024, 250])

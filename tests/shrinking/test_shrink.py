@@ -14,14 +14,16 @@ from torch.nn import functional as F
 from torch.nn.utils import prune
 
 import fusedmlp
+from fusedmlp import resources
 from fusedmlp.deployment.activations import Activations
 from fusedmlp.errors import InputError
 from fusedmlp.reports import select_plot
-from fusedmlp.selection.scoring import costs
+from fusedmlp.selection.scoring import costs, serving
+from fusedmlp.selection.shrinking import distilling
 from fusedmlp.selection.shrinking.distilling import Distiller, class_loss
-from fusedmlp.selection.shrinking.inputs import open_model
-from fusedmlp.selection.shrinking.original import from_module
+from fusedmlp.selection.shrinking.original import from_module, open_model
 from fusedmlp.selection.trials import journal
+from tests.selection.conftest import inject_latencies
 from tests.support import DEVICE, KERNEL_PATH
 
 CPU = torch.device("cpu")
@@ -30,8 +32,12 @@ X = np.random.default_rng(0).normal(size=(600, 4)).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
-def _quick(monkeypatch, tmp_path):
+def _quick(request, monkeypatch, tmp_path):
+    """The tests of the command time the shapes for real."""
+    if "cli" not in request.fixturenames:
+        inject_latencies(monkeypatch)
     monkeypatch.setattr(costs, "DEFAULT_SECONDS", 0.001)
+    monkeypatch.setattr(serving, "_SECONDS", 0.001)
     monkeypatch.chdir(tmp_path)
 
 
@@ -106,9 +112,10 @@ def test_only_classes_are_distilled_by_their_probabilities(monkeypatch):
         assert (losses[-1] is F.mse_loss) == (task == "regression")
 
 
-def test_distilling_a_wide_model_gives_no_advice_on_fusing(recwarn):
+def test_distilling_a_wide_model_gives_no_advice_on_fusing(recwarn, monkeypatch):
+    monkeypatch.setattr(distilling, "REFIT_ROWS", 100)
     model = Activations().network(fusedmlp.Shape([4, 300, 300, 1]), "cpu")
-    result = fusedmlp.shrink(model, X, to="95%", steps=1, device="cpu")
+    result = fusedmlp.shrink(model, X[:100], to="95%", steps=1, device="cpu")
     assert any(min(one.sizes[1:-1]) > 256 for one in result.candidates)
     assert not [one.message for one in recwarn if "shrinking" in Path(one.filename).parts[-2:]]
 
@@ -489,5 +496,6 @@ def test_ray_gives_the_same_scores(ray_home, monkeypatch):
     model = mlp(1)
     here = fusedmlp.shrink(model, X, to=0.5, **QUICK)
     monkeypatch.setattr(Distiller, "_fit", None)  # so no trial can run in this process
+    monkeypatch.setattr(resources, "workers", lambda: 1)  # each loads torch again
     there = fusedmlp.shrink(model, X, to=0.5, ray="local", **QUICK)
     assert [one.errors for one in there.candidates] == [one.errors for one in here.candidates]

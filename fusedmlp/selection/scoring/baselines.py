@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,19 +32,16 @@ def baseline_answers(
         train = np.sort(np.random.default_rng(seed).choice(train, most, replace=False))
         notes.append(f"The linear and boosting baselines saw {most:,} of the training rows.")
     x, unseen = (problem.scaling.inputs(data.x[rows]) for rows in (train, problem.split.test))
-    fits = {
-        LINEAR: lambda: _linear(problem, x, data.y[train]),
-        BOOSTING: lambda: _boosted(problem, x, data.y[train], seed, deadline, notes),
-    }
+    boosted = partial(_boosted, seed=seed, deadline=deadline, notes=notes)
     answers = constant_answers(problem)
     import sklearn.ensemble  # noqa: F401  # the limit below reaches only libraries that are loaded
 
     # On a busy machine, boosting's threads wait for each other far longer than they work.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore"):
-        for name, fit in fits.items():
+        for name, fit in ((LINEAR, _linear), (BOOSTING, boosted)):
             try:
                 _require_time(deadline)
-                answers[name] = _outputs(problem, fit(), unseen)
+                answers[name] = _outputs(problem, fit(problem, x, data.y[train]), unseen)
             except ValueError as error:  # also scikit-learn's, for a class of one row
                 notes.append(f"No {name.replace('_', '-')} baseline: {str(error).split('.')[0]}.")
     return answers
@@ -66,9 +64,8 @@ def _linear(problem: Problem, x: np.ndarray, y: np.ndarray) -> list[Any]:
 
     if not problem.data.classes:  # all targets in one fit
         return [make_pipeline(StandardScaler(), Ridge()).fit(x, y)]
-    return [
-        make_pipeline(StandardScaler(), LogisticRegression(max_iter=300)).fit(x, t) for t in y.T
-    ]
+    logistic = partial(LogisticRegression, max_iter=300)
+    return [make_pipeline(StandardScaler(), logistic()).fit(x, target) for target in y.T]
 
 
 def _boosted(

@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 
+from fusedmlp.selection.request import Request
 from fusedmlp.selection.scoring.costs import Cost, worst_miss
 from fusedmlp.selection.scoring.quality import SCORE, show_error, show_spread
 from fusedmlp.selection.settings import Limits
@@ -12,7 +13,7 @@ from fusedmlp.selection.trials.search import Standing
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import duration
 
-CHOSEN = "chosen"
+_CHOSEN, _FITS = "chosen", "fits"  # what fits has yet to get its status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,108 +55,90 @@ class Candidate:
         return max(self.errors) - min(self.errors) if len(self.errors) > 1 else None
 
 
-@dataclass(frozen=True)
-class Decision:
-    """With no choice, `reason` names the nearest miss."""
-
-    choice: Candidate | None
-    reason: str
-    candidates: tuple[Candidate, ...]
-
-
-def choose_best(
+def choose(
     costs: Mapping[Shape, Cost | None],
-    limits: Limits,
     standings: Mapping[Shape, Standing],
-    metric: str,
-    error_limit: float | None,
-    rule: str = "best",
-) -> Decision:
-    """The fastest of those that tie with the best; by the rule "fastest", of all in the limit."""
-    table = {shape: _priced(shape, cost, limits) for shape, cost in costs.items()}
+    metric: str | None,
+    request: Request,
+) -> tuple[Candidate | None, str, tuple[Candidate, ...]]:
+    """The pick, the reason, and all candidates. With no pick, the reason names the nearest miss."""
     # Short runs compete only when the time budget allowed nothing longer.
     any_full = any(s.outcomes and s.full_length and not s.dropped for s in standings.values())
-    for shape, standing in standings.items():
-        table[shape] = _trained(table[shape], standing, any_full)
-    comparable = [
-        table[shape]
-        for shape, standing in standings.items()
-        if standing.outcomes and standing.full_length >= any_full
-    ]
+    table = {shape: _priced(shape, cost, request.limits) for shape, cost in costs.items()}
+    table |= {shape: _trained(table[shape], one, any_full) for shape, one in standings.items()}
+    comparable = [one for one in table.values() if one.comparable]
     for one in comparable:
         beaten = any(_dominates(other, one) for other in comparable)
-        table[one.shape] = replace(one, comparable=True, pareto=not beaten)
-    contenders = [one for one in table.values() if one.status == "fits"]
-    if not contenders:
-        return _nothing(table, costs, limits, standings)
+        table[one.shape] = replace(one, pareto=not beaten)
+    if fitting := [one for one in table.values() if one.status == _FITS]:
+        judged = _by_error(fitting, metric, request) if metric else _by_size(fitting)
+        table |= {one.shape: one for one in judged}
+    ordered = tuple(sorted(table.values(), key=lambda one: (one.shape.depth, -one.parameters)))
 
-    best = min(contenders, key=lambda one: (_error(one), _latency(one)))
-    limit = math.inf if error_limit is None else error_limit
-    fastest = rule == "fastest"
+    if pick := next((one for one in ordered if one.status == _CHOSEN), None):
+        return pick, f"{pick.reason}.", ordered
+    if not fitting and any(one.untried for one in ordered):
+        reason = "the time budget ran out before any candidate had a result; raise --time-budget"
+        return None, reason, ordered
+    misses = {s: by for s, c in costs.items() if c and (by := worst_miss(c, request.limits)[0])}
+    if fitting or (misses and not standings):
+        miss = min(fitting, key=_point).shape if fitting else min(misses, key=misses.__getitem__)
+        reason = f"nothing fits; the nearest miss is {miss}, whose {table[miss].reason}"
+    else:
+        first = next(iter(standings or table))
+        reason = f"no candidate has a result; for {first}: {table[first].reason}"
+    return None, reason, ordered
+
+
+def _by_error(fitting: Sequence[Candidate], metric: str, request: Request) -> Iterator[Candidate]:
+    """The fastest of those that tie with the best; by the rule "fastest", of all in the limit."""
+    best, limit, fastest = min(fitting, key=_point), request.error_limit, request.pick == "fastest"
     allowed = limit if fastest else min(limit, _error(best) + _margin(best)[0])
-    close = [one for one in contenders if _error(one) <= allowed]
+    close = [one for one in fitting if _error(one) <= allowed]
     pick = min(close, key=lambda one: (_latency(one), _error(one), one.parameters), default=None)
-    for one in contenders:
-        shown = f"{metric} {show_error(_error(one), metric)}"
-        if one is pick:
-            status, reason = CHOSEN, _why(pick, best, metric, limit if fastest else None)
-        elif _error(one) > limit:
-            status, reason = (
-                "over limit",
-                f"{shown} misses the limit of {show_error(limit, metric)}",
-            )
-        elif one in close:
-            status, reason = (
-                "slower",
-                f"{'good enough' if fastest else 'ties with the best'}, but slower",
-            )
-        else:
-            status, reason = "worse", "worse than the best"
-        table[one.shape] = replace(one, status=status, reason=reason)
-    if pick is None:
-        return _nearest(table, table[best.shape])
-    return _decided(table, table[pick.shape])
-
-
-def choose_largest(costs: Mapping[Shape, Cost | None], limits: Limits) -> Decision:
-    table = {shape: _priced(shape, cost, limits) for shape, cost in costs.items()}
-    fitting = [one for one in table.values() if one.status == "fits"]
-    if not fitting:
-        return _nothing(table, costs, limits, {})
-    pick = max(fitting, key=lambda one: (one.parameters, -_latency(one)))
     for one in fitting:
-        table[one.shape] = replace(one, status="smaller", reason="fits, but is not the largest")
+        if one is pick:
+            reason = _why(pick, best, metric, limit if fastest else None)
+            yield replace(one, status=_CHOSEN, reason=reason)
+        elif _error(one) > limit:
+            own, most = show_error(_error(one), metric), show_error(limit, metric)
+            reason = f"{metric} {own} misses the limit of {most}"
+            yield replace(one, status="over limit", reason=reason)
+        elif one in close:
+            reason = f"{'good enough' if fastest else 'ties with the best'}, but slower"
+            yield replace(one, status="slower", reason=reason)
+        else:
+            yield replace(one, status="worse", reason="worse than the best")
+
+
+def _by_size(fitting: Sequence[Candidate]) -> Iterator[Candidate]:
+    pick, *others = sorted(fitting, key=lambda one: (-one.parameters, _latency(one)))
     reason = (
         f"{pick.shape} is the largest candidate that fits, with {pick.parameters:,} parameters and "
         f"{duration(_latency(pick))} a call; quality was not measured, as no data was given"
     )
-    table[pick.shape] = replace(pick, status=CHOSEN, reason=reason)
-    return _decided(table, table[pick.shape])
+    yield replace(pick, status=_CHOSEN, reason=reason)
+    for one in others:
+        yield replace(one, status="smaller", reason="fits, but is not the largest")
 
 
 def _priced(shape: Shape, cost: Cost | None, limits: Limits) -> Candidate:
     if cost is None:
         undone = "latency not measured"
         return Candidate(shape=shape, status="untried", reason=undone, untried=undone)
-    miss = worst_miss(cost, limits)
-    return Candidate(
-        shape=shape,
-        status="unmeasured" if cost.failure else "over limit" if miss else "fits",
-        reason=cost.failure or (miss.reason if miss else ""),
-        median_us=cost.median_us,
-        p99_us=cost.p99_us,
-        memory_bytes=cost.memory_bytes,
-        path=cost.path,
-    )
+    miss, measured = worst_miss(cost, limits)[1], asdict(cost)
+    status = "unmeasured" if measured.pop("failure") else "over limit" if miss else _FITS
+    return Candidate(shape=shape, status=status, reason=cost.failure or miss, **measured)
 
 
 def _trained(one: Candidate, standing: Standing, any_full: bool) -> Candidate:
     status, reason = one.status, one.reason
+    comparable = bool(standing.outcomes) and standing.full_length >= any_full
     if standing.failure:
         status, reason = "failed", standing.failure
     elif standing.dropped:
         status, reason = "dropped", standing.dropped
-    elif not standing.outcomes or standing.full_length < any_full:
+    elif not comparable:
         status, reason = "untried", str(standing.untried)
     return replace(
         one,
@@ -166,6 +149,7 @@ def _trained(one: Candidate, standing: Standing, any_full: bool) -> Candidate:
         learning_rate=standing.learning_rate,
         steps=standing.steps,
         training_seconds=standing.seconds,
+        comparable=comparable,
         untried=standing.untried,
     )
 
@@ -184,8 +168,12 @@ def _latency(one: Candidate) -> float:
     return math.inf if one.median_us is None else one.median_us
 
 
+def _point(one: Candidate) -> tuple[float, float]:
+    return _error(one), _latency(one)
+
+
 def _dominates(first: Candidate, second: Candidate) -> bool:
-    a, b = (_error(first), _latency(first)), (_error(second), _latency(second))
+    a, b = _point(first), _point(second)
     return a != b and a[0] <= b[0] and a[1] <= b[1]
 
 
@@ -202,33 +190,3 @@ def _why(pick: Candidate, best: Candidate, metric: str, limit: float | None) -> 
         f"{fastest} is within the {cause} ({show_spread(margin, metric)}) of the best, "
         f"{best.shape} ({show_error(_error(best), metric)} at {duration(_latency(best))})"
     )
-
-
-def _ordered(table: Mapping[Shape, Candidate]) -> tuple[Candidate, ...]:
-    return tuple(sorted(table.values(), key=lambda one: (one.shape.depth, -one.parameters)))
-
-
-def _decided(table: Mapping[Shape, Candidate], pick: Candidate) -> Decision:
-    return Decision(pick, f"{pick.reason}.", _ordered(table))
-
-
-def _nearest(table: Mapping[Shape, Candidate], miss: Candidate) -> Decision:
-    reason = f"nothing fits; the nearest miss is {miss.shape}, whose {miss.reason}"
-    return Decision(None, reason, _ordered(table))
-
-
-def _nothing(
-    table: Mapping[Shape, Candidate],
-    costs: Mapping[Shape, Cost | None],
-    limits: Limits,
-    standings: Mapping[Shape, Standing],
-) -> Decision:
-    misses = {s: miss for s, cost in costs.items() if cost and (miss := worst_miss(cost, limits))}
-    if any(one.untried for one in table.values()):
-        reason = "the time budget ran out before any candidate had a result; raise --time-budget"
-    elif misses and not standings:
-        return _nearest(table, table[min(misses, key=lambda shape: misses[shape].factor)])
-    else:
-        first = table[next(iter(standings or table))]
-        reason = f"no candidate has a result; for {first.shape}: {first.reason}"
-    return Decision(None, reason, _ordered(table))

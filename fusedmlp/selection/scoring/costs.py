@@ -1,15 +1,17 @@
 """What each shape costs where it will be deployed, measured here or read from a profile."""
 
 import itertools
-import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import le
 from typing import Any
 
 import torch
 
 from fusedmlp.deployment.activations import IDENTITY, Activations
+from fusedmlp.deployment.exporting import require_onnx
 from fusedmlp.errors import InputError
 from fusedmlp.files import user_path
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case, case_of, element_bytes
@@ -19,10 +21,11 @@ from fusedmlp.latency.environment import (
     resolve_device,
     resolve_dtype,
 )
-from fusedmlp.latency.measure import measure_cases, measure_shapes
+from fusedmlp.latency.measure import measure_cases
 from fusedmlp.latency.opponents import BUILDERS
 from fusedmlp.latency.records import Environment, Result, read_run
 from fusedmlp.selection.deadline import Deadline
+from fusedmlp.selection.scoring.serving import measure_onnx
 from fusedmlp.selection.settings import DEFAULT_ROWS, Limits, count, optional
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.wording import byte_size, duration
@@ -49,14 +52,6 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Miss:
-    """A limit that a shape breaks; `factor` is its value over the limit."""
-
-    factor: float
-    reason: str
-
-
-@dataclass(frozen=True)
 class Deployment:
     """`device` is where this process works; `environment` is where the latencies hold."""
 
@@ -64,9 +59,9 @@ class Deployment:
     dtype: str
     device: torch.device
     environment: Environment
+    runtime: str
     profile: str | None = None
     recorded: Mapping[Shape, Cost] | None = None
-    runtime: str = "torch"
 
     def timing(self) -> str:
         """All that a latency depends on, beyond the shape and the options that a run must keep."""
@@ -82,8 +77,6 @@ def read_deployment(
     if runtime not in RUNTIMES:
         raise InputError(f"--runtime must be {' or '.join(RUNTIMES)}, not {runtime!r:.40}")
     if runtime == "onnx":
-        from fusedmlp.deployment.exporting import require_onnx
-
         if profile is not None or dtype == "bfloat16":
             refused = "--dtype bfloat16" if profile is None else "--profile"
             raise InputError(
@@ -92,9 +85,7 @@ def read_deployment(
         require_onnx()
     if profile is None:
         environment = describe_environment("cpu" if runtime == "onnx" else device)
-        return Deployment(
-            rows or DEFAULT_ROWS, dtype or "float32", device, environment, runtime=runtime
-        )
+        return Deployment(rows or DEFAULT_ROWS, dtype or "float32", device, environment, runtime)
     run = read_run(user_path(profile))
     # The network that is shipped: fused inference, ReLU, no autocast, the kernels' own choice.
     results = [
@@ -111,7 +102,7 @@ def read_deployment(
     results = [result for result in results if result.dtype == dtype]
     rows = _recorded([r.rows for r in results], rows, DEFAULT_ROWS, "--rows", profile)
     recorded = {result.shape: _cost(result) for result in results if result.rows == rows}
-    return Deployment(rows, dtype, device, run.environment, os.fspath(profile), recorded)
+    return Deployment(rows, dtype, device, run.environment, runtime, os.fspath(profile), recorded)
 
 
 def _recorded(values: Sequence[Any], asked: Any, default: Any, flag: str, profile: Any) -> Any:
@@ -162,21 +153,15 @@ def measure_costs(
 
 def _measure(
     shapes: Sequence[Shape], deployment: Deployment, activations: Activations, seconds: float
-) -> Iterable[Result]:
-    rows, dtype, device = deployment.rows, deployment.dtype, deployment.device
-    if deployment.runtime == "onnx":
-        from fusedmlp.selection.scoring.onnx_timing import measure_onnx
-
-        return measure_onnx(shapes, rows, dtype, activations, seconds)
-    if activations == Activations():
-        return measure_shapes(shapes, rows, dtype=dtype, device=device, seconds=seconds)
+) -> list[Result]:
     # A constant, such as a slope, does not change the time.
     hidden, output = (text.partition(":")[0] for text in (activations.hidden, activations.output))
     last = None if output == IDENTITY else output
-    cases = [
-        Case(shape, rows, dtype, activation=hidden, output_activation=last) for shape in shapes
-    ]
-    return measure_cases(cases, device, {"fused": BUILDERS["fused"]}, seconds)
+    case = partial(Case, rows=deployment.rows, dtype=deployment.dtype)
+    cases = [case(shape, activation=hidden, output_activation=last) for shape in shapes]
+    if deployment.runtime == "onnx":
+        return list(measure_onnx(cases, activations, seconds))
+    return measure_cases(cases, deployment.device, {"fused": BUILDERS["fused"]}, seconds)
 
 
 def _ruled_out(
@@ -188,11 +173,8 @@ def _ruled_out(
         return Cost(memory_bytes=least)
     if least > _GROUP_BYTES:
         for other, cost in known.items():
-            timed = worst_miss(replace(cost, memory_bytes=None), limits)
-            narrower = other.depth == shape.depth and all(
-                map(operator.le, other.sizes, shape.sizes)
-            )
-            if narrower and timed and timed.factor > _HOPELESS:
+            narrower = other.depth == shape.depth and all(map(le, other.sizes, shape.sizes))
+            if narrower and worst_miss(replace(cost, memory_bytes=None), limits)[0] > _HOPELESS:
                 return Cost(failure=f"not timed, since {other} is already too slow")
     return None
 
@@ -212,19 +194,20 @@ def _cost(result: Result) -> Cost:
     return Cost(result.median_us, result.p99_us, memory, result.path)
 
 
-def worst_miss(cost: Cost, limits: Limits) -> Miss | None:
+def worst_miss(cost: Cost, limits: Limits) -> tuple[float, str]:
+    """By what factor it breaks a limit, and a sentence on that; 0 and none if it breaks none."""
     checks: list[tuple[str, Any, Any, Any]] = [
         ("median latency", cost.median_us, limits.median_us, duration),
         ("p99 latency", cost.p99_us, limits.p99_us, duration),
         ("memory", cost.memory_bytes, limits.memory_bytes, byte_size),
     ]
     misses = [
-        Miss(value / max(limit, 1e-9), f"{what} {show(value)} is over the limit of {show(limit)}")
+        (value / max(limit, 1e-9), f"{what} {show(value)} is over the limit of {show(limit)}")
         for what, value, limit, show in checks
         if limit is not None and value is not None and value > limit
     ]
-    return max(misses, key=lambda miss: miss.factor, default=None)
+    return max(misses, default=(0, ""))
 
 
 def fits(cost: Cost | None, limits: Limits) -> bool:
-    return cost is not None and cost.failure is None and worst_miss(cost, limits) is None
+    return cost is not None and cost.failure is None and not worst_miss(cost, limits)[0]

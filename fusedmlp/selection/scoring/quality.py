@@ -1,4 +1,4 @@
-"""The one definition of error, and running saved weights as a plain nn.Sequential."""
+"""The one definition of error."""
 
 import math
 from collections.abc import Callable
@@ -10,13 +10,14 @@ import torch
 from scipy.special import log_softmax  # type: ignore[import-untyped, unused-ignore]
 from torch import Tensor, nn
 
-from fusedmlp.data.dataset import Dataset, blocks
+from fusedmlp.data.dataset import Dataset, Label, blocks
 from fusedmlp.data.splitting import Split
 from fusedmlp.data.table import name_key
 from fusedmlp.deployment.activations import Activations
 from fusedmlp.deployment.scaling import Scaling, fit_scaling
 from fusedmlp.errors import InputError
-from fusedmlp.selection.scoring.ranking import misranked
+
+Classes = tuple[tuple[Label, ...], ...]  # for each target; none for regression
 
 ERROR_RATE, AUC, LOG_LOSS = "error rate", "AUC", "log loss"
 RMSE, MAE, SCORE = "RMSE", "MAE", "score"
@@ -71,21 +72,40 @@ class Problem:
     def can_rank(self, rows: np.ndarray) -> bool:
         return bool(np.ptp(self.data.y[rows], axis=0).all())
 
-    def answers(self, outputs: np.ndarray) -> np.ndarray:
-        """[rows, targets], of values or of places of classes."""
-        if not self.data.classes:
-            return outputs
-        return np.stack([head.argmax(axis=1) for head in self._heads(outputs)], axis=1)
+    def outputs(self, model: nn.Module, rows: np.ndarray, scaling: Scaling | None) -> np.ndarray:
+        """With `scaling` around the model, unless that is folded in."""
+        weight = next(model.parameters())
+        widest = max(max(parameter.shape) for parameter in model.parameters())
+        outputs = np.empty((len(rows), self.data.outputs))
+        for block in blocks(len(rows), widest):
+            x = self.data.x[rows[block]]
+            x = torch.from_numpy(x if scaling is None else scaling.inputs(x)).to(weight)
+            with torch.no_grad():
+                outputs[block] = model(x).cpu().double().numpy()
+        return outputs if scaling is None else scaling.outputs(outputs)
+
+    def grade(self, rows: np.ndarray, outputs: np.ndarray) -> tuple[float, float]:
+        """The error, and a loss that breaks ties. Both are infinite if any output is not finite."""
+        if not np.isfinite(outputs).all():
+            return math.inf, math.inf
+        error = self.error(loss := float(self.losses(rows, outputs).mean()))
+        if self.data.classes:
+            loss = float(self.training_loss()(*map(torch.from_numpy, (outputs, self.data.y[rows]))))
+        return error, loss
+
+    def validate(self, model: nn.Module, scaling: Scaling) -> tuple[float, float]:
+        rows = self.split.validation
+        return self.grade(rows, self.outputs(model, rows, scaling))
 
     def losses(self, rows: np.ndarray, outputs: np.ndarray) -> np.ndarray:
         """A value for each row, of whose mean `error` makes the metric."""
+        classes, each = self.data.classes, []
         if self.kind not in (AUC, LOG_LOSS):
-            return self.row_losses(rows, self.answers(outputs))
-        each = []
-        for head, labels in zip(self._heads(outputs), self.data.y[rows].T, strict=True):
+            return self.row_losses(rows, answers_of(outputs, classes))
+        for head, labels in zip(_heads(outputs, classes), self.data.y[rows].T, strict=True):
             logs = log_softmax(head, axis=1)
             if self.kind == AUC:
-                each.append(misranked(logs, labels))
+                each.append(_misranked(logs, labels))
             else:
                 each.append(-np.maximum(logs[np.arange(len(rows)), labels], _LEAST_LOG))
         return np.asarray(np.mean(each, axis=0))
@@ -102,9 +122,8 @@ class Problem:
         """In the metric. For the AUC it is 1 − AUC."""
         if self.kind == AUC:
             return float(np.clip(mean_loss, 0, 1))  # rounding may leave it just outside
-        unit = (
-            self.scaling.output_scale[0] if self.data.outputs == 1 and not self.data.classes else 1
-        )
+        in_own_units = self.data.outputs == 1 and not self.data.classes
+        unit = self.scaling.output_scale[0] if in_own_units else 1
         return float((math.sqrt(mean_loss) if self.kind == RMSE else mean_loss) * unit)
 
     def training_loss(self) -> Callable[[Tensor, Tensor], Tensor]:
@@ -120,28 +139,40 @@ class Problem:
             return cross_entropy
         return nn.functional.l1_loss if self.kind == MAE else nn.functional.mse_loss
 
-    def _heads(self, outputs: np.ndarray) -> list[np.ndarray]:
-        return np.split(outputs, np.cumsum(self.data.heads)[:-1], axis=1)
+
+def answers_of(outputs: np.ndarray, classes: Classes) -> np.ndarray:
+    """[rows, targets], of values or of places of classes."""
+    if not classes:
+        return outputs
+    return np.stack([head.argmax(axis=1) for head in _heads(outputs, classes)], axis=1)
 
 
-@dataclass(frozen=True)
-class Quality:
-    """`error` is in the problem's metric, and infinite if any output was not finite.
+def _heads(outputs: np.ndarray, classes: Classes) -> list[np.ndarray]:
+    return np.split(outputs, np.cumsum([len(head) for head in classes])[:-1], axis=1)
 
-    `outputs` and the `answers` that follow from them are then None.
+
+def _misranked(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A value for each row, whose mean is 1 − AUC and whose mean's variance is DeLong's.
+
+    `scores` is [rows, classes]. Each class that occurs is ranked against the rest, and all weigh
+    alike. At least two must occur.
     """
+    total, classes = np.zeros(len(labels)), np.unique(labels)
+    for label in classes:
+        inside = labels == label
+        own, others = scores[inside, label], scores[~inside, label]
+        wrong = _share_above(own, others)
+        total += (mean := wrong.mean())
+        total[inside] += (wrong - mean) / inside.mean()
+        total[~inside] += (_share_above(-others, -own) - mean) / (1 - inside.mean())
+    return total / len(classes)
 
-    error: float
-    loss: float  # breaks ties between equal error rates
-    accuracy: float | None = None
-    rmse: tuple[float, ...] | None = None  # for each target, in its own units
-    max_error: tuple[float, ...] | None = None
-    answers: np.ndarray | None = field(default=None, compare=False, repr=False)
-    outputs: np.ndarray | None = field(default=None, compare=False, repr=False)
 
-    @property
-    def rank(self) -> tuple[float, float]:
-        return self.error, self.loss
+def _share_above(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Of the others, for each value. A tie counts half."""
+    ordered = np.sort(others)
+    below = ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right")
+    return 1 - below / (2 * len(others))
 
 
 def show_error(error: float, metric: str) -> str:
@@ -159,38 +190,3 @@ def show_spread(spread: float, metric: str) -> str:
     if metric == ERROR_RATE:
         return f"{spread:.1%}"
     return f"{spread:,.0f}" if 99.5 <= spread < 1e9 else f"{spread:.2g}"
-
-
-def assess(
-    problem: Problem,
-    rows: np.ndarray,
-    model: nn.Sequential,
-    scaling: Scaling | None,
-) -> Quality:
-    """Score `model` on encoded rows, with `scaling` around it unless that is folded in."""
-    data, weight = problem.data, next(model.parameters())
-    widest = max(max(parameter.shape) for parameter in model.parameters())
-    predicted = np.empty((len(rows), data.outputs))
-    for block in blocks(len(rows), widest):
-        x = data.x[rows[block]]
-        x = torch.from_numpy(x if scaling is None else scaling.inputs(x)).to(weight)
-        with torch.no_grad():
-            predicted[block] = model(x).cpu().double().numpy()
-    return grade(problem, rows, predicted if scaling is None else scaling.outputs(predicted))
-
-
-def grade(problem: Problem, rows: np.ndarray, predicted: np.ndarray) -> Quality:
-    """Score any model's outputs for these rows."""
-    data = problem.data
-    if not np.isfinite(predicted).all():
-        return Quality(math.inf, math.inf)
-    mean_loss, answers = float(problem.losses(rows, predicted).mean()), problem.answers(predicted)
-    quality = Quality(problem.error(mean_loss), mean_loss, answers=answers, outputs=predicted)
-    if data.classes:
-        loss = problem.training_loss()(torch.from_numpy(predicted), torch.from_numpy(data.y[rows]))
-        accuracy = 1 - float(problem.row_losses(rows, answers).mean())
-        return replace(quality, loss=float(loss), accuracy=accuracy)
-    deviation = problem.scaling.output_scale
-    misses = np.abs(predicted - data.y[rows])
-    rmse = np.sqrt(np.mean((misses / deviation) ** 2, axis=0)) * deviation
-    return replace(quality, rmse=tuple(rmse.tolist()), max_error=tuple(misses.max(axis=0).tolist()))

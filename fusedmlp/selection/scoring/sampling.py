@@ -5,12 +5,11 @@ import math
 import numpy as np
 
 from fusedmlp.selection.scoring.quality import AUC, SHARES, Problem
-from fusedmlp.selection.scoring.ranking import ranking_worth
 
-FEWEST_UNITS = 5  # under this, the differences between groups say nothing
+_FEWEST_UNITS = 5  # under this, the differences between groups say nothing
 _Z = 1.96  # all intervals are at 95%
 _RESAMPLES = 1000
-_BATCH = 50  # resamples in memory at once
+_BATCH_VALUES = 2**20  # of the resamples that are in memory at once
 
 
 class Sample:
@@ -21,13 +20,15 @@ class Sample:
 
     def __init__(self, problem: Problem, rows: np.ndarray, values: np.ndarray) -> None:
         self._problem, self._rows, self.mean = problem, len(rows), float(values.mean())
-        units = unit_of_each(problem, rows)
-        if units.max() + 1 < FEWEST_UNITS:
+        groups = problem.split.units
+        units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
+        self.few_units = units.max() + 1 < _FEWEST_UNITS
+        if self.few_units:
             units = np.arange(len(rows))
         self._sums, self._counts = np.bincount(units, values), np.bincount(units)
         self.worth = float(len(rows))
         if problem.kind == AUC:
-            self.worth = min(ranking_worth(labels, units) for labels in problem.data.y[rows].T)
+            self.worth = min(_ranking_worth(labels, units) for labels in problem.data.y[rows].T)
 
     def noise(self) -> float:
         """One standard error, where the values are losses, in the problem's metric."""
@@ -53,7 +54,7 @@ class Sample:
                 (self._sums, self._counts),
                 lambda sums, counts, axis: sums.sum(axis) / counts.sum(axis),
                 n_resamples=_RESAMPLES,
-                batch=_BATCH,
+                batch=max(_BATCH_VALUES // len(self._sums), 1),
                 paired=True,
                 method="percentile",
                 rng=0,
@@ -72,6 +73,10 @@ class Sample:
         return min(max(centre - reach, 0), share), max(min(centre + reach, 1), share)
 
 
-def unit_of_each(problem: Problem, rows: np.ndarray) -> np.ndarray:
-    units = problem.split.units
-    return np.unique(rows if units is None else units[rows], return_inverse=True)[1]
+def _ranking_worth(labels: np.ndarray, units: np.ndarray) -> float:
+    """How many tosses of a coin vary as little as the AUC of a model that knows nothing.
+
+    DeLong's variance sees no doubt in a class of one row. This bounds what it may claim.
+    """
+    counts = np.unique(np.unique(np.c_[labels, units], axis=0)[:, 0], return_counts=True)[1]
+    return float(3 * (len(counts) - 1) ** 2 / np.sum(1 / counts))

@@ -2,60 +2,56 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fusedmlp.data.table import listing
 from fusedmlp.selection.scoring.baselines import CONSTANT
-from fusedmlp.selection.scoring.quality import AUC, ERROR_RATE, MAE, Problem, Quality, show_error
-from fusedmlp.selection.scoring.sampling import FEWEST_UNITS, Sample, unit_of_each
+from fusedmlp.selection.scoring.quality import AUC, ERROR_RATE, MAE, Problem, answers_of, show_error
+from fusedmlp.selection.scoring.sampling import Sample
 from fusedmlp.wording import plural
 
 _LEAST_WORTH = 30  # to compare two AUCs: about ten rows of the rarer class
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """All as report.json has them. `useless` and `beaten` are sentences, where they are so."""
+def judge(
+    problem: Problem, outputs: np.ndarray, rivals: Mapping[str, np.ndarray], notes: list[str]
+) -> dict[str, Any]:
+    """Fields of the report, from the model's and each baseline's outputs for the test rows.
 
-    test: dict[str, Any]
-    baselines: dict[str, dict[str, Any]]
-    useless: str | None
-    beaten: str | None = None
-    notes: list[str] = field(default_factory=list)
-
-
-def judge(problem: Problem, quality: Quality, rivals: Mapping[str, np.ndarray]) -> Verdict:
-    """`rivals` holds each baseline's outputs for the test rows."""
+    `useless` and `beaten` are sentences, where they are so.
+    """
     rows, metric = problem.split.test, problem.metric
-    baselines = {name: _scores(problem, outputs) for name, outputs in rivals.items()}
-    test = {name: getattr(quality, name) for name in ("accuracy", "rmse", "max_error")}
-    if quality.outputs is None or not math.isfinite(quality.error):
+    baselines = {name: _scores(problem, theirs) for name, theirs in rivals.items()}
+    test: dict[str, Any] = dict.fromkeys(["accuracy", "rmse", "max_error", "error", "interval"])
+    if not math.isfinite(problem.grade(rows, outputs)[0]):
         why = "The model is useless: it overflows on test rows far outside the training range."
-        return Verdict(dict.fromkeys([*test, "error", "interval"]), baselines, why)
-    test |= _scores(problem, quality.outputs)
+        return {"test": test, "baselines": baselines, "useless": why}
+    test |= _scores(problem, outputs)
 
-    own = problem.losses(rows, quality.outputs)
-    comparable = problem.kind != AUC or Sample(problem, rows, own).worth >= _LEAST_WORTH
+    own = problem.losses(rows, outputs)
+    sample = Sample(problem, rows, own)
+    comparable = problem.kind != AUC or sample.worth >= _LEAST_WORTH
     # Row by row, since a hard row is hard for both: two intervals can overlap and one still win.
     leads = {
-        name: Sample(problem, rows, problem.losses(rows, outputs) - own).bootstrap()
-        for name, outputs in rivals.items()
+        name: Sample(problem, rows, problem.losses(rows, theirs) - own).bootstrap()
+        for name, theirs in rivals.items()
         if comparable and baselines[name]["error"] is not None
     }
 
     def against(name: str) -> str:
         theirs = show_error(baselines[name]["error"], metric)
-        return f"test {metric} {show_error(quality.error, metric)} against {theirs}"
+        return f"test {metric} {show_error(test['error'], metric)} against {theirs}"
 
-    notes = [
+    beaten = [
         f"The {name.replace('_', '-')} baseline clearly beats the model ({against(name)})."
         for name, (_, high) in leads.items()
         if high < 0 and name != CONSTANT
     ]
-    useless, beaten = None, " ".join(notes) or None
+    notes += beaten
+    useless = None
     if problem.kind == AUC or (CONSTANT in leads and leads[CONSTANT][0] <= 0):
         guess = "the median" if problem.kind == MAE else "the mean"
         guess = "the most common class" if problem.data.classes else guess
@@ -68,11 +64,16 @@ def judge(problem: Problem, quality: Quality, rivals: Mapping[str, np.ndarray]) 
                 f"The model ranks the rows better than chance (AUC {test['auc']:.3f}), though it "
                 f"{lag}. Use its probabilities with a threshold of your own, and --metric auc."
             )
-    if problem.split.units is not None and unit_of_each(problem, rows).max() + 1 < FEWEST_UNITS:
+    if problem.split.units is not None and sample.few_units:
         notes.append("The test rows are from under five groups, so the interval is too narrow.")
     if problem.data.classes:
-        test |= _by_class(problem, problem.answers(quality.outputs), notes)
-    return Verdict(test, baselines, useless, beaten, notes)
+        test |= _by_class(problem, answers_of(outputs, problem.data.classes), notes)
+    else:
+        misses, unit = np.abs(outputs - problem.data.y[rows]), problem.scaling.output_scale
+        rmse = np.sqrt(np.mean((misses / unit) ** 2, axis=0)) * unit
+        test |= {"rmse": rmse.tolist(), "max_error": misses.max(axis=0).tolist()}
+    sentences = {"useless": useless, "beaten": " ".join(beaten) or None}
+    return {"test": test, "baselines": baselines, **sentences}
 
 
 def _scores(problem: Problem, outputs: np.ndarray) -> dict[str, Any]:

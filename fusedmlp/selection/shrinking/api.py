@@ -2,27 +2,28 @@
 
 import os
 import warnings
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from fusedmlp.data.options import Names
+from fusedmlp.deployment.folder import RESULT_FILES
 from fusedmlp.deployment.saved import Saved
 from fusedmlp.errors import InputError
+from fusedmlp.files import user_path
 from fusedmlp.latency.cases import element_bytes
+from fusedmlp.selection.candidates import MAX_PARAMS
 from fusedmlp.selection.deadline import Progress
 from fusedmlp.selection.pipeline import run_selection
-from fusedmlp.selection.request import read_request
-from fusedmlp.selection.result import NewFolder, Selection
-from fusedmlp.selection.settings import MAX_PARAMS, Limits, Recipe, Space
-from fusedmlp.selection.shrinking.comparison import Distilling
-from fusedmlp.selection.shrinking.distilling import prepare_lesson
-from fusedmlp.selection.shrinking.inputs import open_model, spare_the_original
-from fusedmlp.selection.shrinking.plans import plans_for, read_budget
+from fusedmlp.selection.request import NewFolder, read_request
+from fusedmlp.selection.result import Selection
+from fusedmlp.selection.settings import Recipe
+from fusedmlp.selection.shrinking.distilling import Distilling
+from fusedmlp.selection.shrinking.original import open_model
+from fusedmlp.selection.shrinking.plans import read_budget
 from fusedmlp.selection.shrinking.task import set_task
-from fusedmlp.selection.shrinking.timed import Timer, plans_meeting
 from fusedmlp.selection.workspace import refuse_result
 
 
@@ -68,42 +69,18 @@ def shrink(
     """
     # It has one seed: all runs of a shape start from the same weights, so they hardly differ.
     request = read_request(locals())
-    recipe, deployment, progress = request.recipe, request.deployment, request.progress
-    spare_the_original(model, out)
+    if isinstance(model, str | os.PathLike) and isinstance(request.out, Path):
+        path, folder = user_path(model).resolve(), request.out.resolve()
+        if path == folder or (path.parent == folder and path.name in RESULT_FILES):
+            raise InputError(f"--out {out} holds the original, which stays; choose another folder")
     refuse_result(request)
 
-    options = {**vars(request.table), "seed": recipe.seed}
-    original, dataset = open_model(
-        model, data, activation, output_activation, options, deployment.device
-    )
+    options, at = {**vars(request.table), "seed": request.recipe.seed}, request.deployment
+    original, dataset = open_model(model, data, activation, output_activation, options, at.device)
     if original.parameters > MAX_PARAMS:
         raise InputError(f"{original.source} is past the limit of {MAX_PARAMS:,} parameters")
-    budget = read_budget(to, original, element_bytes(deployment.dtype))
+    budget = read_budget(to, original, element_bytes(at.dtype))
     scoring = set_task(original, dataset, task)
     if scoring.warning:  # now, while the user can still stop the run
         warnings.warn(scoring.warning, stacklevel=2)
-
-    timer = Timer(original, dataset.x, request)
-    progress("Refitting", 0, 1)
-    if budget.latency_us is None:
-        plans = plans_for(original, budget.parameters or 0)
-    else:
-        plans = plans_meeting(original, budget.latency_us, timer)
-    lesson = prepare_lesson(original, scoring.problem, plans, recipe)
-    progress("Refitting", 1, 1)
-    shapes = tuple(plan.shape for plan in plans)
-    space = Space(params=budget.parameters, depths=(), min_width=1, shapes=shapes)
-    objective = Distilling(
-        original.inputs,
-        original.outputs,
-        scoring.problem,
-        original=original,
-        task=scoring,
-        budget=budget,
-        plans=plans,
-        lesson=lesson,
-        timer=timer,
-        device=deployment.device,
-    )
-    limits = Limits(median_us=budget.latency_us)
-    return run_selection(objective, replace(request, space=space, limits=limits))
+    return run_selection(Distilling(request, original, scoring, budget))

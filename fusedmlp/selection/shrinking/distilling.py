@@ -1,27 +1,33 @@
-"""A trial of `shrink`: a refitted or a fresh network learns to give the original's outputs."""
+"""The objective of `shrink`: a refitted or a fresh network learns the original's outputs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fusedmlp.data.dataset import blocks
-from fusedmlp.deployment.activations import activation_module
 from fusedmlp.deployment.model import plain_network
 from fusedmlp.deployment.scaling import Weights
 from fusedmlp.errors import InputError
-from fusedmlp.kernels.activations import Sine
 from fusedmlp.nn.fusing import fuse_quietly
-from fusedmlp.nn.module import FusedMLP
+from fusedmlp.selection.candidates import Space
 from fusedmlp.selection.deadline import Deadline
+from fusedmlp.selection.objective import Standings, Training
+from fusedmlp.selection.request import Request
+from fusedmlp.selection.scoring.baselines import constant_answers
 from fusedmlp.selection.scoring.quality import Problem
-from fusedmlp.selection.settings import Recipe
+from fusedmlp.selection.settings import Limits, Recipe
+from fusedmlp.selection.shipping import Shipment
 from fusedmlp.selection.shrinking.original import Original
-from fusedmlp.selection.shrinking.plans import Plan
+from fusedmlp.selection.shrinking.plans import Budget, Plan, Timer, plans_for, plans_meeting
 from fusedmlp.selection.shrinking.refit import refit
-from fusedmlp.selection.trials.training import Outcome, Trainer, Trial
+from fusedmlp.selection.shrinking.task import Task
+from fusedmlp.selection.trials.training import Outcome, Trainer, Trial, build_network
 from fusedmlp.shapes.shape import Shape
 
 REFIT_ROWS = 6144
@@ -38,7 +44,7 @@ class Lesson:
     starts: Mapping[Shape, Weights]
 
 
-def prepare_lesson(
+def _prepare_lesson(
     original: Original, problem: Problem, plans: Sequence[Plan], recipe: Recipe
 ) -> Lesson:
     """From the training rows alone, and never from their labels."""
@@ -105,9 +111,10 @@ class Distiller(Trainer):
         return min(3e-3, 2 / max(shape.sizes[1:-1]))
 
     def network(self, trial: Trial) -> nn.Sequential:
-        activations = self.problem.activations
-        start = self.lesson.starts.get(trial.shape) or _fresh(trial, activations.hidden)
-        plain = plain_network(trial.shape, start, torch.float32, self.device, activations)
+        kind = self.problem.activations
+        if not (start := self.lesson.starts.get(trial.shape)):
+            start = build_network(trial.shape, trial.seed, hidden=kind.hidden).state_dict()
+        plain = plain_network(trial.shape, start, torch.float32, self.device, kind)
         fuse_quietly(plain)  # a layer too wide for the kernels is nothing for the user to mend
         return plain
 
@@ -115,18 +122,91 @@ class Distiller(Trainer):
         heads = self.problem.data.heads
         return class_loss(self.lesson.y[:REFIT_ROWS], heads) if heads else nn.functional.mse_loss
 
-    def batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
-        x, y, size = self.lesson.x, self.lesson.y, self.recipe.batch_size
-        generator = np.random.default_rng(trial.seed)
-        for block in blocks(trial.steps, size * (x.shape[1] + y.shape[1])):
-            steps = len(range(trial.steps)[block])
-            rows = torch.from_numpy(generator.integers(len(x), size=(steps, size)))
-            yield from zip(x[rows].to(self.device), y[rows].to(self.device), strict=True)
+    def draw(self, generator: np.random.Generator, size: tuple[int, int]) -> Sequence[np.ndarray]:
+        rows = generator.integers(len(self.lesson.x), size=size)
+        return self.lesson.x.numpy()[rows], self.lesson.y.numpy()[rows]
 
 
-def _fresh(trial: Trial, hidden: str) -> Weights:
-    activation = activation_module(hidden)
-    init = {nn.ReLU: "looks_linear", Sine: "siren"}.get(type(activation), "he")
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(trial.seed)
-        return FusedMLP(trial.shape, activation=activation, init=init, device="cpu").state_dict()
+class Distilling(Training):
+    """It reports the original beside the models made from it."""
+
+    def __init__(self, request: Request, original: Original, task: Task, budget: Budget) -> None:
+        self.original, self.task, self.budget = original, task, budget
+        self.timer = Timer(original, task.problem.data.x, request)
+        request.progress("Refitting", 0, 1)
+        if budget.latency_us is None:
+            plans = plans_for(original, budget.parameters or 0)
+        else:
+            plans = plans_meeting(original, budget.latency_us, self.timer)
+        self.lesson = _prepare_lesson(original, task.problem, plans, request.recipe)
+        request.progress("Refitting", 1, 1)
+        self.cuts = {plan.shape: plan.name for plan in plans}
+        space = Space(params=budget.parameters, shapes=tuple(self.cuts))
+        limits = Limits(median_us=budget.latency_us)
+        super().__init__(replace(request, space=space, limits=limits), task.problem)
+
+    def identity(self) -> dict[str, Any]:
+        identity, data = super().identity(), self.problem.data
+        if (chain := self.original.chain) is None:  # then it is known only by its answers
+            return {**identity, "original": hashlib.sha256(self.lesson.y.numpy().data).hexdigest()}
+        if not (self.task.labelled or data.classes):
+            # Saved runs know such targets by the chain's float64 outputs, not a module's own.
+            identity["data"] = replace(data, y=chain.outputs(data.x)).digest()
+        return {**identity, "original": chain.digest()}
+
+    def probe(self) -> None:
+        return None
+
+    @cached_property
+    def trainer(self) -> Distiller:
+        at = self.request.deployment
+        return Distiller(self.problem, self.request.recipe, at.device, at.dtype, self.lesson)
+
+    def baselines(self, deadline: Deadline) -> dict[str, np.ndarray]:
+        return constant_answers(self.problem)
+
+    def deliver(self, report: dict[str, Any], standings: Standings) -> Shipment | None:
+        shipment, choice = super().deliver(report, standings), report["choice"]
+        original, task, problem, split = self.original, self.task, self.problem, self.problem.split
+        exact = replace(self.trainer, deployed_dtype="float32")
+        for one in filter(None, [*report["candidates"], choice]):
+            start = self.lesson.starts.get(shape := Shape(one["sizes"]))
+            refitted = _finite(exact.score(shape, start).error) if start else None
+            one |= {"cut": self.cuts[shape], "refit_error": refitted}
+
+        latency, own = self.timer.beside(Shape(choice["sizes"]) if choice else original.smallest)
+        if speedup := choice and _finite(latency / own):
+            # The machine may be busier now than when the candidates were timed, so use the ratio.
+            latency = round(speedup * choice["median_us"], 3)
+        seen, unseen = (original.teacher(problem.data.x[r]) for r in (split.validation, split.test))
+        truth = None if task.truth is None else task.truth[split.test]
+        theirs, ours = task.classes(unseen), task.classes(shipment.outputs) if shipment else None
+        report["shrink"] = {
+            "original": {
+                "source": original.source,
+                "sizes": original.chain and original.chain.shape.sizes,
+                "parameters": original.parameters,
+                "median_us": _finite(latency),
+                "error": _finite(problem.grade(split.validation, seen)[0]),
+                "test_error": _finite(problem.grade(split.test, unseen)[0]),
+                "test_accuracy": _agreement(theirs, truth),
+            },
+            "warm_start": original.chain is not None,
+            "budget": asdict(self.budget),
+            "labelled": task.labelled,
+            "warning": task.warning,
+            "speedup": speedup,
+            "test_accuracy": _agreement(ours, truth),
+            "agreement": _agreement(ours, theirs),
+        }
+        if task.useless:
+            report |= {"useless": task.warning, "beats_constant": False}
+        return shipment
+
+
+def _agreement(first: np.ndarray | None, second: np.ndarray | None) -> float | None:
+    return None if first is None or second is None else 1 - float(np.mean(first != second))
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,8 +1,9 @@
-"""The trained model that is to shrink, from a module or a checkpoint."""
+"""The trained model that is to shrink, and its data. Each says how the other is to be read."""
 
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,21 +13,28 @@ from torch import Tensor, nn
 
 from fusedmlp.counting.checkpoints import BOOKKEEPING, read_checkpoint
 from fusedmlp.counting.layers import Entry, by_layer
-from fusedmlp.data.dataset import Label
-from fusedmlp.deployment.activations import IDENTITY, Activations
+from fusedmlp.data.dataset import Dataset
+from fusedmlp.data.loading import load_data
+from fusedmlp.data.table import NoSuchColumn, listing
+from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
+from fusedmlp.deployment.folder import MODEL_FILE, holds_result
+from fusedmlp.deployment.model import ScaledModel
+from fusedmlp.deployment.saved import Saved, activations_of, load
+from fusedmlp.deployment.scaling import Scaling, fold
 from fusedmlp.errors import InputError
+from fusedmlp.files import user_path
+from fusedmlp.selection.result import Selection
+from fusedmlp.selection.scoring.quality import Classes
 from fusedmlp.selection.shrinking.folding import PlainChain, equal_chain, named
-from fusedmlp.selection.shrinking.teacher import Teacher, examine
+from fusedmlp.selection.shrinking.teacher import Teacher, Unfit, examine
 from fusedmlp.shapes.shape import Shape
 from fusedmlp.shapes.tally import chained_layers, dense_chain
+from fusedmlp.wording import plural
 
 GIVE_THE_MODULE = "build the model in Python, load its weights, and give it to fusedmlp.shrink"
 # The names under which a layer may hold its weight: as it is, pruned, or under weight_norm.
 _PRUNED = "{}_orig", "{}_mask"
-_NORMED = (
-    ("{}_g", "{}_v"),
-    ("parametrizations.{}.original0", "parametrizations.{}.original1"),
-)
+_NORMED = ("{}_g", "{}_v"), ("parametrizations.{}.original0", "parametrizations.{}.original1")
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Original:
     notes: tuple[str, ...] = ()
     guessed: bool = False  # it was rebuilt from a checkpoint, which shows only weights
     # What a saved result knows of its outputs.
-    classes: tuple[tuple[Label, ...], ...] = ()
+    classes: Classes = ()
     target_names: tuple[str, ...] = ()
 
     @classmethod
@@ -62,6 +70,78 @@ class Original:
 
     def __str__(self) -> str:
         return str(self.chain.shape) if self.chain else self.source
+
+
+def open_model(
+    model: Any, data: Any, hidden: Any, output: Any, options: dict[str, Any], device: torch.device
+) -> tuple[Original, Dataset]:
+    """`options` are those of `load_data`."""
+    for flag, text in (("activation", hidden), ("output_activation", output)):
+        if text is not None and not isinstance(text, str):
+            raise InputError(f'{flag} must be a name such as "tanh", not {text!r:.40}')
+        activation_module(text or IDENTITY)
+    source = "the selection"
+    if isinstance(model, Selection):
+        model = model._saved
+    elif isinstance(model, str | os.PathLike):
+        path = user_path(model)
+        if holds_result(folder := path.parent if path.name == MODEL_FILE else path):
+            source, model = os.fspath(model), load(folder)
+
+    if isinstance(model, Saved):
+        if hidden or output:
+            raise InputError(f"{source} records its activations; leave them out")
+        original = _from_result(model, source, device)
+        return original, _encoded(data, model, original, options)
+    if not isinstance(model, nn.Module | str | os.PathLike):
+        raise InputError(
+            f"the model must be an nn.Module, a checkpoint's path or a result of select, "
+            f"not {type(model).__name__}"
+        )
+    if not isinstance(model, nn.Module):  # first, since the data may take long to read
+        model = _from_checkpoint(model, Activations(hidden or "relu", output or IDENTITY), device)
+    options = {**options, "as_numbers": True, "unlabelled": True}
+    dataset = load_data(data, **options)
+    try:
+        if isinstance(model, nn.Module):
+            return from_module(model, dataset.x, hidden, output), dataset
+        if model.inputs != dataset.inputs:
+            raise Unfit(f"the model takes {plural(model.inputs, 'input')}")
+        return model, dataset
+    except Unfit as error:
+        raise InputError(
+            f"{error}, but {dataset.source} has {plural(dataset.inputs, 'input')}: "
+            f"{listing(dataset.input_names, 8)}; if some are not inputs, name the labels with "
+            "--target, and other columns with --ignore"
+        ) from error.__cause__
+
+
+def _from_result(saved: Saved, source: str, device: torch.device) -> Original:
+    model, report = saved.model, saved.report
+    network = model.network if isinstance(model, ScaledModel) else model
+    weights = {name: one.cpu().double() for name, one in network.state_dict().items()}
+    if isinstance(model, ScaledModel):
+        maps = (model.get_buffer(name).cpu().numpy() for name in Scaling.__dataclass_fields__)
+        weights = fold(weights, Scaling(*maps))
+    labels, ranges = report["classes"], report["data"]["target_outputs"]
+    return Original.of(
+        source,
+        PlainChain(Shape(report["choice"]["sizes"]), weights, activations_of(report)),
+        device,
+        classes=tuple(tuple(labels[a:b]) for a, b in ranges) if labels else (),
+        target_names=tuple(report["data"]["target_names"]),
+    )
+
+
+def _encoded(data: Any, saved: Saved, original: Original, options: dict[str, Any]) -> Dataset:
+    """Through the result's own encoding, with its targets where the data has them."""
+    options = {**options, "encoder": saved.encoder, "unlabelled": True}
+    options["task"] = "classification" if original.classes else "regression"
+    if options["target"] is None:
+        with suppress(NoSuchColumn):
+            labelled: dict[str, Any] = {**options, "target": original.target_names}
+            return load_data(data, **labelled)
+    return load_data(data, **options)
 
 
 def from_module(
@@ -94,7 +174,7 @@ def from_module(
     return Original(teacher, chain, x.shape[1], outputs, parameters, activations, tuple(notes))
 
 
-def from_checkpoint(
+def _from_checkpoint(
     path: str | os.PathLike[str], activations: Activations, device: torch.device
 ) -> Original:
     source = os.fspath(path)
@@ -120,11 +200,8 @@ def from_checkpoint(
         f"A checkpoint shows no activation and no skips: took {activations.hidden}, which "
         f"--activation changes, in a plain chain. If the model does more, {GIVE_THE_MODULE}."
     )
-    chain, notes = (
-        PlainChain(shape, named(layers), activations),
-        (note, *_order_notes(names, shape)),
-    )
-    return Original.of(source, chain, device, notes=notes, guessed=True)
+    chain, order = PlainChain(shape, named(layers), activations), _order_notes(names, shape)
+    return Original.of(source, chain, device, notes=(note, *order), guessed=True)
 
 
 def _take(layer: dict[str, Entry], leaf: str) -> Tensor | None:

@@ -11,14 +11,13 @@ from fusedmlp.data.table import listing
 from fusedmlp.deployment.activations import IDENTITY, Activations, activation_module
 from fusedmlp.deployment.scaling import fit_scaling
 from fusedmlp.errors import InputError
-from fusedmlp.selection.scoring.quality import Problem, show_error
+from fusedmlp.selection.scoring.quality import Classes, Problem, answers_of, show_error
 from fusedmlp.selection.shrinking.folding import USUAL_ACTIVATIONS, PlainChain
 from fusedmlp.selection.shrinking.original import GIVE_THE_MODULE, Original
 from fusedmlp.selection.shrinking.refit import least_squares
 from fusedmlp.selection.shrinking.teacher import spaced
 from fusedmlp.wording import plural
 
-Classes = tuple[tuple[Label, ...], ...]
 _CHECKED_ROWS = 1000
 _CLEARLY_BETTER = 0.5  # the error of another reading, over that of the one that was taken
 _GOOD = 0.25  # of a constant's error. Under it, a model that could be improved is still no suspect.
@@ -33,7 +32,15 @@ class Task:
     labelled: bool
     warning: str | None = None
     useless: bool = False
-    positive: np.ndarray | None = None  # each row's class, where one output parts two classes
+    truth: np.ndarray | None = None  # [rows, targets]: each row's classes, where it has labels
+
+    def classes(self, outputs: np.ndarray) -> np.ndarray | None:
+        """As in `truth`. None for a model of values, or for one that overflows."""
+        classes = self.problem.data.classes
+        if not (np.isfinite(outputs).all() and (classes or self.truth is not None)):
+            return None
+        kind = self.problem.activations
+        return answers_of(outputs, classes) if classes else _parted(outputs, kind)
 
 
 def set_task(original: Original, data: Dataset, task: str | None) -> Task:
@@ -47,28 +54,27 @@ def set_task(original: Original, data: Dataset, task: str | None) -> Task:
         note = f"No labels, so the original's answers are the targets.{hint * (outputs > 1)}"
         return Task(_taught(original, data, classes, note), labelled=False)
 
-    positive = None
     parts_two = outputs == len(labels) == 1 and len(np.unique(labels[0])) == 2
-    if parts_two and task != "regression" and not original.target_names:
+    if parts_two := parts_two and task != "regression" and not original.target_names:
         positive = labels[0] == np.unique(labels[0])[1]
         scored = replace(data, y=positive[:, None].astype(int), classes=((0, 1),))
     else:
         scored = _with_labels(original, data, labels, task)
-    warning, useless = _doubt(original, _problem(original, scored))
-    if positive is not None:
+    warning, useless = _doubt(original, problem := _problem(original, scored))
+    if parts_two:
         note = (
             "One output parts two classes, so the table measures how near it is to the original's."
         )
-        return Task(_taught(original, data, (), note), False, warning, useless, positive)
+        return Task(_taught(original, data, (), note), False, warning, useless, scored.y)
     if useless:
         note = "The original's answers are the targets, since the labels do not match them."
         return Task(_taught(original, scored, scored.classes, note), False, warning, useless)
-    return Task(_problem(original, scored), True, warning)
+    return Task(problem, True, warning, truth=scored.y if scored.classes else None)
 
 
-def threshold(activations: Activations) -> float:
-    """Where a single output parts two classes."""
-    return float(activation_module(activations.output)(torch.zeros(1)))
+def _parted(outputs: np.ndarray, activations: Activations) -> np.ndarray:
+    """The class of each row, where a single output parts two."""
+    return outputs > float(activation_module(activations.output)(torch.zeros(1)))
 
 
 def _labels(data: Dataset) -> list[np.ndarray]:
@@ -81,9 +87,8 @@ def _labels(data: Dataset) -> list[np.ndarray]:
 def _problem(original: Original, data: Dataset) -> Problem:
     scaling = fit_scaling(data, data.split.train)
     if original.chain:  # a column that is constant here may vary in use, so it keeps its weights
-        scaling = replace(
-            scaling, input_scale=np.where(scaling.input_scale, scaling.input_scale, 1)
-        )
+        scale = scaling.input_scale
+        scaling = replace(scaling, input_scale=np.where(scale, scale, 1))
     if original.activations.output != IDENTITY:  # nothing can be folded through it
         scaling = scaling.only(np.array(True), np.array(False))
     return Problem(data, scaling, original.activations)
@@ -92,19 +97,12 @@ def _problem(original: Original, data: Dataset) -> Problem:
 def _taught(original: Original, data: Dataset, classes: Classes, note: str) -> Problem:
     if not np.isfinite(outputs := original.teacher(data.x)).all():
         raise InputError(f"{original.source} overflows on the rows of {data.source}")
-    y = _answers(outputs, classes)
+    y = answers_of(outputs, classes)
     names = original.target_names or data.target_names
     if len(names) != y.shape[1]:
         names = tuple(f"y{place}" for place in range(y.shape[1])) if y.shape[1] > 1 else ("y",)
     data = replace(data, y=y, classes=classes, target_names=names, notes=(*data.notes, note))
     return _problem(original, data)
-
-
-def _answers(outputs: np.ndarray, classes: Classes) -> np.ndarray:
-    if not classes:
-        return outputs
-    heads = np.split(outputs, np.cumsum([len(head) for head in classes])[:-1], axis=1)
-    return np.stack([head.argmax(axis=1) for head in heads], axis=1)
 
 
 def _with_labels(
@@ -166,7 +164,7 @@ def _doubt(original: Original, problem: Problem) -> tuple[str | None, bool]:
 
     def error_of(outputs: np.ndarray, read: Activations) -> float:
         parted = data.classes and outputs.shape[1] == 1
-        return error(outputs > threshold(read) if parted else _answers(outputs, data.classes))
+        return error(_parted(outputs, read) if parted else answers_of(outputs, data.classes))
 
     def show(value: float) -> str:
         return show_error(value, problem.metric)
@@ -174,7 +172,7 @@ def _doubt(original: Original, problem: Problem) -> tuple[str | None, bool]:
     own = error_of(original.teacher(x), given)
     usual = [np.bincount(column).argmax() for column in y.T] if data.classes else y.mean(axis=0)
     constant = error(np.array(usual)[None])
-    useless, remedy, subject = own >= constant > 0, None, "The original"
+    useless, remedy, subject = own >= constant > 0, "", "The original"
     if original.guessed and (chain := original.chain):
         last = "" if given.output == IDENTITY else f" and a last {given.output}"
         subject = f"Read with {given.hidden}{last}, the original"
@@ -201,12 +199,10 @@ def _doubt(original: Original, problem: Problem) -> tuple[str | None, bool]:
             )
     if not (useless or remedy):
         return None, False
-    remedy = (
-        remedy or "Check that the columns are in the order and the scale that it was trained on."
-    )
+    check = "Check that the columns are in the order and the scale that it was trained on."
     return (
         f"{subject} {'is useless' if useless else 'does poorly'} on these labels: its "
-        f"{problem.metric} is {show(own)}, and a constant's {show(constant)}. {remedy}"
+        f"{problem.metric} is {show(own)}, and a constant's {show(constant)}. {remedy or check}"
     ), useless
 
 
@@ -219,4 +215,4 @@ def _last_refitted(chain: PlainChain, x: np.ndarray, y: np.ndarray, data: Datase
     for half in (0, 1):
         layer = least_squares(units[half::2], targets[half::2], prior)
         outputs[1 - half :: 2] = torch.nn.functional.linear(units[1 - half :: 2], *layer)
-    return _answers(outputs.numpy(), data.classes)
+    return answers_of(outputs.numpy(), data.classes)

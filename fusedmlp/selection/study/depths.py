@@ -1,5 +1,6 @@
 """The depth-against-width study: every depth at equal parameters and FLOP, scored on a grid."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,19 +8,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from fusedmlp.deployment.model import plain_network
 from fusedmlp.files import prepare_folder, write_atomically
-from fusedmlp.latency.environment import resolve_dtype
-from fusedmlp.selection.candidates import budget_of, check_own_shapes, family_at
+from fusedmlp.selection.datasets import sample_function
 from fusedmlp.selection.deadline import Progress
-from fusedmlp.selection.request import Request
-from fusedmlp.selection.result import NewFolder, json_bytes, refuse_earlier
-from fusedmlp.selection.scoring.quality import Problem, assess
-from fusedmlp.selection.settings import fit_batch
-from fusedmlp.selection.study.functions import sample_function
+from fusedmlp.selection.request import NewFolder, Request
+from fusedmlp.selection.result import json_bytes, refuse_earlier
+from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.study.smoothness import probe_smoothness
-from fusedmlp.selection.trials.journal import Journal, open_journal
-from fusedmlp.selection.trials.runners import open_runner
+from fusedmlp.selection.trials.journal import Journal
 from fusedmlp.selection.trials.search import Search, Standing
 from fusedmlp.selection.trials.training import Trainer
 from fusedmlp.shapes.shape import Shape
@@ -32,44 +28,41 @@ def run_study(functions: Sequence[str], request: Request) -> tuple[dict[str, Any
 
     Rates are tuned on full runs. No depth is dropped or chosen, so all seeds see the grid.
     """
+    sampled = (sample_function(function, seed=request.recipe.seed) for function in functions)
+    distinct = {data.source.partition(":")[0]: data for data in sampled}
+    requests = {name: request.fitted_to(data) for name, data in distinct.items()}
+    for each in requests.values():
+        each.space.check_own_shapes()
     space, deployment, out = request.space, request.deployment, request.out
-    recipe, overwrite = replace(request.recipe, equal_flop=True), request.overwrite
-    sampled = (sample_function(function, seed=recipe.seed) for function in functions)
-    distinct = {data.source: data for data in sampled}
-    problems = [Problem.of(data) for data in distinct.values()]
-    recipe, _ = fit_batch(recipe, len(problems[0].split.train))
-    own = [list(shape.sizes) for shape in space.shapes]
-    settings = {**asdict(space), "shapes": own, **asdict(recipe), "dtype": deployment.dtype}
-    for problem in problems:
-        check_own_shapes(space, problem.data.inputs, problem.data.outputs)
+    recipe = replace(each.recipe, equal_flop=True)  # all targets have as many rows
+    settings = {name: getattr(space, name) for name in ("params", "depths", "min_width")}
+    settings |= {"shapes": [list(shape.sizes) for shape in space.shapes], **asdict(recipe)}
+    settings["dtype"] = deployment.dtype
     if isinstance(out, NewFolder):
         prepare_folder(out.parent)
-    elif out is not None and not overwrite:
+    elif out is not None and not request.overwrite:
         refuse_earlier(out, [STUDY_FILE])
     targets: list[dict[str, Any]] = []
     journals = []
     with ExitStack() as stack:
-        for place, problem in enumerate(problems):
-            data, name = problem.data, problem.data.source.partition(":")[0]
-            trainer = Trainer(problem, recipe, deployment.device, deployment.dtype)
+        for place, (name, data) in enumerate(distinct.items()):
+            trainer = Trainer(Problem.of(data), recipe, deployment.device, deployment.dtype)
             journal = Journal(score=trainer.score)
             if isinstance(out, Path):
                 identity = {"data": data.digest(), "device": deployment.device.type, **settings}
                 journal = replace(journal, folder=out / f"trials-{name}", identity=identity)
-                stack.enter_context(open_journal(journal, overwrite=overwrite))
+                stack.enter_context(journal.open(overwrite=request.overwrite))
             journals.append(journal)
-            sizes = data.inputs, data.outputs
-            family = family_at(space, budget_of(space, *sizes), *sizes).shapes
-            shapes = list(dict.fromkeys([*family, *space.shapes]))
-            search = Search(shapes, trainer, journal, thorough=True)
-            with open_runner(trainer, request.ray) as runner:
-                deadline = request.deadline.share(1 / (len(problems) - place))
-                standings = search.run(runner, deadline, _named(request.progress, name))
+            own = replace(requests[name], progress=_named(request.progress, name))
+            family = own.space.family(own.space.budget())
+            shapes = list(dict.fromkeys([*family.shapes, *space.shapes]))
+            deadline = request.deadline.share(1 / (len(distinct) - place))
+            standings = Search(shapes, trainer, journal, own, thorough=True).run(deadline)
             targets.append(
                 {
                     "function": data.source,
-                    "verdict": probe_smoothness(data, problem.split.train).verdict,
-                    "grid_points": len(problem.split.test),
+                    "verdict": probe_smoothness(data, data.split.train).verdict,
+                    "grid_points": len(data.split.test),
                     "shapes": [_row(shape, standings[shape], trainer) for shape in shapes],
                 }
             )
@@ -95,15 +88,14 @@ def _named(progress: Progress, name: str) -> Progress:
 
 
 def _row(shape: Shape, standing: Standing, trainer: Trainer) -> dict[str, Any]:
-    problem, dtype = trainer.problem, resolve_dtype(trainer.deployed_dtype)
+    problem, grid = trainer.problem, trainer.problem.split.test
     rmse, worst = [], []
     for outcome in standing.outcomes if standing.full_length else ():
         assert outcome.weights is not None
-        model = plain_network(shape, outcome.weights, dtype, trainer.device, problem.activations)
-        quality = assess(problem, problem.split.test, model, problem.scaling)
-        if quality.max_error is not None:
-            rmse.append(quality.error)
-            worst.append(quality.max_error[0])
+        outputs = problem.outputs(trainer.deployed(shape, outcome.weights), grid, problem.scaling)
+        if math.isfinite(error := problem.grade(grid, outputs)[0]):
+            rmse.append(error)
+            worst.append(float(abs(outputs - problem.data.y[grid]).max()))
     return {
         "sizes": list(shape.sizes),
         "parameters": shape.parameters,

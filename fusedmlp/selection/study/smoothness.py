@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial.chebyshev import chebvander
@@ -51,9 +50,6 @@ class Probe:
     samples: int
     targets: tuple[Smoothness, ...]
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 def probe_smoothness(data: Dataset, rows: np.ndarray | None = None) -> Probe:
     """Probe the given rows, by default all."""
@@ -81,12 +77,8 @@ def probe_smoothness(data: Dataset, rows: np.ndarray | None = None) -> Probe:
     low, high = x.min(axis=0), x.max(axis=0)
     x, y = (2 * (x - low) / (high - low) - 1)[:samples], data.y[rows[:samples]]
 
-    basis, triangle = _factorise(x, degree)
-    doubt = _doubt(x, triangle, degree, len(rows))
-    results = tuple(
-        _examine(name, y[:, place], basis, triangle, inputs, degree, doubt)
-        for place, name in enumerate(data.target_names)
-    )
+    fit = _Fit(x, degree, len(rows))
+    results = tuple(map(fit.examine, data.target_names, y.T))
     first = next((one for one in results if one.verdict != "smooth"), results[0])
     which = f"for {first.target!r}, " if len(results) > 1 else ""
     return Probe(first.verdict, which + first.reason, samples, results)
@@ -125,70 +117,58 @@ def _factorise(x: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
     return np.linalg.qr(design.T)
 
 
-def _doubt(x: np.ndarray, triangle: np.ndarray, degree: int, rows: int) -> str | None:
-    """Why only an exact fit would prove anything about these samples."""
-    if degree < DEGREE:
-        return _shortfall(x.shape[1], rows)
-    if min((x < -0.8).mean(axis=0).min(), (x > 0.8).mean(axis=0).min()) < _LEAST_AT_EACH_END:
-        return "the inputs thin out towards the ends of their range, as Gaussian ones do"
-    if not _is_determined(triangle):
-        return "the inputs take few distinct values or depend on each other"
-    return None
+class _Fit:
+    """The polynomials on samples `x` in [−1, 1], which were drawn from so many `rows`."""
 
+    def __init__(self, x: np.ndarray, degree: int, rows: int) -> None:
+        self.inputs, self.degree = x.shape[1], degree
+        self.basis, self.triangle = _factorise(x, degree)
+        pivots = np.abs(np.diag(self.triangle))
+        self.determined = pivots.min() > 1e-8 * pivots.max()
+        self.doubt = None  # why only an exact fit would prove anything about these samples
+        if degree < DEGREE:
+            self.doubt = _shortfall(self.inputs, rows)
+        elif min((x < -0.8).mean(axis=0).min(), (x > 0.8).mean(axis=0).min()) < _LEAST_AT_EACH_END:
+            self.doubt = "the inputs thin out towards the ends of their range, as Gaussian ones do"
+        elif not self.determined:
+            self.doubt = "the inputs take few distinct values or depend on each other"
 
-def _is_determined(triangle: np.ndarray) -> bool:
-    pivots = np.abs(np.diag(triangle))
-    return bool(pivots.min() > 1e-8 * pivots.max())
-
-
-def _examine(
-    name: str,
-    y: np.ndarray,
-    basis: np.ndarray,
-    triangle: np.ndarray,
-    inputs: int,
-    degree: int,
-    doubt: str | None,
-) -> Smoothness:
-    if y.max() == y.min() or y.std() == 0:  # the squares of tiny values underflow
-        return Smoothness(name, UNKNOWN, "the target is constant")
-    mean, deviation = y.mean(), y.std(ddof=1)
-    centred = (y - mean) / deviation
-    projection = basis.T @ centred
-    unexplained = np.sum((centred - basis @ projection) ** 2)
-    counts = [_terms(inputs, m) for m in range(degree + 1)]
-    residuals = tuple(
-        math.sqrt((unexplained + np.sum(projection[count:] ** 2)) / (len(y) - count))
-        for count in counts
-    )
-    ratios: tuple[float, ...] = ()
-    if _is_determined(triangle):
-        coefficients = np.linalg.solve(triangle, projection)
-        coefficients[0] += mean / deviation
-        ratios = tuple(
-            float(np.linalg.norm(tail) / max(float(np.linalg.norm(head)), 1e-300))
-            for head, tail in (np.split(coefficients, [count]) for count in counts[:-1])
+    def examine(self, name: str, y: np.ndarray) -> Smoothness:
+        if y.max() == y.min() or y.std() == 0:  # the squares of tiny values underflow
+            return Smoothness(name, UNKNOWN, "the target is constant")
+        mean, deviation = y.mean(), y.std(ddof=1)
+        centred = (y - mean) / deviation
+        projection = self.basis.T @ centred
+        unexplained = np.sum((centred - self.basis @ projection) ** 2)
+        counts = [_terms(self.inputs, m) for m in range(self.degree + 1)]
+        residuals = tuple(
+            math.sqrt((unexplained + np.sum(projection[count:] ** 2)) / (len(y) - count))
+            for count in counts
         )
-    decay = residuals[-1] / max(residuals[degree // 2], 1e-300)
-    verdict, reason = _judge(residuals[-1], decay, inputs, degree, doubt)
-    return Smoothness(name, verdict, reason, residuals, ratios, decay)
+        ratios: tuple[float, ...] = ()
+        if self.determined:
+            coefficients = np.linalg.solve(self.triangle, projection)
+            coefficients[0] += mean / deviation
+            ratios = tuple(
+                float(np.linalg.norm(tail) / max(float(np.linalg.norm(head)), 1e-300))
+                for head, tail in (np.split(coefficients, [count]) for count in counts[:-1])
+            )
+        decay = residuals[-1] / max(residuals[self.degree // 2], 1e-300)
+        return Smoothness(name, *self._judge(residuals[-1], decay), residuals, ratios, decay)
 
-
-def _judge(
-    residual: float, decay: float, inputs: int, degree: int, doubt: str | None
-) -> tuple[str, str]:
-    left = f"degree {degree} leaves {residual:.2g} of the target's spread"
-    if residual < _EXACT:
-        return "smooth", left
-    if doubt:
-        return UNKNOWN, doubt
-    trend = f"{left}, {decay:.2g} times what degree {degree // 2} leaves"
-    if decay < _FAST_DECAY:
-        return "smooth", trend
-    if residual > _UNRESOLVED:
-        return "unresolved", f"{left}: fast oscillation, or mostly noise"
-    if inputs >= 4:
-        return UNKNOWN, f"{trend}, and in {inputs} inputs noise and roughness look alike"
-    if decay > _NO_DECAY:
-        return "noise floor", f"{trend}: what remains looks like noise"
-    return "rough", f"{trend}: a kink or a step, or else a smooth but narrow peak"
+    def _judge(self, residual: float, decay: float) -> tuple[str, str]:
+        left = f"degree {self.degree} leaves {residual:.2g} of the target's spread"
+        if residual < _EXACT:
+            return "smooth", left
+        if self.doubt:
+            return UNKNOWN, self.doubt
+        trend = f"{left}, {decay:.2g} times what degree {self.degree // 2} leaves"
+        if decay < _FAST_DECAY:
+            return "smooth", trend
+        if residual > _UNRESOLVED:
+            return "unresolved", f"{left}: fast oscillation, or mostly noise"
+        if self.inputs >= 4:
+            return UNKNOWN, f"{trend}, and in {self.inputs} inputs noise and roughness look alike"
+        if decay > _NO_DECAY:
+            return "noise floor", f"{trend}: what remains looks like noise"
+        return "rough", f"{trend}: a kink or a step, or else a smooth but narrow peak"

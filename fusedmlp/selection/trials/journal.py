@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import safetensors
 import safetensors.torch
 
 from fusedmlp import __version__
@@ -95,15 +94,41 @@ class Journal:
     def trial_files(self) -> list[Path]:
         return [] if self.folder is None else list(self.folder.glob("trial-*.safetensors"))
 
-    def resume(self, *, overwrite: bool) -> None:
+    @contextmanager
+    def open(self, *, overwrite: bool) -> Iterator["Journal"]:
+        """Take the folder for this run alone, and resume what it holds."""
+        folder = self.folder
+        assert folder is not None
+        prepare_folder(folder)
+        left_behind = (folder / "lock").exists()
+        lock = filelock.FileLock(folder / "lock")  # the system frees it when a process is killed
         try:
-            self._read_run()
-        except CannotResume as error:
-            if not overwrite:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"another run is using {folder}; choose another --out") from None
+        try:
+            try:
+                self._read_run(folder / RUN_FILE)
+            except CannotResume as error:
+                if not overwrite:
+                    raise
+                self.refusal = error.reason
+                self.clear()
+            self._write_run()
+            try:
+                yield self
+            except InputError:
+                # Latencies alone are cheap, and must not make a run with other limits refuse.
+                if not self.trial_files():
+                    self.clear()
                 raise
-            self.refusal = error.reason
-            self.clear()
-        self._write_run()
+        finally:
+            with suppress(OSError):  # while it is held, so that it cannot be another run's
+                if not (left_behind and (folder / RUN_FILE).exists()):
+                    (folder / "lock").unlink()
+            lock.release()
+            with suppress(OSError):  # unless it holds an unfinished run
+                folder.rmdir()
 
     def _read_trial(self, path: Path) -> Outcome | None:
         """None also for a damaged file, since the trial can simply run again."""
@@ -113,10 +138,8 @@ class Journal:
             weights = safetensors.torch.load(path.read_bytes())
             outcome = _outcome(json.loads(metadata["outcome"]), weights)
             digest = _checksum(metadata, weights)  # the first release saved none
-            if (
-                path.name != _file_name(metadata["trial"])
-                or metadata.get("sha256", digest) != digest
-            ):
+            misnamed = path.name != _file_name(metadata["trial"])
+            if misnamed or metadata.get("sha256", digest) != digest:
                 return None
             if self.score is None or metadata.get("release") == __version__:
                 return outcome
@@ -133,9 +156,8 @@ class Journal:
             document = {**head, "identity": self.identity, "timing": self.timing, "costs": costs}
             write_atomically(self.folder / RUN_FILE, json.dumps(document, indent=1).encode())
 
-    def _read_run(self) -> None:
-        assert self.folder is not None
-        path, trials = self.folder / RUN_FILE, self.trial_files()
+    def _read_run(self, path: Path) -> None:
+        trials = self.trial_files()
         if not path.exists() and not trials:
             return
         try:
@@ -148,9 +170,8 @@ class Journal:
         if newer:
             raise CannotResume(f"{path} is from a newer release", "upgrade fusedmlp, or ")
         held, remedy = f"{self.folder} holds an unfinished run", "finish it with that release, or "
-        taught = ", or a module now gives the targets in its own dtype" * (
-            "original" in self.identity
-        )
+        shrinks = "original" in self.identity
+        taught = ", or a module now gives the targets in its own dtype" if shrinks else ""
         if _may_be_read_otherwise(document, changed):
             raise CannotResume(
                 f"{held} of an earlier release, with other inputs or another split than the data "
@@ -179,9 +200,8 @@ def unfinished_runs(parent: Path, identity: Mapping[str, Any]) -> Iterator[Path]
         with suppress(OSError, *_MALFORMED):
             document = json.loads(path.read_bytes())
             changed = _changes(document, identity)
-            if not changed or (
-                "outputs" not in changed and _may_be_read_otherwise(document, changed)
-            ):
+            maybe = "outputs" not in changed and _may_be_read_otherwise(document, changed)
+            if not changed or maybe:
                 yield path.parent
 
 
@@ -196,35 +216,6 @@ def _may_be_read_otherwise(document: Mapping[str, Any], changed: list[str]) -> b
     return document.get("release") != __version__ and "data" in changed and set(changed) <= _AS_READ
 
 
-@contextmanager
-def open_journal(journal: Journal, *, overwrite: bool) -> Iterator[Journal]:
-    folder = journal.folder
-    assert folder is not None
-    prepare_folder(folder)
-    left_behind = (folder / "lock").exists()
-    lock = filelock.FileLock(folder / "lock")  # the system frees it when a process is killed
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout:
-        raise InputError(f"another run is using {folder}; choose another --out") from None
-    try:
-        journal.resume(overwrite=overwrite)
-        try:
-            yield journal
-        except InputError:
-            # Latencies alone are cheap, and must not make a run with other limits refuse.
-            if not journal.trial_files():
-                journal.clear()
-            raise
-    finally:
-        with suppress(OSError):  # while it is held, so that it cannot be another run's
-            if not (left_behind and (folder / RUN_FILE).exists()):
-                (folder / "lock").unlink()
-        lock.release()
-        with suppress(OSError):  # unless it holds an unfinished run
-            folder.rmdir()
-
-
 def _cost(row: Mapping[str, Any]) -> Cost:
     if row["failure"] is not None or row["median_us"] is None:
         return Cost(failure="to be measured again")
@@ -237,10 +228,9 @@ def _cost(row: Mapping[str, Any]) -> Cost:
 def _outcome(record: Mapping[str, Any], weights: Weights) -> Outcome:
     seconds, noise = float(record["seconds"]), float(record.get("noise", 0))
     if record["failure"] is not None:
-        return Outcome(math.inf, math.inf, seconds, failure=str(record["failure"]))
-    return Outcome(
-        float(record["error"]), float(record["loss"]), seconds, weights or None, None, noise
-    )
+        return Outcome.failed(str(record["failure"]), seconds)
+    error, loss = float(record["error"]), float(record["loss"])
+    return Outcome(error, loss, seconds, weights or None, noise=noise)
 
 
 def _checksum(metadata: Mapping[str, str], weights: Weights) -> str:

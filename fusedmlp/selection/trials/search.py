@@ -2,21 +2,22 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from fusedmlp.selection.deadline import Deadline, Progress
+from fusedmlp.selection.request import Request
 from fusedmlp.selection.scoring.quality import ERROR_RATE, show_error
 from fusedmlp.selection.trials.journal import Journal
 from fusedmlp.selection.trials.optimizer import MUP_BASE_WIDTH
-from fusedmlp.selection.trials.runners import Runner
+from fusedmlp.selection.trials.runners import Runner, open_runner
 from fusedmlp.selection.trials.training import Outcome, Trainer, Trial
 from fusedmlp.shapes.shape import Shape
 
 _RATE_FACTOR = 3
 _FIRST_RATES = (0, -1, 1)  # as powers of that factor, around the usual rate
 _FURTHEST_RATE = 3
-_ALL_RATES = range(-_FURTHEST_RATE, _FURTHEST_RATE + 1)
 _SHORT_SHARE = 6
 _SHORTEST_STEPS = 50
 _SHORT_TIME_SHARE = 0.5
@@ -56,9 +57,7 @@ class Standing:
 class Search:
     """What runs next depends only on what the journal holds, so a resumed run ends the same.
 
-    A `thorough` search tries every learning rate at full length, and drops no shape. The user's
-    `own` shapes get a full run whatever their short ones say. `limit` is the largest error allowed,
-    and `fastest` says that any shape within it will do, however far ahead the best is.
+    A `thorough` search tries every learning rate at full length, and drops no shape.
     """
 
     def __init__(
@@ -66,29 +65,32 @@ class Search:
         shapes: Sequence[Shape],
         trainer: Trainer,
         journal: Journal,
+        request: Request,
         *,
         thorough: bool = False,
-        own: Collection[Shape] = (),
-        limit: float | None = None,
-        fastest: bool = False,
     ) -> None:
         self._shapes, self._trainer, self._recipe = shapes, trainer, trainer.recipe
-        self._journal, self._thorough = journal, thorough
-        self._limit, self._fastest = math.inf if limit is None else limit, fastest
+        self._journal, self._request, self._thorough = journal, request, thorough
+        # For the fastest pick any shape within the limit will do, however far ahead the best is.
+        self._limit, self._fastest = request.error_limit, request.pick == "fastest"
+        own = request.space.shapes  # they get a full run whatever their short ones say
         # A short run cannot tell whether a full one would be within the limit.
-        self._spared = shapes if fastest else own
+        self._spared = shapes if self._fastest else own
         # It takes two depths to see whether depth pays.
         deep = [depth for depth in sorted({shape.depth for shape in shapes})[2:] if depth >= _DEEP]
         self._waiting = [s for s in shapes if s.depth in deep and s not in own and not thorough]
         # With muP a shape takes the best rate of its narrow twin.
         twins = {shape: _narrowed(shape) for shape in shapes if self._recipe.mup}
         self._proxies = {shape: twin for shape, twin in twins.items() if twin != shape}
-        self._done: dict[Shape, dict[Trial, Outcome]] = {
-            shape: {} for shape in (*shapes, *self._proxies.values())
-        }
+        self._done: dict[Trial, Outcome] = {}
         self._most_macs = max(shape.macs for shape in shapes)
 
-    def run(self, runner: Runner, deadline: Deadline, progress: Progress) -> dict[Shape, Standing]:
+    def run(self, deadline: Deadline) -> dict[Shape, Standing]:
+        # Ray starts only now, so that it cannot disturb the latencies.
+        with open_runner(self._trainer, self._request.ray) as runner:
+            return self._run(runner, deadline, self._request.progress)
+
+    def _run(self, runner: Runner, deadline: Deadline, progress: Progress) -> dict[Shape, Standing]:
         def climb(stage: str, plan: Callable[[], list[Trial]], last_start: Deadline) -> bool:
             """Run what `plan` asks for until it asks for no more. False if time ran out first."""
             done = total = 0
@@ -117,11 +119,11 @@ class Search:
 
     def _not_done(self, plan: Callable[[], list[Trial]]) -> list[Trial]:
         """The plan's next trials that are neither done nor saved."""
-        while trials := [trial for trial in plan() if trial not in self._done[trial.shape]]:
+        while trials := [trial for trial in plan() if trial not in self._done]:
             for trial in trials:
                 if saved := self._journal.load_trial(trial):
                     self._record(trial, saved)
-            if missing := [trial for trial in trials if trial not in self._done[trial.shape]]:
+            if missing := [trial for trial in trials if trial not in self._done]:
                 return missing
         return []
 
@@ -149,43 +151,38 @@ class Search:
         return self._journal.costs[shape].median_us or math.inf
 
     def _record(self, trial: Trial, outcome: Outcome) -> None:
-        done = self._done[trial.shape]
-        done[trial] = outcome
-        best = self._best_short(trial.shape)
-        for other in self._short_done(trial.shape).values():
+        self._done[trial] = outcome
+        best = self._best(trial.shape)
+        for other in self._tried(trial.shape).values():
             if other != best:  # its weights can never be shipped
-                done[other] = replace(done[other], weights=None)
+                self._done[other] = replace(self._done[other], weights=None)
 
     def _steps(self, shape: Shape) -> int:
         stretched = self._recipe.equal_flop and shape in self._shapes
-        stretch = self._most_macs / shape.macs if stretched else 1
-        return round(self._recipe.steps * stretch)
+        return round(self._recipe.steps * (self._most_macs / shape.macs if stretched else 1))
 
-    def _short(self, shape: Shape, power: int) -> Trial:
+    def _trials(self, shape: Shape, *, full: bool = False) -> Mapping[int, Trial]:
+        """A short or a full trial of the first seed at each rate, by its power."""
         steps = self._steps(shape)
-        tuned = self._best_short(self._proxies[shape]) if shape in self._proxies else None
-        usual = self._trainer.usual_rate(shape) if tuned is None else tuned.learning_rate
-        rate = float(f"{usual * _RATE_FACTOR**power:.3g}")
-        if not self._thorough:
+        if not (full or self._thorough):
             steps = min(steps, max(steps // _SHORT_SHARE, _SHORTEST_STEPS))
-        return Trial(shape, rate, steps, self._recipe.seed)
+        tuned = self._best(self._proxies[shape]) if shape in self._proxies else None
+        usual = self._trainer.usual_rate(shape) if tuned is None else tuned.learning_rate
+        return _ladder(shape, usual, steps, self._recipe.seed)
 
-    def _short_done(self, shape: Shape) -> dict[int, Trial]:
-        trials = {power: self._short(shape, power) for power in _ALL_RATES}
-        return {power: trial for power, trial in trials.items() if trial in self._done[shape]}
+    def _tried(self, shape: Shape, *, full: bool = False) -> dict[int, Trial]:
+        return {p: t for p, t in self._trials(shape, full=full).items() if t in self._done}
 
-    def _best(self, trials: Iterable[Trial]) -> Trial | None:
+    def _best(self, shape: Shape, *, full: bool = False) -> Trial | None:
         """Among equals the lowest rate, which is the way to go when all diverge."""
-        return min(trials, key=lambda trial: self._done[trial.shape][trial].rank, default=None)
-
-    def _best_short(self, shape: Shape) -> Trial | None:
-        return self._best(self._short_done(shape).values())
+        trials = self._tried(shape, full=full).values()
+        return min(trials, key=lambda trial: self._done[trial].rank, default=None)
 
     def _missing_rates(self, shape: Shape) -> list[int]:
         """The first three, then one further for as long as the best is at an end."""
-        done, best = self._short_done(shape), self._best_short(shape)
+        done, best = self._tried(shape), self._best(shape)
         if shape in self._proxies:  # only the proxy's rate, and lower ones while that diverges
-            settled = best is not None and not self._done[shape][best].failure
+            settled = best is not None and not self._done[best].failure
             lower = min(done, default=1) - 1
             waits = self._missing_rates(self._proxies[shape])
             return [] if settled or waits or lower < -_FURTHEST_RATE else [lower]
@@ -200,44 +197,28 @@ class Search:
         twins = [self._proxies[shape] for shape in shapes if shape in self._proxies]
         wanted = [(p, s) for s in dict.fromkeys([*shapes, *twins]) for p in self._missing_rates(s)]
         wanted.sort(key=lambda item: (abs(item[0]), item[0]))
-        return [self._short(shape, power) for power, shape in wanted]
+        return [self._trials(shape)[power] for power, shape in wanted]
 
     def _full(self, short: Trial, repeat: int = 0) -> Trial:
         return replace(short, steps=self._steps(short.shape), seed=short.seed + repeat)
 
-    def _full_done(self, shape: Shape) -> dict[int, Trial]:
-        trials = {power: self._full(self._short(shape, power)) for power in _ALL_RATES}
-        return {power: trial for power, trial in trials.items() if trial in self._done[shape]}
-
-    def _best_full(self, shape: Shape) -> Trial | None:
-        return self._best(self._full_done(shape).values())
-
     def _higher_rate(self, shape: Shape) -> Trial | None:
         """A wide shape's next rate up, for as long as its highest is its best at full length."""
-        done = self._full_done(shape)
-        if (
-            shape in self._proxies
-            or not _is_wide(shape)
-            or not done
-            or (top := max(done)) == _FURTHEST_RATE
-        ):
+        if shape in self._proxies or not _is_wide(shape):
             return None
-        if done[top] != self._best_full(shape) or self._done[shape][done[top]].failure:
+        done, best = self._tried(shape, full=True), self._best(shape, full=True)
+        if best is None or best != done[max(done)] or self._done[best].failure:
             return None
-        return self._full(self._short(shape, top + 1))
+        return self._trials(shape, full=True).get(max(done) + 1)
 
     def _higher_rates(self) -> list[Trial]:
         return [trial for shape in self._shapes if (trial := self._higher_rate(shape))]
 
-    def _contest(
-        self, trials: Sequence[Trial], margin: float
-    ) -> tuple[list[Trial], dict[Shape, str]]:
+    def _contest(self, trials: list[Trial], margin: float) -> tuple[list[Trial], dict[Shape, str]]:
         """The finished trials still in, best first, and why each clear loser is out."""
-        outcomes = {t: self._done[t.shape][t] for t in trials if t in self._done[t.shape]}
-        ranked = sorted(
-            (trial for trial, outcome in outcomes.items() if outcome.failure is None),
-            key=lambda trial: outcomes[trial].rank,
-        )
+        outcomes = self._done
+        ranked = [trial for trial in trials if outcomes[trial].failure is None]
+        ranked.sort(key=lambda trial: outcomes[trial].rank)
         if not ranked or self._thorough:
             return ranked, {}
         best, metric = outcomes[ranked[0]].error, self._trainer.problem.metric
@@ -259,7 +240,7 @@ class Search:
         return "on one seed" if trial == self._full(trial) else "in short runs"
 
     def _after_short(self) -> tuple[list[Trial], dict[Shape, str]]:
-        best = [trial for shape in self._shapes if (trial := self._best_short(shape))]
+        best = [trial for shape in self._shapes if (trial := self._best(shape))]
         ranked, losers = self._contest(best, _SHORT_MARGIN)
         # A wide shape is out only if it also loses to another wide one.
         wide, wide_losers = self._contest([t for t in best if _is_wide(t.shape)], _SHORT_MARGIN)
@@ -273,7 +254,8 @@ class Search:
 
     def _after_full(self) -> tuple[list[Trial], dict[Shape, str]]:
         shapes = [trial.shape for trial in self._after_short()[0]]
-        return self._contest([t for shape in shapes if (t := self._best_full(shape))], _FULL_MARGIN)
+        best = [trial for shape in shapes if (trial := self._best(shape, full=True))]
+        return self._contest(best, _FULL_MARGIN)
 
     def _other_seeds(self) -> list[Trial]:
         finalists, _ = self._after_full()
@@ -286,23 +268,16 @@ class Search:
         return {shape: self._standing(shape, dropped.get(shape)) for shape in self._shapes}
 
     def _standing(self, shape: Shape, dropped: str | None) -> Standing:
-        done = self._done[shape]
-        if not done:
+        done, short, full = self._done, self._best(shape), self._best(shape, full=True)
+        if short is None:
             return Standing(untried="not trained")
-        short, full = self._best_short(shape), self._best_full(shape)
-        assert short is not None
         first = full or short
         runs = [self._full(first, repeat) for repeat in range(self._recipe.seeds)]
         runs = [trial for trial in runs if trial in done] or [short]
         outcomes = tuple(done[trial] for trial in runs)
         full_length = runs[0].steps == self._steps(shape)
-        standing = Standing(
-            outcomes,
-            first.learning_rate,
-            runs[0].steps,
-            sum(outcome.seconds for outcome in done.values()),
-            full_length,
-        )
+        seconds = sum(outcome.seconds for trial, outcome in done.items() if trial.shape == shape)
+        standing = Standing(outcomes, first.learning_rate, runs[0].steps, seconds, full_length)
         untried = None
         # When time ran short, the best rate found may not be one that was trained in full.
         stale = full is not None and self._full(short) not in done
@@ -317,6 +292,12 @@ class Search:
         elif not dropped and len(runs) < self._recipe.seeds:
             untried = untried or f"{len(runs)} of {self._recipe.seeds} seeds"
         return replace(standing, dropped=dropped, untried=untried)
+
+
+@lru_cache(1024)
+def _ladder(shape: Shape, usual: float, steps: int, seed: int) -> Mapping[int, Trial]:
+    powers = range(-_FURTHEST_RATE, _FURTHEST_RATE + 1)
+    return {p: Trial(shape, float(f"{usual * _RATE_FACTOR**p:.3g}"), steps, seed) for p in powers}
 
 
 def _is_wide(shape: Shape) -> bool:

@@ -1,7 +1,7 @@
 """One trial: a shape, a learning rate and a seed, trained by the recipe that all share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -9,15 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import fusedmlp
 from fusedmlp.data.dataset import blocks
+from fusedmlp.deployment.activations import activation_module
 from fusedmlp.deployment.model import plain_network
 from fusedmlp.deployment.scaling import Weights
 from fusedmlp.dispatch.backend import repeatable
+from fusedmlp.kernels.activations import Sine
 from fusedmlp.latency.environment import resolve_dtype
 from fusedmlp.latency.memory import is_out_of_memory
+from fusedmlp.nn.module import FusedMLP
 from fusedmlp.selection.deadline import Deadline, now
-from fusedmlp.selection.scoring.quality import Problem, Quality, assess
+from fusedmlp.selection.scoring.quality import Problem
 from fusedmlp.selection.scoring.sampling import Sample
 from fusedmlp.selection.settings import Recipe
 from fusedmlp.selection.trials.optimizer import FlatAdam, schedule, usual_learning_rate
@@ -49,6 +51,10 @@ class Outcome:
     noise: float = 0  # the standard error of `error`, from the sample of rows
     lasting: bool = True  # whether a failure would happen again
 
+    @classmethod
+    def failed(cls, failure: str, seconds: float = 0, *, lasting: bool = True) -> "Outcome":
+        return cls(math.inf, math.inf, seconds, failure=failure, lasting=lasting)
+
     @property
     def rank(self) -> tuple[float, float]:
         return self.error, self.loss
@@ -76,23 +82,25 @@ class Trainer:
                     return None
             return replace(self.score(trial.shape, weights), seconds=now() - started)
         except FloatingPointError:
-            return Outcome(math.inf, math.inf, now() - started, failure=DIVERGED)
+            return Outcome.failed(DIVERGED, now() - started)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-        failure = "ran out of memory in training"
-        return Outcome(math.inf, math.inf, now() - started, failure=failure, lasting=False)
+        return Outcome.failed("ran out of memory in training", now() - started, lasting=False)
+
+    def deployed(self, shape: Shape, weights: Weights) -> nn.Sequential:
+        dtype = resolve_dtype(self.deployed_dtype)
+        return plain_network(shape, weights, dtype, self.device, self.problem.activations)
 
     def score(self, shape: Shape, weights: Weights) -> Outcome:
-        problem, dtype = self.problem, resolve_dtype(self.deployed_dtype)
+        problem, rows = self.problem, self.problem.split.validation
         with _repeatably(self.device):
-            model = plain_network(shape, weights, dtype, self.device, problem.activations)
-            quality = self._validate(model)
-        if quality.outputs is None or not math.isfinite(quality.error):
-            return Outcome(math.inf, math.inf, 0, failure=f"overflows in {self.deployed_dtype}")
-        rows = problem.split.validation
-        noise = Sample(problem, rows, problem.losses(rows, quality.outputs)).noise()
-        return Outcome(quality.error, quality.loss, 0, weights, noise=noise)
+            outputs = problem.outputs(self.deployed(shape, weights), rows, problem.scaling)
+            error, loss = problem.grade(rows, outputs)
+        if not math.isfinite(error):
+            return Outcome.failed(f"overflows in {self.deployed_dtype}")
+        noise = Sample(problem, rows, problem.losses(rows, outputs)).noise()
+        return Outcome(error, loss, 0, weights, noise=noise)
 
     def _fit(self, trial: Trial, deadline: Deadline) -> Weights | None:
         model = self.network(trial).to(self.device)
@@ -101,7 +109,7 @@ class Trainer:
         part = max(_MOST_ACTIVATIONS[self.device.type] // sum(trial.shape.sizes), Recipe.batch_size)
         checkpoints = {math.ceil(share * trial.steps) for share in _CHECKPOINTS}
         best, weights = (math.inf, math.inf), None
-        for step, (x, y) in enumerate(self.batches(trial), start=1):
+        for step, (x, y) in enumerate(self._batches(trial), start=1):
             if deadline.passed:
                 return None
             if len(x) <= part:
@@ -111,16 +119,23 @@ class Trainer:
                 losses = (loss(model(some), own) * (len(some) / len(x)) for some, own in parts)
                 optimizer.step(losses, schedule(step, trial.steps))
             if step in checkpoints:  # the only place that waits for a GPU
-                quality = self._validate(model)
-                if not math.isfinite(quality.error):
+                rank = self.problem.validate(model, self.problem.scaling)
+                if not math.isfinite(rank[0]):
                     raise FloatingPointError
-                if quality.rank < best:
-                    best = quality.rank
+                if rank < best:
+                    best = rank
                     weights = {k: v.to("cpu", copy=True) for k, v in model.state_dict().items()}
         return weights
 
-    def _validate(self, model: nn.Sequential) -> Quality:
-        return assess(self.problem, self.problem.split.validation, model, self.problem.scaling)
+    def _batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same rows for every shape, made many batches at a time rather than copied whole."""
+        data, size = self.problem.data, self.recipe.batch_size
+        generator = np.random.default_rng(trial.seed)
+        for block in blocks(trial.steps, size * (data.inputs + data.outputs)):
+            steps = len(range(trial.steps)[block])
+            # Copied by torch, so that alignment, which can change a sum's order, is always equal.
+            drawn = self.draw(generator, (steps, size))
+            yield from zip(*(torch.tensor(one, device=self.device) for one in drawn), strict=True)
 
     def usual_rate(self, shape: Shape) -> float:
         return usual_learning_rate(shape)
@@ -132,26 +147,20 @@ class Trainer:
     def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         return self.problem.training_loss()
 
-    def batches(self, trial: Trial) -> Iterator[tuple[Tensor, Tensor]]:
-        """The same rows for every shape, scaled many batches at a time rather than copied whole."""
+    def draw(self, generator: np.random.Generator, size: tuple[int, int]) -> Sequence[np.ndarray]:
+        """Scaled inputs and targets of random rows, as [steps, rows in a batch, ...]."""
         data, scaling, train = self.problem.data, self.problem.scaling, self.problem.split.train
-        generator, size = np.random.default_rng(trial.seed), self.recipe.batch_size
-        for block in blocks(trial.steps, size * (data.inputs + data.y.shape[1])):
-            steps = len(range(trial.steps)[block])
-            rows = train[generator.integers(len(train), size=(steps, size))]
-            x = scaling.inputs(data.x[rows]).astype(np.float32)
-            y = data.y[rows] if data.classes else scaling.targets(data.y[rows]).astype(np.float32)
-            # Copied by torch, so that alignment, which can change a sum's order, is always equal.
-            batches = (torch.tensor(array, device=self.device) for array in (x, y))
-            yield from zip(*batches, strict=True)
+        rows = train[generator.integers(len(train), size=size)]
+        y = data.y[rows] if data.classes else scaling.targets(data.y[rows]).astype(np.float32)
+        return scaling.inputs(data.x[rows]).astype(np.float32), y
 
 
-def build_network(shape: Shape, seed: int, *, mup: bool) -> nn.Sequential:
+def build_network(shape: Shape, seed: int, *, mup: bool = False, hidden: str = "relu") -> FusedMLP:
+    activation = activation_module(hidden)
+    init = {nn.ReLU: "looks_linear", Sine: "siren"}.get(type(activation), "he")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = fusedmlp.FusedMLP(
-            shape.sizes, init="looks_linear", device="cpu", dtype=torch.float32
-        )
+        model = FusedMLP(shape, activation=activation, init=init, device="cpu", dtype=torch.float32)
     if mup:
         nn.init.zeros_(model.get_parameter(f"{len(model) - 1}.weight"))
     return model
