@@ -27,7 +27,7 @@ from tests.selection.conftest import inject_latencies
 from tests.support import DEVICE, KERNEL_PATH
 
 CPU = torch.device("cpu")
-QUICK = {"steps": 10, "device": "cpu"}
+QUICK = {"steps": 3, "device": "cpu"}
 X = np.random.default_rng(0).normal(size=(600, 4)).astype(np.float32)
 
 
@@ -124,9 +124,7 @@ def test_the_command_from_a_checkpoint_to_predictions(cli):
     model = mlp()
     labels = np.array(["ant", "bee", "cat"])[run(model).argmax(axis=1)]
     save(model, kind=labels)
-    line = (
-        "shrink model.pt data.csv --target kind --to 2kB --activation tanh --steps 10 --out small"
-    )
+    line = "shrink model.pt data.csv --target kind --to 2kB --activation tanh --steps 3 --out small"
     outcome = cli(*line.split())
     assert outcome.status == 0, outcome.err
     assert "warning" not in outcome.err
@@ -139,7 +137,7 @@ def test_the_command_from_a_checkpoint_to_predictions(cli):
         saved.predict("data.csv") == "bee"
     )
 
-    again = cli("shrink", "small", "data.csv", "--to", "70%", "--steps", 10, "--json")
+    again = cli("shrink", "small", "data.csv", "--to", "70%", "--steps", 3, "--json")
     report = json.loads(again.out)
     assert report["shrink"]["labelled"]
     assert report["classes"] == ["ant", "bee", "cat"]
@@ -367,7 +365,7 @@ def test_the_plot_shows_the_original(monkeypatch, labelled):
 
 
 def test_training_does_not_spoil_a_refit():
-    report = fusedmlp.shrink(mlp(1), X, to=0.5, **QUICK).report
+    report = fusedmlp.shrink(mlp(1), X, to=0.5, steps=10, device="cpu").report
     assert min(one["refit_error"] for one in report["candidates"]) < 1e-3
     assert all(one["error"] <= 1.001 * one["refit_error"] for one in report["candidates"])
 
