@@ -16,13 +16,11 @@ from fusedmlp.errors import InputError
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import DEFAULT_SECONDS, Case
 from fusedmlp.latency.ceilings import measure_ceiling, with_shares
-from fusedmlp.latency.environment import dtype_name, resolve_device, resolve_dtype
 from fusedmlp.latency.memory import peak_bytes, require_host_memory
-from fusedmlp.latency.opponents import BUILDERS, NotApplicable, builders_for
+from fusedmlp.latency.opponents import NotApplicable, builders_for
 from fusedmlp.latency.records import NOT_APPLICABLE, OUT_OF_MEMORY, Result, Run, write_run
 from fusedmlp.latency.variants import Builder, Variant
 from fusedmlp.latency.workload import Workload, build_workload
-from fusedmlp.shapes.shape import Shape, whole_number
 from fusedmlp.timing import Call, time_calls
 
 Builders = Mapping[str, Builder]
@@ -58,23 +56,6 @@ def run_benchmark(
         run = replace(run, results=results, complete=done == len(cases))
         write_run(records, run)
     return run
-
-
-def measure_shapes(
-    shapes: Iterable[Shape],
-    rows: int,
-    *,
-    dtype: str | torch.dtype = "float32",
-    device: str | torch.device | None = None,
-    implementations: Sequence[str] = ("fused",),
-    seconds: float = DEFAULT_SECONDS,
-) -> Iterator[Result]:
-    """Yield the inference latency of ReLU networks, a result for each shape and implementation."""
-    rows, name = whole_number(rows, "rows"), dtype_name(resolve_dtype(dtype))
-    device = resolve_device(device)
-    builders = {implementation: BUILDERS[implementation] for implementation in implementations}
-    for heat in heats(Case(shape, rows, name) for shape in shapes):
-        yield from measure_cases(heat, device, builders, seconds)
 
 
 def heats(cases: Iterable[Case]) -> Iterator[list[Case]]:

@@ -13,7 +13,7 @@ from fusedmlp.kernels.planning import devices
 from fusedmlp.latency import measure, memory
 from fusedmlp.latency.agreement import Reference
 from fusedmlp.latency.cases import Case, case_of
-from fusedmlp.latency.measure import heats, measure_cases, measure_shapes
+from fusedmlp.latency.measure import heats, measure_cases
 from fusedmlp.latency.memory import peak_bytes
 from fusedmlp.latency.records import DERIVATIVE_MODES, MODES
 from fusedmlp.latency.sweeps import real_cases
@@ -28,7 +28,7 @@ BRIEF = 1e-4
 def test_shapes_are_measured_without_touching_the_callers_state(device):
     shapes = [Shape([3, 16, 2]), Shape([3, 16, 16, 2], bias=False)]
     before = torch.get_rng_state()
-    results = list(measure_shapes(shapes, 7, device=device, seconds=BRIEF))
+    results = measure_cases([Case(shape, 7) for shape in shapes], device, {"fused": fused}, BRIEF)
     assert [(r.shape, r.parameters, r.rows) for r in results] == [
         (shape, shape.parameters, 7) for shape in shapes
     ]
@@ -168,7 +168,7 @@ def test_cases_that_do_not_fit_together_are_timed_apart(device, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
 def test_the_interpreter_is_never_timed():
     with fusedmlp.backend("triton"), pytest.raises(InputError, match="interpreter"):
-        list(measure_shapes([CASE.shape], 4))
+        measure_cases([Case(CASE.shape, 4)], torch.device("cpu"), {"fused": fused})
 
 
 @pytest.mark.parametrize("block", ["plain", "residual"])
