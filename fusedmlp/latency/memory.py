@@ -6,7 +6,6 @@ import os
 import torch
 from torch.autograd.profiler import profile
 
-from fusedmlp.compat import is_out_of_memory as is_out_of_memory
 from fusedmlp.latency.cases import Case, element_bytes
 from fusedmlp.resources import available_host_bytes
 from fusedmlp.timing import Call

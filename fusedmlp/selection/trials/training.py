@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fusedmlp.compat import is_out_of_memory
 from fusedmlp.data.dataset import blocks
 from fusedmlp.deployment.activations import activation_module
 from fusedmlp.deployment.model import plain_network
@@ -16,7 +17,6 @@ from fusedmlp.deployment.scaling import Weights
 from fusedmlp.dispatch.backend import repeatable
 from fusedmlp.kernels.activations import Sine
 from fusedmlp.latency.environment import resolve_dtype
-from fusedmlp.latency.memory import is_out_of_memory
 from fusedmlp.nn.module import FusedMLP
 from fusedmlp.selection.deadline import Deadline, now
 from fusedmlp.selection.scoring.quality import Problem
