@@ -69,18 +69,19 @@ def quick_interpreter() -> Iterator[None]:
     """For one launch, and one thread at a time, as the interpreter keeps its state in globals.
 
     The interpreter prepares triton.language for a launch, and then again for every call of a
-    device function. For this package's functions that changes nothing and takes most of the time.
-    Much of the rest goes to overflow checks whose results nothing reads.
+    device function. That takes most of the time, and once is enough for this package and for each
+    of Triton's modules. Much of the rest goes to overflow checks whose results nothing reads.
     """
     from triton.runtime import interpreter
 
     with _triton_lock:
-        prepare, prepared = interpreter._patch_lang, list[object]()
+        prepare, prepared = interpreter._patch_lang, set[str]()
 
         def prepare_once(function: Any) -> Any:
-            if prepared and function.__module__.startswith("fusedmlp."):
+            name = function.__module__
+            if (owner := "fusedmlp" if name.startswith("fusedmlp.") else name) in prepared:
                 return None
-            prepared.append(function)
+            prepared.add(owner)
             return prepare(function)
 
         builder, options = interpreter.interpreter_builder, interpreter.interpreter_builder.options
