@@ -24,7 +24,7 @@ CASES = {
     89: [
         *(Case(shape) for shape in ("32-64x16-4", "63-256x8-4")),
         Case("32-64x16-4", "float32"),
-        Case("32-64x16-4", mode="training"),
+        *(Case("32-64x16-4", dtype, mode="training") for dtype in ("float16", "float32")),
     ],
 }
 _SLACK = 1.1

@@ -87,7 +87,7 @@ def _bytes_per_row(call: Call, launch: Launch, across: int, arguments: Sequence[
         return sum(_of_layer(call, launch, arguments))
     columns = 0
     if name == "backward":
-        for loop, outside in zip(spec.loops, spec.rows_outside, strict=True):
+        for loop, outside in zip(spec.loops, spec.reversed, strict=True):
             for each in filter(lambda each: each.on_chip or each.passes, loop.body):
                 gradients = each.read_columns + each.passes * each.head.stride
                 columns += loop.iterations * max(each.head.saved_columns, each.head.width)

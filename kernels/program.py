@@ -122,7 +122,8 @@ class Program:
         self._sizes = [each.size for each in self._backward]
         self._flat_shape = (sum(self._sizes),)
         self._ends_in_linear = not any(isinstance(x, OutputGradient) for x in self._backward)
-        launches = [x.launch for x in (self._forward, *self._backward, self._forward.pack) if x]
+        launchers = [self._forward, *self._backward]
+        launches = [x.launch for x in (*launchers, *(each.pack for each in launchers)) if x]
 
         entries = len(entries_in(call.chain.layers))
         loops = self._training.loops if self._backward else ()

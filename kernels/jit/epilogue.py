@@ -18,8 +18,11 @@ from fusedmlp.kernels.jit.memory import (
     at_column,
     clip,
     entry,
+    from_registers,
     load_rows,
+    masked,
     of_member,
+    opaque_zero,
     static,
     store_rows,
 )
@@ -206,12 +209,17 @@ def save(
     values: StepValues,
     COLUMN: tl.constexpr,
     BOUNDARY: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
     if COLUMN >= 0:
         ptr = saved_at(saved_ptr, rows, values, COLUMN, BOUNDARY)
         for i in tl.static_range(len(tiles)):
-            start = first + BOUNDARY.tiles[i].start
-            store_rows(ptr, tiles[i], rows, start, BOUNDARY.stride, BOUNDARY.stride)
+            start, tile = first + BOUNDARY.tiles[i].start, tiles[i]
+            if from_registers(META) and BOUNDARY.definition.cheap and not BOUNDARY.in_fp32:
+                # The next product takes this tile too, with its registers in another order. Given
+                # no copy to store, ptxas sorts them again for each of that product's instructions.
+                tile = masked(tile, opaque_zero() == 0)
+            store_rows(ptr, tile, rows, start, BOUNDARY.stride, BOUNDARY.stride)
 
 
 @triton.jit
@@ -229,12 +237,13 @@ def saving_epilogue(
     pre: tl.tuple = ()
     for i in tl.static_range(len(acc)):
         pre += (preactivation(acc[i], first + BOUNDARY.tiles[i].start, BOUNDARY, META),)
-    save(saved_ptr, pre, rows, first, values, BOUNDARY.saved, BOUNDARY)
+    save(saved_ptr, pre, rows, first, values, BOUNDARY.saved, BOUNDARY, META)
     passed = epilogue(pre, skip, values, BOUNDARY, META, False, rows)
     for s in tl.static_range(len(BOUNDARY.steps)):
         if BOUNDARY.steps[s].kind == "add":
-            save(saved_ptr, passed.inputs[s + 1], rows, first, values, BOUNDARY.saved_sum, BOUNDARY)
-    save(saved_ptr, passed.result, rows, first, values, BOUNDARY.saved_result, BOUNDARY)
+            total = passed.inputs[s + 1]
+            save(saved_ptr, total, rows, first, values, BOUNDARY.saved_sum, BOUNDARY, META)
+    save(saved_ptr, passed.result, rows, first, values, BOUNDARY.saved_result, BOUNDARY, META)
     return passed
 
 

@@ -45,6 +45,12 @@ def as_accumulator(x: tl.tensor, META: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def pinned(x: tl.tensor) -> tl.tensor:
+    """A loaded tile of halves. Without this, Triton keeps a second copy for its transpose."""
+    return tl.inline_asm_elementwise("", "=r,0", [x], x.dtype, is_pure=False, pack=2)
+
+
+@triton.jit
 def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -208,6 +214,54 @@ def sum_over_rows(
     else:
         total = add_part(total, transposed(parts[0]), right, META)
     return acc + total * down
+
+
+@triton.jit
+def row_pairs(x: tl.tensor) -> tl.tensor:
+    """An accumulator as [M / 16, 2, 8, N]. Its axis 1 lies within a thread: rows r and r + 8."""
+    return x.reshape(x.shape[0] // 16, 2, 8, x.shape[1])
+
+
+@triton.constexpr_function
+def in_threads(rows: int, columns: int, warps: int) -> tuple[int, ...]:
+    """A shape for the transpose, with an axis of 2 for each doubling of what one thread holds."""
+    held = min(max(2, rows * columns // (32 * warps)), rows)
+    return (columns, rows // held, *[2] * (held.bit_length() - 1))
+
+
+@triton.jit
+def over_rows(x: tl.tensor, SUM: tl.constexpr) -> tl.tensor:
+    """Each column's sum or else its largest value, for `row_pairs` with the pairs combined.
+
+    Triton would shuffle each of a thread's 16 columns six times. `split` needs its axis within a
+    thread, so this sends the tile through shared memory, after which a thread has just one column.
+    """
+    ROWS: tl.constexpr = x.shape[0] * x.shape[1]
+    N: tl.constexpr = x.shape[2]
+    x = tl.trans(x.reshape(ROWS, N)).reshape(in_threads(ROWS, N, num_warps()))
+    for _ in tl.static_range(len(x.shape) - 2):
+        a, b = x.split()
+        x = a + b if SUM else larger(a, b)
+    return tl.sum(x, 1) if SUM else tl.reduce(x, 1, larger)
+
+
+@triton.jit
+def column_tops(x: tl.tensor) -> tl.tensor:
+    if COMPILED:
+        return over_rows(tl.reduce(row_pairs(tl.abs(x)), 1, larger), SUM=False)[None, :]
+    else:
+        return largest(x, 0)
+
+
+@triton.jit
+def sum_by_columns(a: tl.tensor, b: tl.tensor, acc: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """acc + aᵀ·b, for scaled products whose columns may be in any units."""
+    top = column_tops(a)
+    a_up, a_down = scales(top)
+    b_up, b_down = scales(column_tops(b))
+    left, right = transposed(planes(a * a_up, META)), planes(b * b_up, META)
+    total = add_part(no_sum(acc.shape[0], acc.shape[1]), left, right, META)
+    return acc + total * (tl.trans(unbiased(a_down, top, a.shape[0], META)) * b_down)
 
 
 @triton.jit

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from triton.language import target_info
+from triton.language.extra.cuda import num_warps
 
 from fusedmlp.kernels import compat
 
@@ -38,6 +40,14 @@ class Parameters(NamedTuple):
 def static(part: Any) -> Any:
     """Part of a spec, as an argument. Triton 3.6 takes only numbers without this."""
     return part
+
+
+@triton.constexpr_function
+def from_registers(meta: Any) -> bool:
+    """Half precision on a GPU whose products (mma.sync) take all their operands from registers."""
+    at_least = target_info.cuda_capability_geq
+    older = COMPILED.value and (not at_least(9, 0) or at_least(12, 0))
+    return bool(older and meta.dtype.primitive_bitwidth == 16)
 
 
 @triton.jit
@@ -250,6 +260,12 @@ def start_from_bias(
             bias = load_vector(b_ptr, first_n, BLOCK_N, BLOCK_N)
         else:
             bias = load_vector(b_ptr, first_n, BLOCK_N, LINEAR.outputs).to(META.dtype)
-        return tl.broadcast_to(bias.to(tl.float32)[None, :], (META.block_m, BLOCK_N))
+        bias = bias.to(tl.float32)[None, :]
+        if from_registers(META) and META.block_m >= 32 * num_warps():
+            # A product starts from four registers, for rows r and r + 8. If two of them are equal,
+            # ptxas copies all four for every 16 rows. So it must not know that they are.
+            twin = bias + opaque_zero().to(tl.float32, bitcast=True)
+            bias = tl.where(tl.arange(0, META.block_m)[:, None] & 8 == 0, bias, twin)
+        return tl.broadcast_to(bias, (META.block_m, BLOCK_N))
     else:
         return tl.full((META.block_m, BLOCK_N), 0.0, tl.float32)

@@ -3,8 +3,15 @@
 import triton
 import triton.language as tl
 
-from fusedmlp.kernels.jit.matmul import dot, settled, sum_over_rows
-from fusedmlp.kernels.jit.memory import of_member
+from fusedmlp.kernels.jit.matmul import (
+    no_sum,
+    over_rows,
+    row_pairs,
+    settled,
+    sum_by_columns,
+    sum_over_rows,
+)
+from fusedmlp.kernels.jit.memory import COMPILED, from_registers, of_member
 from fusedmlp.kernels.planning.specs import Meta
 
 
@@ -21,10 +28,10 @@ def zero_sums(LINEAR: tl.constexpr, META: tl.constexpr) -> tl.tuple:
     # The weight's longer side comes first, since wgmma needs 64 there.
     dw = tl.full((N, K) if N >= K else (K, N), 0.0, tl.float32)
     if by_ones(META):
-        db = tl.full((16, N), 0.0, tl.float32)
+        db = tl.full((N, 16) if from_registers(META) else (16, N), 0.0, tl.float32)
     elif META.scaled:
         # Not as [rows / 2, N]: Triton 3.6 sums the wrong threads of such a reshape (Triton #9219).
-        db = tl.full((META.block_m // 16, 8, N), 0.0, tl.float32)
+        db = no_sum(META.block_m // 2, N).reshape(META.block_m // 16, 8, N)
     else:
         db = tl.full((META.block_m, N), 0.0, tl.float32)
     return dw, db
@@ -40,18 +47,21 @@ def add_to_sums(
 ) -> tl.tuple:
     dw, db = sums
     if LINEAR.dweight >= 0:
-        if META.scaled and not LINEAR.outermost:
-            dw = sum_over_rows(dz, h, dw, dz.shape[1] < h.shape[1], META)
-        elif dz.shape[1] >= h.shape[1]:
-            dw = dot(tl.trans(dz), h, dw, META)
+        H_FIRST: tl.constexpr = dz.shape[1] < h.shape[1]
+        a, b = (h, dz) if H_FIRST else (dz, h)
+        if not META.scaled:
+            dw = tl.dot(tl.trans(a), b, dw, input_precision="ieee")
+        elif LINEAR.outermost:
+            dw = sum_by_columns(a, b, dw, META)
         else:
-            dw = dot(tl.trans(h), dz, dw, META)
+            dw = sum_over_rows(dz, h, dw, H_FIRST, META)
     if LINEAR.dbias >= 0:
-        if by_ones(META):
-            ones = tl.full((16, META.block_m), 1.0, tl.float32).to(META.dtype)
-            db = tl.dot(ones, dz, db)
-        elif META.scaled:  # a thread has rows r and r + 8
-            db += tl.sum(dz.reshape(META.block_m // 16, 2, 8, dz.shape[1]), 1)
+        if by_ones(META) and from_registers(META):  # the other way, each warp would sum it all
+            db = tl.dot(tl.trans(dz), tl.full((META.block_m, 16), 1.0, tl.float32).to(dz.dtype), db)
+        elif by_ones(META):
+            db = tl.dot(tl.full((16, META.block_m), 1.0, tl.float32).to(dz.dtype), dz, db)
+        elif META.scaled:
+            db += tl.sum(row_pairs(dz), 1)
         else:
             db += dz.to(tl.float32)
     return settled(dw), settled(db)
@@ -84,8 +94,10 @@ def store_sums(
         ptrs = of_member(partial_ptr + LINEAR.dbias, LINEAR.outputs, META.members) + offs_n
         mask = (offs_n < LINEAR.outputs) & (first_k == 0)
         if by_ones(META):
-            copy = tl.arange(0, 16)[:, None]
+            copy, db = tl.arange(0, 16)[:, None], tl.trans(db) if from_registers(META) else db
             put(ptrs[None, :] + copy, db, mask[None, :] & (copy == 0), ADD)
+        elif COMPILED and ADD:
+            put(ptrs, over_rows(db, SUM=True), mask, ADD)
         else:
             put(ptrs, tl.sum(tl.sum(db, 1) if META.scaled else db, 0), mask, ADD)
     if LINEAR.dweight >= 0:

@@ -23,13 +23,14 @@ from fusedmlp.kernels.jit.epilogue import (
     restore,
     step_values,
 )
-from fusedmlp.kernels.jit.linear import first_sum, with_bias
-from fusedmlp.kernels.jit.matmul import as_accumulator, dot, input_dot, settled
+from fusedmlp.kernels.jit.linear import first_sum, left_operand, linear, with_bias
+from fusedmlp.kernels.jit.matmul import as_accumulator, dot, input_dot, pinned, settled
 from fusedmlp.kernels.jit.memory import (
     Parameters,
     Rows,
     at_column,
     clip,
+    from_registers,
     load_rows,
     load_weight,
     masked,
@@ -46,8 +47,9 @@ from fusedmlp.kernels.jit.norms import store_norm_sums, zero_norm_sums
 from fusedmlp.kernels.jit.weight_gradients import add_to_sums, store_sums, zero_sums
 from fusedmlp.kernels.launch import Work
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
+from fusedmlp.kernels.ops.pack import Pack
 from fusedmlp.kernels.planning.buffers import Segment, training_layout
-from fusedmlp.kernels.planning.specs import Loop, row_stride
+from fusedmlp.kernels.planning.specs import ABSENT, Linear, Loop, row_stride
 from fusedmlp.kernels.planning.tilings import Configuration, Tiling, stays_in_registers
 
 
@@ -56,7 +58,8 @@ class BackwardSpec:
     loops: tuple[Loop, ...]  # of Segments, in forward order
     scratch_columns: int
     partial_stride: int
-    rows_outside: tuple[bool, ...]  # for each loop, whether `loop_in_registers` takes it
+    # For each loop that `loop_in_registers` takes, its Linear as backward multiplies by it.
+    reversed: tuple[Linear | None, ...]
 
 
 class Pointers(NamedTuple):
@@ -77,6 +80,8 @@ def open_layer(
     """Its weight [BLOCK_N, BLOCK_K], its bias's pointer, and what the steps before it read."""
     w_ptr, b_ptr = weight_and_bias(parameters, it, LINEAR, META)
     weight = load_weight(w_ptr, 0, 0, LINEAR.block_n, LINEAR.block_k, LINEAR, META)
+    if from_registers(META) and META.block_m == 64:  # or two programs overflow 100 KB
+        weight = pinned(weight)
     return weight, b_ptr, step_values(parameters, it, static(LINEAR.prologue), META)
 
 
@@ -130,7 +135,8 @@ def segment_on_chip(
 
     STAGES: tl.constexpr = META.num_stages if META.scaled else None
     # Addresses that are worked out before the loop spill, unless the activation needs no registers.
-    IN_LOOP: tl.constexpr = COUNT < 3 and not META.scaled
+    ROOMY: tl.constexpr = COUNT == 3 or (from_registers(META) and COUNT == 2 and META.block_m == 64)
+    IN_LOOP: tl.constexpr = not (ROOMY or META.scaled)
     first, step = tile_id(), tile_step()
     for tile in tl.range(first, tiles, step, num_stages=STAGES, disable_licm=IN_LOOP):
         rows = row_tile(tile, total, META)
@@ -263,6 +269,7 @@ def loop_in_registers(
     parameters: Parameters,
     total: tl.tensor,
     LOOP: tl.constexpr,
+    BACK: tl.constexpr,
     SCRATCH_COLUMNS: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
@@ -285,14 +292,15 @@ def loop_in_registers(
         rows = row_tile(tile, total, META)
         dz = load_rows(dy_ptr, rows, 0, LINEAR.block_n, SEGMENT.read_columns, SEGMENT.read_stride)
         dz = as_accumulator(dz, META)
-        # A weight comes after its address, so it takes five stages to have two layers under way.
-        for done in tl.range(LOOP.iterations + opaque_zero(), num_stages=5):
+        for done in tl.range(LOOP.iterations + opaque_zero(), num_stages=META.num_stages):
             it = LOOP.iterations - 1 - done
-            weight, _, values = open_layer(parameters, it, LINEAR, META)
+            values = step_values(parameters, it, HEAD, META)
             passed = restore(ptrs.saved, rows, 0, values, HEAD, META)
             sums = add_to_sums(zero_sums(LINEAR, META), dz, passed.result[0], LINEAR, META)
             store_sums(ptrs.partial + it * HEAD.advance.gradient, sums, 0, 0, LINEAR, META, True)
-            dh = dot(dz, weight, None, META, LINEAR.outputs)
+            w_ptr, scales_ptr = weight_and_bias(parameters, it, BACK, META)
+            left = left_operand((dz,), w_ptr, BACK, META)
+            dh = linear(left, w_ptr, w_ptr, scales_ptr, 0, BACK, META)[0]
             dz = epilogue_backward(
                 dh, passed.inputs, zero_norm_sums(HEAD), ptrs.scratch, rows, values, HEAD, META
             )[0]
@@ -309,6 +317,7 @@ def backward_kernel(
     saved_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     partial_ptr: tl.tensor,  # [programs, SPEC.partial_stride]
+    packed_ptr: tl.tensor,
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
@@ -317,14 +326,15 @@ def backward_kernel(
 ) -> None:
     partial_ptr += tile_id().to(tl.int64) * SPEC.partial_stride
     ptrs = Pointers(x_ptr, dy_ptr, dx_ptr, saved_ptr, scratch_ptr, partial_ptr)
-    parameters = Parameters(arguments, table_ptr)
+    parameters = Parameters(arguments, table_ptr, packed_ptr)
     for i in tl.static_range(len(SPEC.loops) - 1, -1, -1):
-        if SPEC.rows_outside[i]:
-            loop_in_registers(
-                ptrs, parameters, rows, static(SPEC.loops[i]), SPEC.scratch_columns, META
-            )
-        else:
+        if SPEC.reversed[i] is None:
             run_loop(ptrs, parameters, rows, static(SPEC.loops[i]), SPEC.scratch_columns, META)
+        else:
+            loop_in_registers(
+                ptrs, parameters, rows, static(SPEC.loops[i]), static(SPEC.reversed[i]),
+                SPEC.scratch_columns, META,
+            )  # fmt: skip
 
 
 class Backward(BackwardLauncher):
@@ -336,22 +346,41 @@ class Backward(BackwardLauncher):
             for loop in training.loops
         )
         self.size, self._stride = training.held, row_stride(training.held)
-        asked = self.tiling.rows_outside and self.meta.scaled
-        outside = tuple(asked and stays_in_registers(call, loop) for loop in loops)
-        spec = BackwardSpec(loops, max(1, training.scratch_columns), self._stride, outside)
+        asked, packs, self._packed = self.tiling.rows_outside and self.meta.scaled, {}, 0
+        for at, loop in enumerate(loops):
+            if asked and stays_in_registers(call, loop):
+                back = _reversed(loop.body[0].linears[0], self._packed)
+                packs[at] = Loop((back,), loop.iterations)
+                self._packed += back.advance.packed * loop.iterations
+        self.pack = Pack(call, configuration, tuple(packs.values())) if packs else None
+        backs = tuple(packs[at].body[0] if at in packs else None for at in range(len(loops)))
+        spec = BackwardSpec(loops, max(1, training.scratch_columns), self._stride, backs)
         looped = [each for loop in loops if loop.iterations > 1 for each in loop.body]
         layers = sum(1 / each.blocks for each in looped[0].linears) if looped else 0
         work = Work(self.tiling.rows, layers, lambda *_: 0)
-        self.prepare(backward_kernel, (*[call.dtype] * 5, torch.float32), spec, work)
+        pointers = (*[call.dtype] * 5, torch.float32, self.operand_dtype)
+        self.prepare(backward_kernel, pointers, spec, work)
 
     def __call__(self, at: Buffers, gradients: Tensor) -> None:
         # A single program's sums are the gradients, which saves a small batch one launch.
         shares = self.shares(at, self._stride)
         partials = gradients if shares == 1 else gradients.new_empty(shares, self._stride)
-        buffers = at.x, at.dy, at.dx, at.saved, at.scratch, partials.data_ptr()
+        packed = 0
+        if self.pack:
+            held = gradients.new_empty(self._packed, dtype=self.operand_dtype)
+            packed = held.data_ptr()
+            self.pack.launch(*self.pack.grid, at.stream, packed, at.table, (), at.rows)
+        buffers = at.x, at.dy, at.dx, at.saved, at.scratch, partials.data_ptr(), packed
         self.run(at, (shares, 1, self.members), *buffers)
         if self.size and shares > 1:
             torch.sum(partials[:, : self.size], 0, out=gradients)
+
+
+def _reversed(square: Linear, packed: int) -> Linear:
+    """The product with its weight's transpose, which is packed from this offset on."""
+    advance = replace(square.advance, packed=square.packed_size(planes=2))
+    back = replace(square, bias=ABSENT, transposed=not square.transposed, packed=packed)
+    return back.before(advance=advance)
 
 
 def _tiled(segment: Segment, tiling: Tiling) -> Segment:

@@ -89,6 +89,7 @@ class Launcher:
     """Every kernel ends in the arguments (table_ptr, arguments, rows, a spec, META)."""
 
     launch: Launch
+    pack: "Launcher | None" = None  # runs first (ops/pack.py)
     entries: Sequence[int]  # those that it takes as arguments
 
     def __init__(self, call: Call, tiling: Tiling, split_fp32: bool) -> None:

@@ -1,11 +1,11 @@
-"""A small launch that lays a chain's weights out for the forward kernel, anew on every call.
+"""A small launch that lays a chain's weights out for their products, anew on every call.
 
 With many rows it pays to pad, cast and split each weight once, and not once for each tile of rows.
 A packed Linear is, in the workspace:
 
     [ planes × n_span × packed_stride, in the operands' dtype | bias: n_span | scales: n_span ]
 
-The last two are in fp32. Padding is zero, so the forward kernel needs no masks.
+The last two are in fp32. Padding is zero, so that a product needs no masks.
 """
 
 from dataclasses import replace
@@ -17,7 +17,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.jit.matmul import planes, right_operand
 from fusedmlp.kernels.jit.memory import Parameters, address, static, weight_and_bias
 from fusedmlp.kernels.ops.launchers import Launcher, profiler_name
-from fusedmlp.kernels.planning.specs import ForwardSpec
+from fusedmlp.kernels.planning.specs import Loop
 from fusedmlp.kernels.planning.tilings import Configuration
 
 _UNITS = tl.constexpr(16)  # for each program
@@ -32,7 +32,8 @@ def pack_units(
     offs_k = tl.arange(0, triton.next_power_of_2(LINEAR.packed_stride))[None, :]
     given_ptr = address(parameters, it, LINEAR.weight, ADVANCE, META)
     mask = (offs_n < LINEAR.outputs) & (offs_k < LINEAR.inputs)
-    weight = tl.load(given_ptr + offs_n * LINEAR.inputs + offs_k, mask=mask, other=0.0)
+    at = offs_k * LINEAR.outputs + offs_n if LINEAR.transposed else offs_n * LINEAR.inputs + offs_k
+    weight = tl.load(given_ptr + at, mask=mask, other=0.0)
     if META.scaled:
         packed, scale = right_operand(weight, 1, META)
     else:
@@ -56,24 +57,24 @@ def pack_kernel(
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    SPEC: tl.constexpr,  # the forward kernel's
+    LOOPS: tl.constexpr,  # of Linears
     META: tl.constexpr,
 ) -> None:
     """The grid is (groups of units, iterations of a loop)."""
     parameters = Parameters(arguments, table_ptr, workspace_ptr)
     n, it = tl.program_id(0) * _UNITS, tl.program_id(1)
-    for i in tl.static_range(len(SPEC.loops)):
-        for j in tl.static_range(len(SPEC.loops[i].body)):
-            if SPEC.loops[i].body[j].packed >= 0:  # noqa: SIM102 (this one is decided when compiling)
-                if (it < SPEC.loops[i].iterations) & (n < SPEC.loops[i].body[j].n_span):
-                    pack_units(parameters, it, n, static(SPEC.loops[i].body[j]), META)
+    for i in tl.static_range(len(LOOPS)):
+        for j in tl.static_range(len(LOOPS[i].body)):
+            if LOOPS[i].body[j].packed >= 0:  # noqa: SIM102 (this one is decided when compiling)
+                if (it < LOOPS[i].iterations) & (n < LOOPS[i].body[j].n_span):
+                    pack_units(parameters, it, n, static(LOOPS[i].body[j]), META)
 
 
 class Pack(Launcher):
-    def __init__(self, call: Call, configuration: Configuration, spec: ForwardSpec) -> None:
+    def __init__(self, call: Call, configuration: Configuration, loops: tuple[Loop, ...]) -> None:
         super().__init__(call, replace(configuration.forward, warps=4), configuration.split_fp32)
         if call.chain.members:
             raise NotImplementedError("an ensemble's weights cannot be packed")
-        widest = max(linear.n_span for loop in spec.loops for linear in loop.body)
-        self.grid = widest // _UNITS.value, max(loop.iterations for loop in spec.loops), 1
-        self.prepare(pack_kernel, (self.operand_dtype,), spec)
+        widest = max(linear.n_span for loop in loops for linear in loop.body)
+        self.grid = widest // _UNITS.value, max(loop.iterations for loop in loops), 1
+        self.prepare(pack_kernel, (self.operand_dtype,), loops)

@@ -107,9 +107,8 @@ def forward_plan(call: Call, configuration: "Configuration") -> ForwardSpec:
         linear = replace(linear.before(tiles=tiles[index]), n_tiles=tiles[index + 1])
         if tiling.weights == "packed" and (index or half):  # see matmul.input_dot
             linear = replace(linear, packed=offsets[-1])
-        size = planes * linear.packed_plane + 4 * linear.n_span  # two fp32 vectors, in halves
         linears[index] = linear
-        offsets.append(offsets[-1] + size * (linear.packed != ABSENT))
+        offsets.append(offsets[-1] + linear.packed_size(planes) * (linear.packed != ABSENT))
 
     keys, loops = [_pattern(linear) for linear in linears], []
     periods = (2, 4) if tiling.unroll == 2 else (1, 2, 3, 4)

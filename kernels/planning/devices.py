@@ -28,6 +28,11 @@ class Device:
         return 100 <= self.architecture < 120
 
     @property
+    def multiplies_in_registers(self) -> bool:
+        """With mma.sync, for which each warp loads its operands, the weights too."""
+        return self.architecture != 90 and not self.has_tensor_memory
+
+    @property
     def tensors(self) -> torch.device:
         return torch.device("cuda", self.index) if self.kind == "gpu" else torch.device("cpu")
 

@@ -184,6 +184,10 @@ class Linear:
     def packed_plane(self) -> int:
         return self.n_span * self.packed_stride
 
+    def packed_size(self, planes: int) -> int:
+        """In halves: the planes, and two fp32 vectors."""
+        return planes * self.packed_plane + 4 * self.n_span
+
     @property
     def blocks(self) -> int:
         return -(-self.inputs // self.block_k) * -(-self.outputs // self.block_n)

@@ -101,15 +101,11 @@ def _in_one_kernel(call: Call, device: Device, few_rows: bool) -> list[Configura
     forwards = list(dict.fromkeys(forwards))
     found = [Configuration(each, split_fp32=not (half or call.tf32)) for each in forwards]
     if call.training:
-        backwards = _half_backward(call, device) if half else [_fp32_backward(call, device)]
-        if device.architecture == 90 and any(
-            stays_in_registers(call, loop) for loop in training_layout(call).loops
-        ):
-            backwards.append(Tiling(128, 64, 8, rows_outside=True))
-        found = [
-            replace(each, backward=backwards[min(place, len(backwards) - 1)])
-            for place, each in enumerate(found)
-        ]
+        backwards = (_half_backward if half else _fp32_backward)(call, device, few_rows)
+        # Each is paired with one of the other kind, and the last of the shorter list repeats.
+        found += found[-1:] * (len(backwards) - len(found))
+        backwards += backwards[-1:] * (len(found) - len(backwards))
+        found = [replace(a, backward=b) for a, b in zip(found, backwards, strict=True)]
     return found
 
 
@@ -192,6 +188,9 @@ def _resident(call: Call, device: Device) -> list[Tiling]:
         return []
     # 16 warps have no registers to spare for casts, masks or saving.
     warps = 8 if call.training or _awkward(call) else rows // 16
+    paired = 2 * (weights + tiles // 2) <= device.shared_memory
+    if device.multiplies_in_registers and paired and _cheap(call) and not _awkward(call):
+        warps = 4  # a warp loads the whole weight, however few its rows
     return [Tiling(rows, 64, warps, programs=256 // rows, weights="resident")]
 
 
@@ -236,10 +235,11 @@ def _half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
         few = [Tiling(64, 64, 4), large]
     # In place, a loop loads an address before a weight, and takes five stages to have two weights
     # under way.
-    packed = replace(large, stages=3, weights="packed")
-    large = packed if _awkward(call) else replace(large, stages=5)
-    many = [*_resident(call, device), fitted(large), fitted(few[-1])]
-    return many, [fitted(each) for each in few]
+    packed, large = replace(large, stages=3, weights="packed"), replace(large, stages=5)
+    # With mma.sync, the addresses and the casts of the bias are a sixth of a narrow layer's work.
+    many = [packed, large] if device.multiplies_in_registers and width <= 64 else [large, few[-1]]
+    many = [packed, few[-1]] if _awkward(call) else many
+    return [*_resident(call, device), *map(fitted, many)], [fitted(each) for each in few]
 
 
 def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
@@ -258,7 +258,7 @@ def _widest_half_forward(call: Call, device: Device) -> tuple[list[Tiling], list
     return [few, replace(staged, rows=few.rows)], [few]
 
 
-def _half_backward(call: Call, device: Device) -> list[Tiling]:
+def _half_backward(call: Call, device: Device, few_rows: bool) -> list[Tiling]:
     # For sm_100, Triton 3.6 fails to compile a segment of two layers that loads ahead.
     narrow_stages = 1 if device.has_tensor_memory else 2
     stages = narrow_stages if device.shared_memory > 2**17 else 1
@@ -269,10 +269,12 @@ def _half_backward(call: Call, device: Device) -> list[Tiling]:
         return [Tiling(64, 128, 8, stages)]
     # Two programs of 4 warps, or one of 8, use all of a multiprocessor's registers. With mma.sync
     # the weights are in registers too.
-    if device.architecture != 90 and not device.has_tensor_memory:
-        return [Tiling(32, 64, 4, narrow_stages, programs=2)]
     small, large = Tiling(64, 64, 4, narrow_stages, programs=2), Tiling(128, 64, 8, stages)
-    return [large, small] if call.segment_layers == 2 and _plain(call) and _cheap(call) else [large]
+    roomy = call.segment_layers == 2 and _plain(call) and _cheap(call)
+    if device.multiplies_in_registers:
+        smallest = replace(small, rows=32)
+        return [small, smallest] if roomy and not few_rows else [smallest]
+    return [large, small] if roomy else [large]
 
 
 def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling]]:
@@ -293,12 +295,19 @@ def _fp32_forward(call: Call, device: Device) -> tuple[list[Tiling], list[Tiling
     return many, [Tiling(64, 64, 4)]
 
 
-def _fp32_backward(call: Call, device: Device) -> Tiling:
-    hopper = device.architecture == 90
+def _fp32_backward(call: Call, device: Device, few_rows: bool) -> list[Tiling]:
+    hopper, narrow = device.architecture == 90, max(call.chain.sizes) <= 64
     stages = 2 if device.shared_memory > 2**17 and not device.has_tensor_memory else 1
     if call.streamed:
-        return Tiling(64, 32, 4, 1, programs=2)
-    if hopper and max(call.chain.sizes) <= 64:
-        return Tiling(64, 64, 4, stages, programs=2)
+        return [Tiling(64, 32, 4, 1, programs=2)]
     side = 128 if hopper and _plain(call) else 64
-    return Tiling(side, side, 8, stages, 32)
+    small, large = Tiling(64, 64, 4, stages, programs=2), Tiling(side, side, 8, stages, 32)
+    found = [small if hopper and narrow else large]
+    if few_rows or device.has_tensor_memory:
+        return found
+    if not hopper and narrow and _plain(call):
+        found.insert(0, small)  # 8 warps spill less, but do each product twice
+    if any(stays_in_registers(call, loop) for loop in training_layout(call).loops):
+        rows = 128 if hopper else 64
+        return [Tiling(rows, 64, rows // 16, rows_outside=True), found[0]]
+    return found

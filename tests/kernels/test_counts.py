@@ -55,6 +55,20 @@ def test_instructions_per_row_and_layer(case, most, pool):
 
 
 @pytest.mark.newest_only
+def test_narrow_forward_passes_on_sm_89(pool):
+    for mode, most in ("inference", 5.5), ("training", 7):
+        forward = next(count([Case("32-64x16-4", mode=mode)], 89, pool))
+        assert forward["whole_instructions_per_row_layer"] <= most and not forward["spilled_bytes"]
+
+
+@pytest.mark.newest_only
+def test_an_fp32_step_at_width_64_moves_under_650_bytes_for_each_row_and_layer(pool):
+    kernels = list(count([Case("32-64x16-4", "float32", mode="training")], 90, pool))
+    assert sum(each["dram_bytes_per_row"] for each in kernels) <= 650 * 16
+    assert not any(each["loop_spills"] for each in kernels)
+
+
+@pytest.mark.newest_only
 def test_a_whole_step_of_neus(pool):
     kernels = list(count([NEUS], 90, pool))
     assert not [kernel for kernel in kernels if kernel["serialised"] or kernel["fault"]]

@@ -69,10 +69,10 @@ def test_blocks(block, launches):
     assert launches.count(pair[0]) == launches.count(pair[1]) > 0
 
 
-def beyond_fp16(case):
+def beyond_fp16(case, sizes):
     """A model in fp32, and an input, that plain fp16 would get wrong."""
-    model, x = network((6, 24, 24, 24, 3)), randn(9, 6)
-    first, second, third, _ = model[::2]
+    model, x = network(sizes), randn(9, 6)
+    first, second, third, *_ = model[::2]
     with torch.no_grad():
         if case == "units":  # of the input's columns
             units = torch.logspace(-12, 12, 6, device=DEVICE)
@@ -96,11 +96,15 @@ def beyond_fp16(case):
     return model, x
 
 
-def assert_as_in_fp32(case, device, few_rows):
-    model, x = beyond_fp16(case)
-    call = uniform_call((6, 24, 24, 24, 3), FLOAT, training=True)
+SEGMENTS, ROWS_OUTSIDE = (6, 24, 24, 24, 3), (6, 40, 40, 40, 40, 3)
+
+
+def assert_as_in_fp32(case, device, few_rows, sizes=SEGMENTS):
+    model, x = beyond_fp16(case, sizes)
+    call = uniform_call(sizes, FLOAT, training=True)
     configuration = candidates(call, device, few_rows=few_rows)[0]
     assert configuration.split_fp32
+    assert configuration.backward.rows_outside == (sizes == ROWS_OUTSIDE)
     with backend.settings.changed(pinned=configuration):
         y, dx, *rest = results(fused_copy(model), x)
     exact_y, exact_dx, *exact_rest = results(copy.deepcopy(model).double(), x.double())
@@ -130,6 +134,13 @@ BEYOND = ["units", "layers", "one weight", "rows", "inf input", "inf weight"]
 def test_split_products_have_fp32s_range(case, few_rows, strict):
     assert_as_in_fp32(case, HERE, few_rows)
     assert "backward" in strict and ("pack" in strict) != few_rows
+
+
+@pytest.mark.skipif(HERE.has_tensor_memory, reason="the design is not offered there")
+@pytest.mark.parametrize("case", BEYOND)
+def test_the_rows_outside_keep_that_range(case, strict, unchecked):
+    assert_as_in_fp32(case, HERE, False, ROWS_OUTSIDE)
+    assert strict == ["pack", "forward", "pack", "backward"]
 
 
 @pytest.mark.parametrize("sizes", [(6, 24, 24, 3), (6, 72, 3), (6, 300, 3)], ids=str)
@@ -172,10 +183,14 @@ def assert_passes_compiled(call, device, *, few_rows=False):
 @pytest.mark.emulated
 @pytest.mark.exhaustive
 @pytest.mark.skipif(DEVICE == "cuda", reason="the test above runs compiled code here")
-def test_compiled_split_products_have_fp32s_range():
-    with compiled(90) as device:
+@pytest.mark.parametrize(
+    ("architecture", "sizes"),
+    [(90, SEGMENTS), pytest.param(89, ROWS_OUTSIDE, marks=pytest.mark.newest_only)],
+)
+def test_compiled_split_products_have_fp32s_range(architecture, sizes):
+    with compiled(architecture) as device:
         for case in BEYOND:
-            assert_as_in_fp32(case, device, few_rows=False)
+            assert_as_in_fp32(case, device, False, sizes)
 
 
 @pytest.mark.emulated
