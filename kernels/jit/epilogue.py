@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from fusedmlp.kernels.chain import OPERANDS, Step
 from fusedmlp.kernels.jit.activations import activate, differentiate, preactivate
 from fusedmlp.kernels.jit.matmul import as_accumulator
 from fusedmlp.kernels.jit.memory import (
@@ -32,6 +33,7 @@ from fusedmlp.kernels.jit.norms import (
     normalise,
     normalise_backward,
 )
+from fusedmlp.kernels.planning.specs import ABSENT, Boundary
 
 
 class StepValues(NamedTuple):
@@ -42,10 +44,7 @@ class StepValues(NamedTuple):
     shift_ptr: tl.tensor
     it: tl.tensor
     statistics: tl.tuple  # the pointers of BatchNorm's mean and variance
-    factor_ptr: tl.tensor
-    factor2_ptr: tl.tensor
-    mask_ptr: tl.tensor
-    term_ptr: tl.tensor
+    operands: tl.tuple  # their pointers, in the order of OPERANDS
 
 
 class Passed(NamedTuple):
@@ -75,10 +74,12 @@ def step_values(
         of_member(address(parameters, it, BOUNDARY.shift, ADVANCE, META), WIDTH, META.members),
         it,
         (mean_ptr, address(parameters, it, BOUNDARY.variance, ADVANCE, META)),
-        address(parameters, it, BOUNDARY.factor, ADVANCE, META, True),
-        address(parameters, it, BOUNDARY.factor2, ADVANCE, META, True),
-        address(parameters, it, BOUNDARY.mask, ADVANCE, META, True),
-        address(parameters, it, BOUNDARY.term, ADVANCE, META, True),
+        (
+            address(parameters, it, BOUNDARY.factor, ADVANCE, META, True),
+            address(parameters, it, BOUNDARY.factor2, ADVANCE, META, True),
+            address(parameters, it, BOUNDARY.mask, ADVANCE, META, True),
+            address(parameters, it, BOUNDARY.term, ADVANCE, META, True),
+        ),
     )
 
 
@@ -96,10 +97,7 @@ def preactivation(
 
 @triton.jit
 def converted(tiles: tl.tuple, DTYPE: tl.constexpr) -> tl.tuple:
-    result: tl.tuple = ()
-    for i in tl.static_range(len(tiles)):
-        result += (tiles[i].to(DTYPE),)
-    return result
+    return [tile.to(DTYPE) for tile in tiles]
 
 
 @triton.jit
@@ -107,11 +105,9 @@ def activated(
     tiles: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     NAME: tl.constexpr = BOUNDARY.activation
-    result: tl.tuple = ()
-    for i in tl.static_range(len(tiles)):
-        pre = preactivate(tiles[i], NAME, tl.float32) if BOUNDARY.in_fp32 else tiles[i]
-        result += (activate(pre, NAME, values.constants, META),)
-    return result
+    if BOUNDARY.in_fp32:
+        tiles = [preactivate(tile, NAME, tl.float32) for tile in tiles]
+    return [activate(tile, NAME, values.constants, META) for tile in tiles]
 
 
 @triton.jit
@@ -122,29 +118,29 @@ def added(tiles: tl.tuple, skip: tl.tuple, META: tl.constexpr) -> tl.tuple:
     return result
 
 
+@triton.constexpr_function
+def place_of(step: Step) -> int:
+    """Among the operands, if it takes one."""
+    return next((at for at, kind in enumerate(OPERANDS) if kind == step.kind), ABSENT)
+
+
+@triton.constexpr_function
+def gradient_column(step: Step, boundary: Boundary) -> int:
+    """Of its operand, in the scratch buffer."""
+    return getattr(boundary, f"d{step.kind}", ABSENT)
+
+
 @triton.jit
 def with_operand(
-    tiles: tl.tuple, ptr: tl.tensor, rows: Rows, TIMES: tl.constexpr, BOUNDARY: tl.constexpr
+    tiles: tl.tuple, values: StepValues, rows: Rows, STEP: tl.constexpr, BOUNDARY: tl.constexpr
 ) -> tl.tuple:
     WIDTH: tl.constexpr = BOUNDARY.width
+    ptr = values.operands[place_of(STEP)]
     result: tl.tuple = ()
     for i in tl.static_range(len(tiles)):
         other = load_rows(ptr, rows, BOUNDARY.tiles[i].start, tiles[i].shape[1], WIDTH, WIDTH)
-        if TIMES:
-            result += (tiles[i] * other.to(tl.float32),)
-        else:
-            result += (tiles[i] + other.to(tl.float32),)
-    return result
-
-
-@triton.jit
-def with_number(tiles: tl.tuple, STEP: tl.constexpr) -> tl.tuple:
-    result: tl.tuple = ()
-    for i in tl.static_range(len(tiles)):
-        if STEP.kind == "gain":
-            result += (tiles[i] * STEP.by,)
-        else:
-            result += (tiles[i] + STEP.by,)
+        other = other.to(tl.float32)
+        result += (tiles[i] + other if STEP.kind == "term" else tiles[i] * other,)
     return result
 
 
@@ -168,16 +164,12 @@ def epilogue(
             value = normalise(value, values.scale_ptr, values.shift_ptr, BOUNDARY, META)
         elif BOUNDARY.steps[s].kind == "affine":
             value = affine_step(value, values, static(BOUNDARY.steps[s]), BOUNDARY)
-        elif BOUNDARY.steps[s].kind == "factor":
-            value = with_operand(value, values.factor_ptr, rows, True, BOUNDARY)
-        elif BOUNDARY.steps[s].kind == "factor2":
-            value = with_operand(value, values.factor2_ptr, rows, True, BOUNDARY)
-        elif BOUNDARY.steps[s].kind == "mask":
-            value = with_operand(value, values.mask_ptr, rows, True, BOUNDARY)
-        elif BOUNDARY.steps[s].kind == "term":
-            value = with_operand(value, values.term_ptr, rows, False, BOUNDARY)
-        elif BOUNDARY.steps[s].kind == "gain" or BOUNDARY.steps[s].kind == "offset":
-            value = with_number(value, static(BOUNDARY.steps[s]))
+        elif place_of(BOUNDARY.steps[s]) >= 0:
+            value = with_operand(value, values, rows, static(BOUNDARY.steps[s]), BOUNDARY)
+        elif BOUNDARY.steps[s].kind == "gain":
+            value = [tile * BOUNDARY.steps[s].by for tile in value]
+        elif BOUNDARY.steps[s].kind == "offset":
+            value = [tile + BOUNDARY.steps[s].by for tile in value]
         elif BOUNDARY.steps[s].kind == "skip":
             if not SUMMED:
                 skip = converted(value, META.skip_dtype)
@@ -290,17 +282,23 @@ def skip_gradient_at(
 
 
 @triton.jit
-def store_operand_gradient(
-    scratch_ptr: tl.tensor,
+def with_operand_backward(
     grad: tl.tensor,
+    value: tl.tensor,
+    scratch_ptr: tl.tensor,
     rows: Rows,
     values: StepValues,
-    COLUMN: tl.constexpr,
+    STEP: tl.constexpr,
     BOUNDARY: tl.constexpr,
-) -> None:
+) -> tl.tensor:
+    """It stores the operand's gradient, if that is wanted."""
+    COLUMN: tl.constexpr = gradient_column(STEP, BOUNDARY)
+    ADDS: tl.constexpr = STEP.kind == "term"
     if COLUMN >= 0:
+        own = grad if ADDS else grad * value
         ptr = at_column(scratch_ptr, rows.total, COLUMN + values.it * BOUNDARY.advance.scratch)
-        store_rows(ptr, grad, rows, 0, BOUNDARY.width, BOUNDARY.width)
+        store_rows(ptr, own, rows, 0, BOUNDARY.width, BOUNDARY.width)
+    return grad if ADDS else with_operand((grad,), values, rows, STEP, BOUNDARY)[0]
 
 
 @triton.jit
@@ -329,22 +327,12 @@ def epilogue_backward(
             grad, norm_sums = affine_step_backward(
                 grad, value, values, norm_sums, static(BOUNDARY.steps[s]), BOUNDARY
             )
-        elif BOUNDARY.steps[s].kind == "factor":
-            store_operand_gradient(
-                scratch_ptr, grad * value, rows, values, BOUNDARY.dfactor, BOUNDARY
+        elif place_of(BOUNDARY.steps[s]) >= 0:
+            grad = with_operand_backward(
+                grad, value, scratch_ptr, rows, values, static(BOUNDARY.steps[s]), BOUNDARY
             )
-            grad = with_operand((grad,), values.factor_ptr, rows, True, BOUNDARY)[0]
-        elif BOUNDARY.steps[s].kind == "factor2":
-            store_operand_gradient(
-                scratch_ptr, grad * value, rows, values, BOUNDARY.dfactor2, BOUNDARY
-            )
-            grad = with_operand((grad,), values.factor2_ptr, rows, True, BOUNDARY)[0]
-        elif BOUNDARY.steps[s].kind == "mask":
-            grad = with_operand((grad,), values.mask_ptr, rows, True, BOUNDARY)[0]
-        elif BOUNDARY.steps[s].kind == "term":
-            store_operand_gradient(scratch_ptr, grad, rows, values, BOUNDARY.dterm, BOUNDARY)
         elif BOUNDARY.steps[s].kind == "gain":
-            grad = with_number((grad,), static(BOUNDARY.steps[s]))[0]
+            grad *= BOUNDARY.steps[s].by
         elif BOUNDARY.steps[s].kind == "skip":
             ptr = skip_gradient_at(scratch_ptr, rows, values, BOUNDARY.skip_read, BOUNDARY, META)
             grad += load_rows(ptr, rows, 0, BOUNDARY.block, STRIDE, STRIDE)

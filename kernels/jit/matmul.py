@@ -123,20 +123,15 @@ def operand(tiles: tl.tuple, TERMS: tl.constexpr, META: tl.constexpr) -> tl.tupl
 
     TERMS is how many terms one part sums.
     """
-    parts: tl.tuple = ()
     if META.scaled:
         top = largest(tiles[0], 1)
         for i in tl.static_range(1, len(tiles)):
             top = larger(top, largest(tiles[i], 1))
         up, down = scales(top)
         down = unbiased(down, top, TERMS, META)
-        for i in tl.static_range(len(tiles)):
-            parts += (planes(tiles[i] * up, META),)
+        return [planes(tile * up, META) for tile in tiles], down
     else:
-        down = 1.0
-        for i in tl.static_range(len(tiles)):
-            parts += (planes(tiles[i], META),)
-    return parts, down
+        return [planes(tile, META) for tile in tiles], 1.0
 
 
 @triton.jit
@@ -186,10 +181,7 @@ def dot(
 
 @triton.jit
 def transposed(part: tl.tuple) -> tl.tuple:
-    result: tl.tuple = ()
-    for i in tl.static_range(len(part)):
-        result += (tl.trans(part[i]),)
-    return result
+    return [tl.trans(plane) for plane in part]
 
 
 @triton.jit

@@ -33,10 +33,7 @@ def standardise(x: tl.tuple, BOUNDARY: tl.constexpr, META: tl.constexpr) -> tl.t
         if META.dtype == tl.float32 or tl.constexpr(BOUNDARY.width & (BOUNDARY.width - 1)) != 0:
             # The mean was rounded, and in a constant row that error would be all there is.
             x = shifted(x, row_mean(x, BOUNDARY), BOUNDARY)
-    squares: tl.tuple = ()
-    for i in tl.static_range(len(x)):
-        squares += (x[i] * x[i],)
-    return x, tl.rsqrt(row_mean(squares, BOUNDARY) + BOUNDARY.norm.eps)
+    return x, tl.rsqrt(row_mean([tile * tile for tile in x], BOUNDARY) + BOUNDARY.norm.eps)
 
 
 @triton.jit
