@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
@@ -14,6 +14,9 @@ from fusedmlp.kernels.launch import INTEGER, Launch, Work
 from fusedmlp.kernels.planning.devices import Device
 from fusedmlp.kernels.planning.specs import CONSTANTS, Meta, entries_in, padded, with_arguments
 from fusedmlp.kernels.planning.tilings import Configuration, Tiling
+
+if TYPE_CHECKING:
+    from fusedmlp.kernels.ops.pack import Pack
 
 # Partial sums are one row per program, so very deep chains get fewer programs.
 _MOST_PARTIAL_BYTES = 2**28
@@ -89,7 +92,7 @@ class Launcher:
     """Every kernel ends in the arguments (table_ptr, arguments, rows, a spec, META)."""
 
     launch: Launch
-    pack: "Launcher | None" = None  # runs first (ops/pack.py)
+    pack: "Pack | None" = None  # runs first
     entries: Sequence[int]  # those that it takes as arguments
 
     def __init__(self, call: Call, tiling: Tiling, split_fp32: bool) -> None:

@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-import triton
 
 from fusedmlp.kernels import hazards
 from fusedmlp.kernels.chain import uniform_call
@@ -163,18 +162,8 @@ def test_a_training_step_moves_under_3_kb_for_each_further_row():
     assert 1000 < (moved(1024) - moved(512)) / 512 <= 3000
 
 
-conversions = pytest.mark.xfail(
-    triton.__version__.startswith("3.6."),
-    reason="the tiles are swizzled as with 3.8, but Triton 3.6's own layout conversions conflict",
-    strict=True,
-)
-
-
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("architecture", "width"),
-    [pytest.param(89, 64, marks=conversions), (89, 256), pytest.param(80, 64, marks=conversions)],
-)
+@pytest.mark.parametrize(("architecture", "width"), [(89, 64), (89, 256), (80, 64)])
 def test_no_bank_conflicts_grow_with_depth(architecture, width):
     def conflicts(depth):
         call = uniform_call((32, *[width] * depth, 4), torch.float16, training=True)
