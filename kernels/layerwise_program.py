@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedmlp.kernels.chain import Call
+from fusedmlp.kernels.compat import empty, empty_rows
 from fusedmlp.kernels.launch import INTEGER, Launch, Work
 from fusedmlp.kernels.ops import layerwise as kernels
 from fusedmlp.kernels.ops.launchers import meta_of
@@ -53,7 +54,7 @@ class LayerwiseProgram(Program):
         remember: bool = True,
         programs: int | None = None,
     ) -> tuple[Tensor, Tensor]:
-        y = x.new_empty((*x.shape[:-1], self._outputs), dtype=self._output_dtype)
+        y = empty_rows(x, x.numel() // self._inputs, self._outputs, self._output_dtype)
         saved = self._columns(x, self._saved_columns)
         self._run("forward", parameters, programs, x=x, y=y, saved=saved)
         return y, self._marked(saved)
@@ -84,7 +85,7 @@ class LayerwiseProgram(Program):
         return first, flat.to(self.call.parameter_dtype) if rounded else flat
 
     def _columns(self, x: Tensor, columns: int) -> Tensor:
-        return x.new_empty(x.numel() // self._inputs * columns, dtype=self.call.dtype)
+        return empty(x, (x.numel() // self._inputs * columns,), (1,), self.call.dtype)
 
     def _run(
         self,
@@ -99,7 +100,7 @@ class LayerwiseProgram(Program):
         with self._on_device():
             tensors = {key: operand(each) for key, each in given.items()}
             for key, (columns, more) in own.scratch.items():
-                tensors[key] = x.new_empty(rows * columns + more, dtype=self.call.dtype)
+                tensors[key] = empty(x, (rows * columns + more,), (1,), self.call.dtype)
             parameters = self._laid_out(x, parameters)
             entries = entries_of(self.call, [each.data_ptr() for each in parameters])
             bases: dict[str | int, int] = {"": 0, **dict(enumerate(entries))}
@@ -113,7 +114,7 @@ class LayerwiseProgram(Program):
                 direct = flat_at and shares == 1  # its sums are the gradients
                 for buffer, start, size in run.sums:
                     if not direct:
-                        tensors[buffer] = x.new_empty((shares, size), dtype=torch.float32)
+                        tensors[buffer] = empty(x, (shares, size), (size, 1), torch.float32)
                     bases[buffer] = flat_at + 4 * start if direct else tensors[buffer].data_ptr()
                 arguments = [
                     bases[one[0]] + rows * one[2] + one[3]

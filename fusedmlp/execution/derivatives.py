@@ -30,7 +30,8 @@ def differentiable(
 ) -> Tensor:
     """The output of a training program, as a step in autograd's graph."""
     call = program.call
-    if not call.input_gradient or call.chain.operands or call.chain.members:
+    without_jets = call.chain.operands or call.chain.members
+    if not call.input_gradient or (without_jets and orders.link_columns is None):
         return FusedChain.apply((program, orders), x, *parameters)
     # A hook on these would be called with None after a loss on derivatives alone.
     if hooked := [slot for slot in orders.flat.offsets if compat.has_hooks(parameters[slot])]:
@@ -45,7 +46,7 @@ def differentiable(
 
 @compat.direct
 class FusedChain(torch.autograd.Function):
-    """For an input without a gradient, operands or an ensemble."""
+    """For an input without a gradient, an ensemble, or most operands."""
 
     @staticmethod
     def forward(ctx: Any, context: tuple[Any, ...], x: Tensor, *parameters: Tensor) -> Tensor:
@@ -67,7 +68,7 @@ class FusedChain(torch.autograd.Function):
                     return None, *through_kernels(call, program.backward, tensors, dy)
                 dx, flat = program.backward(x, parameters, tensors[0], dy)
                 return None, dx if call.input_gradient else None, *orders.flat.parts(flat)
-        elif call.chain.operands or call.chain.members:
+        elif call.input_gradient:
             orders.program(1)  # there is none, and it notes why
         else:
             orders.note_no_kernel()

@@ -85,12 +85,11 @@ def _sample(call: Call, rows: int, device: torch.device) -> tuple[list[Tensor], 
         parameters = [each.to(dtype) for each in sample.parameters]
         Reference(call.chain.layers)(x.to(dtype), parameters, pre_activations=found)
     clear = clear_of_kinks(call, *z.values()).nonzero()[:, 0]
-    chosen = (
-        clear[torch.arange(rows, device=device) % len(clear)] if len(clear) > rows / 10 else ...
-    )
+    chosen = torch.arange(rows, device=device)
+    taken = sample.of_rows(clear[chosen % len(clear)] if len(clear) > rows / 10 else chosen)
     # Other rows' inputs serve as directions, with a mean for the same reason that dy has one.
     directions = [0.5 + 0.5 * x.roll(shift, 0) for shift in (1, 2)]
-    return [x[chosen], sample.dy, *directions], sample.parameters
+    return [taken.x, sample.dy, *directions], taken.parameters
 
 
 def _by_torch(

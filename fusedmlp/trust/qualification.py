@@ -66,11 +66,10 @@ _ENSEMBLES = (
     (3, True, 200, torch.float32, [(RELU,), (_LAYER_NORM, RELU)]),
     (2, False, 72, torch.float16, [(MASK, _LAYER_NORM, RELU)] * 4),
 )
-# Losses on derivatives: a PINN, a distance field, and one whose layers are wider than a tile.
+# Losses on derivatives: a PINN and a distance field.
 _DERIVATIVES = (
     ((2, 20, 20, 20, 1), torch.float32, Activation("tanh"), 2),
     ((3, 64, 64, 64, 1), torch.float16, Activation("silu"), 1),
-    ((39, 96, 96, 65), torch.float32, Activation("softplus", 100.0, 20.0), 1),
 )
 _ROWS_FOR_RACES = 50_021  # several tiles for every program of a large GPU
 
@@ -160,6 +159,11 @@ def cases(device: Device, *, quick: bool = False) -> list[Case]:
     for sizes, dtype, activation, order in _DERIVATIVES:
         call = uniform_call(sizes, dtype, activation=activation, training=True)
         others.append(replace(call, order=order))
+    # A distance field that takes a launch for each layer, without dropout and with it.
+    softplus = Activation("softplus", 100.0, 20.0)
+    others.append(
+        replace(call_with_steps(96, torch.float32, [(softplus,), (softplus, MASK)]), order=1)
+    )
     return found + [Case(call, offered(call, device, _ROWS_FOR_RACES)[0]) for call in others]
 
 

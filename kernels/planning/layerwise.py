@@ -58,9 +58,7 @@ def _is_known(record: Any) -> bool:
 def knows(call: Call) -> bool:
     """Whatever its sizes."""
     layers = call.chain.layers
-    if call.order and (
-        call.chain.members or call.chain.operands or any(map(has_own_launch, layers))
-    ):
+    if call.order and (call.chain.members or any(map(has_own_launch, layers))):
         return False
     steps = {type(step) for layer in layers for step in layer.steps}
     return steps <= _STEPS and all(map(_is_known, (call, call.chain, *layers)))

@@ -124,6 +124,9 @@ CHECKED = {
     "ensemble": training((20, 70, 70, 3)).of_members(2, transposed=True),
     "ensemble with norms": call_with_steps(260, HALF, [(MASK, NORM, TANH)] * 2).of_members(2),
     "eikonal": replace(training((9, 130, 70, 3), activation=SOFTPLUS), order=1),
+    "eikonal with dropout": replace(
+        call_with_steps(70, FLOAT, [(SOFTPLUS, MASK), (RELU, MASK)]), order=1
+    ),
     "penalty": replace(training((9, 70, 70, 1), HALF, output_activation=TANH), order=1),
 }
 QUICK = ("activations", "frozen below", "bro", "narrow operands", "ensemble")
@@ -181,7 +184,7 @@ def test_the_last_resort_is_plain_fp32_at_any_width(launches):
     ("architecture", "name"),
     [
         (90, "bro"),
-        (89, "eikonal"),
+        (89, "eikonal with dropout"),
         pytest.param(120, "autocast without biases", marks=newest_only),
     ],
 )
@@ -343,6 +346,45 @@ def test_losses_on_first_derivatives(loss, activation, strict, unchecked):
     assert ("derivative" in strict) == (loss == "laplacian")
     if loss == "eikonal":  # six products for each of the three layers
         assert (strict.count("layer"), strict.count("layer_weight_gradient")) == (4 * 3, 2 * 3)
+
+
+class Distances(nn.Module):
+    """As NeuS, IGR and DeepSDF write theirs: weight norm, and the input joins again halfway."""
+
+    def __init__(self, activation, dropout):
+        super().__init__()
+        shapes = [(3, 70), (70, 67), (70, 70), (70, 1)]
+        weight_norm = nn.utils.parametrizations.weight_norm
+        self.layers = nn.ModuleList(weight_norm(nn.Linear(*each)) for each in shapes)
+        self.activation, self.dropout = activation, nn.Dropout(dropout)
+
+    def forward(self, x):
+        h = x
+        for index, layer in enumerate(self.layers):
+            h = layer(torch.cat([h, x], 1) / 2**0.5 if index == 2 else h)
+            if index < 3:
+                h = self.dropout(self.activation(h))
+        return h
+
+
+@pytest.mark.parametrize(
+    ("activation", "dropout", "loss"),
+    [
+        pytest.param(nn.Softplus(100), 0, eikonal, marks=exhaustive),
+        pytest.param(nn.ReLU(), 0.2, eikonal, marks=exhaustive),
+        pytest.param(nn.Tanh(), 0.2, laplacian, marks=exhaustive),
+        (nn.Softplus(), 0.2, eikonal),
+    ],
+)
+def test_distance_fields_take_six_products(activation, dropout, loss, strict, unchecked):
+    model, x, found = Distances(activation, dropout).to(DEVICE), randn(5, 3), []
+    for each in (fusedmlp.compile(model), model):
+        torch.manual_seed(0)
+        found.append([one for one in gradients_of(loss, each, x) if one is not None])
+    assert_same(*found)
+    assert set(strict) == {"split_weights", "layer", "layer_weight_gradient"}
+    if loss is eikonal:  # and two launches for the slope of the first chain's last activation
+        assert (strict.count("layer"), strict.count("layer_weight_gradient")) == (4 * 4 + 2, 2 * 4)
 
 
 class Block(nn.Module):
