@@ -149,6 +149,17 @@ def test_vmap_over_stacked_parameters(shape, axis, strict):
     assert strict == ["forward", "backward"]
 
 
+@pytest.mark.exhaustive
+def test_wide_critics_as_td_mpc2_has_them(strict, unchecked):
+    def critic():
+        first = nn.Linear(5, 260), nn.Dropout(0.01), nn.LayerNorm(260), nn.Mish()
+        return nn.Sequential(*first, *network((260, 20, 20, 3), nn.Mish)).to(DEVICE)
+
+    assert_as_eager_under_vmap(critic, randn(6, 5), randomness="different")
+    assert strict.count("layer_weight_gradient") == 2  # and the narrow layers are one kernel
+    assert (strict.count("forward"), strict.count("backward")) == (1, 1)
+
+
 @pytest.mark.parametrize("randomness", ["different", "same"])
 def test_vmap_with_dropout_and_norms(randomness, strict, unchecked):
     def critic():

@@ -259,6 +259,20 @@ def test_a_tiny_value_keeps_its_relu_open(strict, unchecked):
     assert "layer" in strict
 
 
+def test_columns_at_both_ends_may_be_in_any_units(strict, unchecked):
+    model = network((20, 70, 70, 20), nn.Tanh, bias=False)
+    units = torch.logspace(-15, 15, 20, device=DEVICE)
+    model[0].weight.detach().div_(units)
+    model[4].weight.detach().div_(units[:, None])
+    x, dy = randn(9, 20) * units, randn(9, 20) * units
+    found = results(fused_copy(model), x, dy), exact_results(model, x, dy)
+    assert_same(*(
+        [y * units, dx * units, first / units, last / units[:, None]]
+        for y, dx, first, _, last in found
+    ))  # fmt: skip
+    assert "layer" in strict
+
+
 @pytest.mark.parametrize("bias", [0.0, -0.0, -3.0])
 def test_relu_is_shut_at_exactly_zero(bias, strict, unchecked):
     model, x = network((2, 70, 70, 1)), torch.tensor([[-bias, 1.0]], device=DEVICE)
