@@ -49,7 +49,7 @@ from fusedmlp.kernels.launch import Work
 from fusedmlp.kernels.ops.launchers import BackwardLauncher, Buffers, profiler_name
 from fusedmlp.kernels.ops.pack import Pack
 from fusedmlp.kernels.planning.buffers import Segment, training_layout
-from fusedmlp.kernels.planning.specs import ABSENT, Linear, Loop, row_stride
+from fusedmlp.kernels.planning.specs import ABSENT, ForwardSpec, Linear, Loop, row_stride
 from fusedmlp.kernels.planning.tilings import Configuration, Tiling, stays_in_registers
 
 
@@ -352,7 +352,8 @@ class Backward(BackwardLauncher):
                 back = _reversed(loop.body[0].linears[0], self._packed)
                 packs[at] = Loop((back,), loop.iterations)
                 self._packed += back.advance.packed * loop.iterations
-        self.pack = Pack(call, configuration, tuple(packs.values())) if packs else None
+        if packs:  # all their entries are in the table, so this launch takes no arguments
+            self.pack = Pack(call, configuration, ForwardSpec((*packs.values(),), back.prologue))
         backs = tuple(packs[at].body[0] if at in packs else None for at in range(len(loops)))
         spec = BackwardSpec(loops, max(1, training.scratch_columns), self._stride, backs)
         looped = [each for loop in loops if loop.iterations > 1 for each in loop.body]

@@ -248,7 +248,7 @@ class ForwardLauncher(Launcher):
         self, kernel: Any, call: Call, configuration: Configuration, spec: ForwardSpec
     ) -> None:
         super().__init__(call, configuration.forward, configuration.split_fp32)
-        self.pack = Pack(call, configuration, spec.loops) if spec.packed else None
+        self.pack = Pack(call, configuration, spec) if spec.packed else None
         self._packed = spec.packed
         self._stage = self.meta.planes * self.meta.block_m * self.meta.stage_width
         # Otherwise there is one program for each tile.

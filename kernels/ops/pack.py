@@ -17,7 +17,7 @@ from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.jit.matmul import planes, right_operand
 from fusedmlp.kernels.jit.memory import Parameters, address, static, weight_and_bias
 from fusedmlp.kernels.ops.launchers import Launcher, profiler_name
-from fusedmlp.kernels.planning.specs import Loop
+from fusedmlp.kernels.planning.specs import ForwardSpec
 from fusedmlp.kernels.planning.tilings import Configuration
 
 _UNITS = tl.constexpr(16)  # for each program
@@ -57,24 +57,24 @@ def pack_kernel(
     table_ptr: tl.tensor,
     arguments: tl.tuple,
     rows: tl.int64,
-    LOOPS: tl.constexpr,  # of Linears
+    SPEC: tl.constexpr,  # a ForwardSpec, which also decides what the arguments are
     META: tl.constexpr,
 ) -> None:
     """The grid is (groups of units, iterations of a loop)."""
     parameters = Parameters(arguments, table_ptr, workspace_ptr)
     n, it = tl.program_id(0) * _UNITS, tl.program_id(1)
-    for i in tl.static_range(len(LOOPS)):
-        for j in tl.static_range(len(LOOPS[i].body)):
-            if LOOPS[i].body[j].packed >= 0:  # noqa: SIM102 (this one is decided when compiling)
-                if (it < LOOPS[i].iterations) & (n < LOOPS[i].body[j].n_span):
-                    pack_units(parameters, it, n, static(LOOPS[i].body[j]), META)
+    for i in tl.static_range(len(SPEC.loops)):
+        for j in tl.static_range(len(SPEC.loops[i].body)):
+            if SPEC.loops[i].body[j].packed >= 0:  # noqa: SIM102 (this one is decided when compiling)
+                if (it < SPEC.loops[i].iterations) & (n < SPEC.loops[i].body[j].n_span):
+                    pack_units(parameters, it, n, static(SPEC.loops[i].body[j]), META)
 
 
 class Pack(Launcher):
-    def __init__(self, call: Call, configuration: Configuration, loops: tuple[Loop, ...]) -> None:
+    def __init__(self, call: Call, configuration: Configuration, spec: ForwardSpec) -> None:
         super().__init__(call, replace(configuration.forward, warps=4), configuration.split_fp32)
         if call.chain.members:
             raise NotImplementedError("an ensemble's weights cannot be packed")
-        widest = max(linear.n_span for loop in loops for linear in loop.body)
-        self.grid = widest // _UNITS.value, max(loop.iterations for loop in loops), 1
-        self.prepare(pack_kernel, (self.operand_dtype,), loops)
+        widest = max(linear.n_span for loop in spec.loops for linear in loop.body)
+        self.grid = widest // _UNITS.value, max(loop.iterations for loop in spec.loops), 1
+        self.prepare(pack_kernel, (self.operand_dtype,), spec)
