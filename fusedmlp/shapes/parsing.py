@@ -87,7 +87,7 @@ def _sizes(text: str) -> list[int]:
     else:
         items = re.split(r" ?[,;] ?| ", text.removesuffix(","))
     if len(items) == 1 and "x" in text:
-        raise InputError("it is ambiguous without the inputs and outputs around WIDTHxDEPTH")
+        raise InputError("it is ambiguous, since x repeats a hidden layer and dashes part sizes")
     if "" in items:
         raise InputError("a size is missing")
     runs = [_run(item) for item in items]

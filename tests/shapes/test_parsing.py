@@ -39,7 +39,7 @@ def test_a_printed_shape_reads_back(sizes):
     ("text", "cause"),
     [
         ("16x64", "ambiguous"),
-        ("784x128x10", "ambiguous"),
+        ("784x128x10", "ambiguous.*dashes"),
         ("40,1,024,250", "ambiguous"),
         ("40-1.024-250", "ambiguous"),
         ("40-4k-250", "plain digits"),
