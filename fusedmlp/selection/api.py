@@ -77,8 +77,8 @@ def select(
     built-in target's name or a callable from [rows, inputs] to its values; or `inputs` and
     `outputs`, with `evaluate(shape) -> score` (higher is better) or with limits alone.
 
-    The other keywords are the options of `fusedmlp select`, described in
-    docs/reference/selection.md. Times are text with a unit, such as "200us", or numbers of seconds.
+    The other keywords are the options of `fusedmlp select`, which its `--help` lists.
+    Times are text with a unit, such as "200us", or numbers of seconds.
     `progress(stage, done, total)` is called as the work goes on. Raises a ValueError for bad input,
     and if nothing fits.
     """

@@ -64,8 +64,8 @@ def shrink(
     optional, and only score the result.
     `to` is a share ("50%" or 0.5), a count, a size ("2MB") or a latency ("200us").
 
-    The other keywords are the options of `fusedmlp shrink`, described in
-    docs/reference/shrinking.md. Raises a ValueError for bad input, and if nothing fits.
+    The other keywords are the options of `fusedmlp shrink`, which its `--help` lists.
+    Raises a ValueError for bad input, and if nothing fits.
     """
     # It has one seed: all runs of a shape start from the same weights, so they hardly differ.
     request = read_request(locals())
