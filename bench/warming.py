@@ -13,7 +13,7 @@ from fusedmlp.dispatch.backend import standing_in
 from fusedmlp.kernels.chain import Call
 from fusedmlp.kernels.planning import devices
 from fusedmlp.kernels.planning.tilings import Configuration
-from fusedmlp.kernels.precompile import HANG_SECONDS, abandon, compile_kernel, compilers
+from fusedmlp.kernels.precompile import HANG_SECONDS, abandon, compile_for, compilers, launches_of
 from fusedmlp.latency.cases import Case
 from fusedmlp.latency.variants import fused
 from fusedmlp.latency.workload import build_workload
@@ -21,6 +21,12 @@ from fusedmlp.trust import bans
 from fusedmlp.trust.programs import offered, programs_on
 
 _PATIENCE_SECONDS = HANG_SECONDS - 2 * LIFE_SECONDS  # or the report would end this process first
+
+
+def compile_kernel(call: Call, configuration: Configuration, architecture: int, index: int) -> None:
+    """One of a program's launches, only for the cache's sake."""
+    with launches_of(call, configuration, architecture) as launches:
+        compile_for(launches[index], architecture)
 
 
 def programs_of(cases: Iterable[Case], architecture: int) -> list[tuple[Call, Configuration]]:

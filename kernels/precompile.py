@@ -58,12 +58,6 @@ def first_fault(call: Call, configuration: Configuration, device: devices.Device
         return next(filter(None, (fault_in(kernel, device) for kernel in kernels)), None)
 
 
-def compile_kernel(call: Call, configuration: Configuration, architecture: int, index: int) -> None:
-    """One of a program's launches, only for the cache's sake."""
-    with launches_of(call, configuration, architecture) as launches:
-        compile_for(launches[index], architecture)
-
-
 def compile_for(launch: "Launch", architecture: int) -> Any:
     """Needs a process that imported the kernels without TRITON_INTERPRET."""
     compat.use_writable_cache()
