@@ -218,12 +218,18 @@ def tensor_guard(inputs: Sequence[Tensor], others: Sequence[Tensor] = ()) -> Cal
 def will_run(node: Any) -> bool:
     """Whether the backward pass under way needs this node, which must be no leaf's.
 
-    Compiled autograd calls a backward function with no pass under way.
+    A node that is called directly has no pass under way.
     """
     return backward_pass() < 0 or _C._will_engine_execute_node(node)
 
 
 backward_pass: Callable[[], int] = _C._current_graph_task_id  # the one under way, or −1
+
+
+def in_compiled_autograd() -> bool:
+    """Its graph sums a tensor's gradients with `torch.add`, so none of several may be None."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
 
 
 def saving_through_hooks() -> bool:

@@ -290,6 +290,8 @@ class FirstDerivative(torch.autograd.Function):
             saved = program.readable(saved, x, parameters)
             kept = program.gradient(x, parameters, saved, dy)[1]
         d_upstream, bends, flat = program.tangent(tensors, parameters, saved, kept, learning)
-        if orders.link_columns:
-            return None, bends, flat, None, d_upstream
-        return None, None, flat, torch.zeros_like(x), d_upstream
+        if not orders.link_columns:
+            return None, None, flat, torch.zeros_like(x), d_upstream
+        # The gradient of x goes through the link. But compiled autograd cannot add None.
+        dx = torch.zeros_like(x) if compat.in_compiled_autograd() else None
+        return None, bends, flat, dx, d_upstream

@@ -118,8 +118,9 @@ def _gradients(ctx: Any, given: Tensor | None) -> list[Tensor | None]:
 
     own = None
     if of_table:
-        # Compiled autograd has no pass by which the gate could find the sums.
-        sums = gate.sums if (current := compat.backward_pass()) >= 0 else {}
+        # The gate finds the sums by their pass, and compiled autograd cannot add None.
+        current = compat.backward_pass()
+        sums = gate.sums if current >= 0 and not compat.in_compiled_autograd() else {}
         if current not in sums:
             sums[current] = tensors[1].new_zeros(tensors[1].shape)
         kernels.add_table_gradient(tensors, sums[current], 1 / scale.scale)

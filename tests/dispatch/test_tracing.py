@@ -272,5 +272,20 @@ def test_compiled_autograd_over_an_eager_forward_pass(strict):
     assert strict == ["forward", "backward"]
 
 
+def test_compiled_autograd_over_a_first_derivative_by_layers(strict, unchecked):
+    def loss(model, x):
+        y = model(x)
+        return y.sum() + torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum()
+
+    model, x = network((2, 70, 1), nn.Tanh), randn(3, 2, requires_grad=True)
+    fused = fused_copy(model)
+    total = loss(fused, x)
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        total.backward()
+    expected = torch.autograd.grad(loss(model, x), [x, *model.parameters()])
+    assert_same([each.grad for each in (x, *fused.parameters())], expected)
+    assert strict.count("layer") == 4 * 2
+
+
 def test_explain_sees_through_compile(strict):
     assert fusedmlp.explain(compiled(fused_copy(network())), randn(4, 5)).path == KERNEL_PATH

@@ -118,6 +118,18 @@ def test_several_passes_over_one_graph_and_steps_that_overlap(kernels):
         stale.backward()
 
 
+def test_two_calls_under_compiled_autograd(kernels):
+    def loss():
+        return model(x).square().sum() + model(1 - x).sum()
+
+    model, x = module(GRID), points(3)
+    total = loss()
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph):
+        total.backward()
+    assert_same([model.params.grad], by_torch(lambda: torch.autograd.grad(loss(), model.params)))
+    assert kernels.count("grid") == 4
+
+
 def test_the_output_may_be_changed_in_place(kernels):
     model = module(GRID, NETWORK, dtype=torch.float16)
     once, twice = (
