@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fusedmlp.kernels.jit.activations import derivatives
-from fusedmlp.kernels.jit.epilogue import StepValues, converted, saved_at, step_values
+from fusedmlp.kernels.jit.epilogue import StepValues, saved_at, step_values
 from fusedmlp.kernels.jit.matmul import dot, input_dot, settled, sum_over_rows
 from fusedmlp.kernels.jit.memory import (
     Parameters,
@@ -116,16 +116,24 @@ def rounded(jet: tl.tuple, first: tl.tensor, WIDTH: tl.constexpr, META: tl.const
 def chain_rule(
     z: tl.tuple, jet: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    """As `derivatives` of z[0], with the slope times each term of `jet` in the slope's place."""
+    """The activation of z[0], then its slope times each term of `jet`, all in fp32."""
     NAME: tl.constexpr = BOUNDARY.activation
-    pre, jet = z[0].to(tl.float32), converted(jet, tl.float32)
+    pre = z[0].to(tl.float32)
     if NAME == "identity":
-        return pre, jet, 0.0, 0.0
-    elif NAME == "relu":  # blocked at 0, passed at NaN
-        return tl.where(pre <= 0, 0.0, pre), [tl.where(pre <= 0, 0.0, t) for t in jet], 0.0, 0.0
+        value = pre
+    elif NAME == "relu":
+        value = tl.where(pre <= 0, 0.0, pre)
     else:
-        value, slope, second, third = derivatives(z[0], NAME, values.constants, META)
-        return value, [term * slope for term in jet], second, third
+        value, slope, _, _ = derivatives(z[0], NAME, values.constants, META)
+    result: tl.tuple = (value,)
+    for s in tl.static_range(len(jet)):
+        term = jet[s].to(tl.float32)
+        if NAME == "relu":
+            term = tl.where(pre <= 0, 0.0, term)  # blocked at 0, passed at NaN
+        elif NAME != "identity":
+            term *= slope
+        result += (term,)
+    return result
 
 
 @triton.jit
@@ -133,12 +141,13 @@ def activate_jet(
     z: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     """The jet after an activation, in fp32."""
-    value, h, second, _ = chain_rule(z, z[1:], values, BOUNDARY, META)
+    h = chain_rule(z, z[1:], values, BOUNDARY, META)
     if BOUNDARY.offset != 0:
-        value += BOUNDARY.offset
+        h = (h[0] + BOUNDARY.offset,) + h[1:]
     if len(z) == 4 and BOUNDARY.definition.curved:
-        h = [h[0], h[1], h[2] + second * z[1] * z[2]]
-    return [value] + h
+        second = derivatives(z[0], static(BOUNDARY.activation), values.constants, META)[2]
+        h = (h[0], h[1], h[2], h[3] + second * z[1] * z[2])
+    return h
 
 
 @triton.jit
@@ -146,14 +155,16 @@ def differentiate_jet(
     g: tl.tuple, z: tl.tuple, values: StepValues, BOUNDARY: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     """From the gradient of the jet after an activation to that before it, in fp32."""
-    _, dz, second, third = chain_rule(z, g, values, BOUNDARY, META)
-    if len(z) == 2 and BOUNDARY.definition.curved:
-        dz = (dz[0] + second * z[1] * g[1], dz[1])
-    elif len(z) == 4 and BOUNDARY.definition.curved:
-        through_value = second * (z[1] * g[1] + z[2] * g[2] + z[3] * g[3])
-        through_value += third * z[1] * z[2] * g[3]
-        both = second * g[3]
-        dz = (dz[0] + through_value, dz[1] + both * z[2], dz[2] + both * z[1], dz[3])
+    dz = chain_rule(z, g, values, BOUNDARY, META)[1:]
+    if len(z) > 1 and BOUNDARY.definition.curved:
+        _, _, second, third = derivatives(z[0], static(BOUNDARY.activation), values.constants, META)
+        if len(z) == 2:
+            dz = (dz[0] + second * z[1] * g[1], dz[1])
+        else:
+            through_value = second * (z[1] * g[1] + z[2] * g[2] + z[3] * g[3])
+            through_value += third * z[1] * z[2] * g[3]
+            both = second * g[3]
+            dz = (dz[0] + through_value, dz[1] + both * z[2], dz[2] + both * z[1], dz[3])
     return dz
 
 
