@@ -18,13 +18,14 @@ def activation_kernel(
     constants = tl.load(constants_ptr), tl.load(constants_ptr + 1)
     found = derivatives(tl.load(z_ptr + at), NAME, constants, META)
     for order in tl.static_range(4):
-        tl.store(out_ptr + 4 * at + order, found[order])
+        # One after another: with interleaved stores, Triton 3.6's layout pass fails for ELU.
+        tl.store(out_ptr + order * tl.num_programs(0) * BLOCK + at, found[order])
 
 
 def derivatives_of(activation, z):
-    out = torch.empty(len(z), 4, device=z.device)
+    out = torch.empty(4, len(z), device=z.device)
     constants = out.new_tensor([activation.a, activation.b])
     block = len(z) if triton.knobs.runtime.interpret else 512
     meta = meta_of(uniform_call((16, 16), z.dtype), Tiling(block, 16, 4), False)
     activation_kernel[len(z) // block,](z, out, constants, activation.name, block, meta)
-    return out.unbind(1)
+    return out.unbind()
